@@ -1,0 +1,27 @@
+"""From a queue's settings to its backend."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from task_agent.backend.contract import Backend, BackendContext
+from task_agent.host.paths import Paths
+from task_agent.host.plugins import load_plugin
+from task_agent.model.settings import QueueSettings
+
+
+def make_backend(queue: QueueSettings, paths: Paths, wake: Callable[[], None] = lambda: None) -> Backend[Any, Any]:
+    kind: type[Backend[Any, Any]] = load_plugin("backend", queue.backend)
+    options = msgspec.convert(queue.sections.get(queue.backend, {}), kind.Options)
+    return kind(options, BackendContext(queue.backend, paths, agent_id(paths), wake))
+
+
+def agent_id(paths: Paths) -> str:
+    """Made on first use. It is kept as a link's target, because making a link either wins or changes nothing."""
+    link = paths.internal / "agent-id"
+    with suppress(FileExistsError):
+        link.symlink_to(os.urandom(5).hex())
+    return os.readlink(link)

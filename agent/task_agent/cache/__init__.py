@@ -1,0 +1,1 @@
+"""Things that can be made again, kept under a size cap."""

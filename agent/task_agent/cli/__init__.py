@@ -1,0 +1,1 @@
+"""The task-agent command. Quick commands import only what they use."""

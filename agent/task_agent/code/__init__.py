@@ -1,0 +1,1 @@
+"""A task's code: snapshots, mirrors, patches and checkouts."""

@@ -1,0 +1,1 @@
+"""A task's Python environment: a sealed, shared base under a thin, private layer."""

@@ -1,0 +1,1 @@
+"""This machine: its folders, files, processes and GPUs."""

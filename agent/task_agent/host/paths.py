@@ -1,0 +1,67 @@
+"""Where configuration, state, caches and sockets live."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Paths(NamedTuple):
+    config: Path
+    state: Path
+    cache: Path
+
+    @classmethod
+    def find(cls) -> "Paths":
+        config, state = os.environ.get("TASK_AGENT_CONFIG_DIR"), os.environ.get("TASK_AGENT_STATE_DIR")
+        cache = os.environ.get("TASK_AGENT_CACHE_DIR") or (state and f"{state}/cache")
+        if not (config and state and cache):
+            from platformdirs.unix import Unix
+
+            xdg = Unix("task-agent")
+            config, state, cache = (
+                config or xdg.user_config_dir,
+                state or xdg.user_state_dir,
+                cache or xdg.user_cache_dir,
+            )
+        return cls(*(Path(os.path.abspath(os.path.expanduser(path))) for path in (config, state, cache)))
+
+    def environment(self) -> dict[str, str]:
+        """Makes `find` give these paths in a child process."""
+        return {
+            "TASK_AGENT_CONFIG_DIR": str(self.config),
+            "TASK_AGENT_STATE_DIR": str(self.state),
+            "TASK_AGENT_CACHE_DIR": str(self.cache),
+        }
+
+    def create(self) -> None:
+        """Folders that exist keep their modes: those of `run` and `tasks` decide who else may use the daemon."""
+        for folder in (self.state, self.cache, self.run, self.spool, self.internal, self.tasks):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    @property
+    def run(self) -> Path:
+        """Holds the control socket."""
+        return self.state / "run"
+
+    @property
+    def spool(self) -> Path:
+        """Where clients leave the objects of a snapshot."""
+        return self.run / "spool"
+
+    @property
+    def internal(self) -> Path:
+        """For the daemon's user alone: database, snapshots, profiles, and the sockets of workers and circus."""
+        return self.state / "internal"
+
+    @property
+    def tasks(self) -> Path:
+        return self.state / "tasks"
+
+    @property
+    def snapshots(self) -> Path:
+        return self.internal / "snapshots"
+
+    @property
+    def trash(self) -> Path:
+        """What is moved here is deleted in the background."""
+        return self.internal / "trash"

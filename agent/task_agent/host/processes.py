@@ -1,0 +1,53 @@
+"""Finding and ending processes that have lost their parent."""
+
+import os
+import signal
+import time
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+# Everything that is started for an attempt inherits this variable, whose value is the attempt's folder.
+MARKER = "TASK_AGENT_ATTEMPT_DIR"
+# What tells the daemon's own processes apart; a task that inherited these would act on the daemon's behalf.
+_DAEMON_ONLY = ("NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC", "INVOCATION_ID", "JOURNAL_STREAM", MARKER)
+
+
+@cache
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def inherited_environment() -> dict[str, str]:
+    """What programs that run on this machine for a task get from the daemon."""
+    return {name: value for name, value in os.environ.items() if name not in _DAEMON_ONLY}
+
+
+def kill_marked(folder: Path, session: int | None = None) -> None:
+    """Kills whatever carries the attempt's marker or is in its session, with all descendants, and waits for that."""
+    import psutil
+
+    while True:
+        found: set[psutil.Process] = set()
+        for process in psutil.process_iter():
+            with suppress(psutil.Error, ProcessLookupError):
+                if process.status() != psutil.STATUS_ZOMBIE and (
+                    os.getsid(process.pid) == session or process.environ().get(MARKER) == str(folder)
+                ):
+                    found.update((process, *process.children(recursive=True)))
+        if not found:
+            return
+        for process in found:
+            with suppress(psutil.Error):
+                process.send_signal(signal.SIGKILL)
+        time.sleep(0.01)
+
+
+def die_with_parent(parent: int) -> None:
+    """Leaves the place free for the successor that a new supervisor starts."""
+    import ctypes
+
+    pr_set_pdeathsig = 1
+    ctypes.CDLL(None).prctl(pr_set_pdeathsig, signal.SIGKILL)
+    if os.getppid() != parent:
+        raise SystemExit("the supervisor is gone")

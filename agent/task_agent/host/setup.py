@@ -1,0 +1,184 @@
+"""What the steps before a launch work with: the log, tools that can be cancelled, and locks."""
+
+import fcntl
+import os
+import select
+import signal
+import subprocess
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from msgspec.structs import replace
+
+from task_agent.host.attempt_folder import AttemptFolder
+from task_agent.host.files import append
+from task_agent.host.logs import add_secrets
+from task_agent.host.paths import Paths
+from task_agent.host.processes import MARKER, inherited_environment
+from task_agent.model.attempt import Facts
+from task_agent.model.errors import Cancelled, PrepareFailed
+from task_agent.model.logs import Part
+
+_KEPT_OUTPUT_BYTES = 64 << 10
+
+
+class Result(NamedTuple):
+    code: int
+    stdout: bytes  # with `capture`
+    output: str  # the end of everything else that it printed
+
+
+class Setup:
+    """One attempt's setup. `cancel` comes from another thread; every wait here then raises Cancelled."""
+
+    def __init__(
+        self,
+        paths: Paths,
+        folder: AttemptFolder,
+        environment: Mapping[str, str],
+        on_phase: Callable[[str], None] = lambda name: None,
+        part: Part = Part.SETUP,
+    ) -> None:
+        self.paths = paths
+        self.folder = folder
+        self.environment = {**inherited_environment(), **environment}  # what `run` gives to tools
+        self.facts = Facts()
+        self._on_phase = on_phase
+        self._log = folder.log(part)
+        self._cancelled = threading.Event()
+        self._locks: list[int] = []
+
+    def phase(self, name: str) -> None:
+        """Begins the next phase that `show` times and `run` displays."""
+        self.check()
+        self._on_phase(name)
+
+    def say(self, text: str) -> None:
+        self.write("".join(f"task-agent: {line}\n" for line in text.splitlines()).encode(errors="replace"))
+
+    def write(self, data: bytes) -> None:
+        append(self._log, data)
+
+    def secret(self, *values: str) -> None:
+        add_secrets(self.folder, values)
+
+    def record(self, **facts: Any) -> None:
+        """Sets fields of Facts."""
+        self.facts = replace(self.facts, **facts)
+
+    def substituted(self, what: str) -> None:
+        """Logs and records a difference from what the task asked for."""
+        self.say(what)
+        self.record(substitutions=(*self.facts.substitutions, what))
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+
+    def check(self, wait_s: float = 0) -> None:
+        """Raises Cancelled if the attempt was told to stop, or is within `wait_s`."""
+        if self._cancelled.wait(wait_s):
+            raise Cancelled("the attempt was told to stop")
+
+    @contextmanager
+    def lock(self, path: Path, waiting_for: str, shared: bool = False) -> Iterator[None]:
+        """Holds a lock among all workers. Tools inherit it, so it lasts while one outlives a killed worker."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        self._locks.append(descriptor)
+        try:
+            tries = 0
+            while not try_lock(descriptor, shared):
+                tries += 1
+                if tries == 50:
+                    self.say(f"waiting for {waiting_for}")
+                self.check(0.02)
+            yield
+        finally:
+            self._locks.remove(descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough if a tool left a daemon behind
+            os.close(descriptor)
+
+    def run(
+        self,
+        argv: Sequence[str | Path],
+        *,
+        cwd: Path | None = None,
+        env: Mapping[str, str] | None = None,
+        stdin: bytes = b"",
+        capture: bool = False,
+        quiet: bool = False,
+        check: bool = True,
+    ) -> Result:
+        """Runs a tool to its end, with its output in the log unless `quiet`. `env` replaces `self.environment`."""
+        self.check()
+        with _memory_file(stdin) as given, _memory_file(b"") as captured:
+            reader, writer = os.pipe()
+            try:
+                process = subprocess.Popen(
+                    argv,
+                    cwd=cwd,
+                    env={**(self.environment if env is None else env), MARKER: str(self.folder.path)},
+                    stdin=given,
+                    stdout=captured if capture else writer,
+                    stderr=writer,
+                    start_new_session=True,
+                    pass_fds=self._locks,
+                )
+            except (FileNotFoundError, PermissionError) as error:
+                os.close(reader)
+                hint = "install it, or put it on the daemon's PATH"
+                raise PrepareFailed(f"cannot run {argv[0]}: {error.strerror}", hint) from error
+            finally:
+                os.close(writer)
+            output = self._follow(process, reader, quiet).decode(errors="replace")
+            captured.seek(0)
+            result = Result(process.returncode, captured.read(), output)
+        if check and result.code:
+            detail = f": {output.strip()}" if quiet else "; its output is above"
+            raise PrepareFailed(f"{Path(argv[0]).name} exited with code {result.code}{detail}")
+        return result
+
+    def _follow(self, process: subprocess.Popen[bytes], reader: int, quiet: bool) -> bytes:
+        output = b""
+        readable = select.poll()
+        readable.register(reader, select.POLLIN)
+        try:
+            while True:
+                self.check()
+                # Not only end of file: a daemon that the tool left behind may hold the pipe open.
+                exited = process.poll() is not None
+                if readable.poll(0 if exited else 50):
+                    if not (data := os.read(reader, 1 << 16)):
+                        break
+                    output = (output + data)[-_KEPT_OUTPUT_BYTES:]
+                    if not quiet:
+                        self.write(data)
+                elif exited:
+                    break
+            while process.poll() is None:
+                self.check(0.0005)
+            return output
+        finally:
+            os.close(reader)
+            if process.returncode is None:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+
+
+def try_lock(descriptor: int, shared: bool = False) -> bool:
+    try:
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _memory_file(data: bytes) -> BinaryIO:
+    file = open(os.memfd_create("task-agent"), "w+b")  # noqa: SIM115 - the caller closes it
+    file.write(data)
+    file.seek(0)
+    return file

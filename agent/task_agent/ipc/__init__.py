@@ -1,0 +1,1 @@
+"""ZeroMQ sockets between the command line, the dispatcher and the workers."""

@@ -1,0 +1,143 @@
+"""One run of a task: what it was given, how far it has got, and how it ended."""
+
+from enum import StrEnum
+from typing import Any
+
+from task_agent.model.settings import QueueSettings
+from task_agent.model.task import TaskSpec, Value
+
+
+class State(StrEnum):
+    QUEUED = "queued"
+    PREPARING = "preparing"
+    RUNNING = "running"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    STOPPED = "stopped"
+
+    @property
+    def ended(self) -> bool:
+        return self in (State.COMPLETED, State.FAILED, State.STOPPED)
+
+
+class Reason(StrEnum):
+    """Stable codes that scripts may rely on."""
+
+    SUCCESS = "success"
+    EXIT_CODE = "exit-code"
+    SETUP_FAILED = "setup-failed"
+    ABORTED = "aborted"
+    TIMEOUT = "timeout"
+    OUT_OF_MEMORY = "out-of-memory"
+    INTERRUPTED = "interrupted"
+    DEPENDENCY_FAILED = "dependency-failed"
+    IMAGE_PULL_FAILED = "image-pull-failed"
+    EVICTED = "evicted"
+    PREEMPTED = "preempted"
+    NODE_FAILED = "node-failed"
+    CANCELLED = "cancelled"  # by someone else, through the cluster: scancel, or a deleted pod
+
+
+class Outcome(Value, frozen=True):
+    reason: Reason
+    message: str = ""
+    exit_code: int | None = None  # 128 + N after signal N
+
+    @property
+    def state(self) -> State:
+        if self.reason is Reason.SUCCESS:
+            return State.COMPLETED
+        return State.STOPPED if self.reason in (Reason.ABORTED, Reason.CANCELLED) else State.FAILED
+
+
+class Stop(Value, frozen=True):
+    """Our intent to end an attempt. It outranks the exit code."""
+
+    reason: Reason
+    message: str = ""
+    grace_s: float | None = None  # None: the queue's stop_grace
+
+
+class Gpu(Value, frozen=True):
+    id: str  # "0", or "0:1" for a MIG instance of GPU 0
+    uuid: str = ""  # empty where the GPU was declared, not detected
+    name: str = ""
+
+    @property
+    def cuda_name(self) -> str:
+        """How CUDA_VISIBLE_DEVICES names it."""
+        return self.uuid if self.uuid.startswith("MIG-") else self.id
+
+
+class Handle(Value, frozen=True):
+    """All that a new backend object needs to find an attempt again."""
+
+    backend: str
+    attempt: str
+    state: dict[str, Any] = {}
+    version: int = 1
+
+
+class Phase(Value, frozen=True):
+    name: str
+    started_at: float
+
+
+class Facts(Value, frozen=True):
+    """What the attempt really got. Sources write these back."""
+
+    commit: str | None = None
+    python: str | None = None
+    packages: tuple[str, ...] | None = None  # frozen, without credentials
+    conda_packages: tuple[str, ...] | None = None
+    image: str | None = None
+    substitutions: tuple[str, ...] = ()  # each allowed difference from what the task asked for
+
+
+class Progress(Value, frozen=True):
+    """A worker's record of an attempt. It is kept in the attempt's folder and sent to the dispatcher."""
+
+    boot_id: str = ""
+    phases: tuple[Phase, ...] = ()
+    facts: Facts = Facts()
+    waiting: str = ""  # why it cannot go on just now: a pending pod, an engine that does not answer
+    setups: int = 0  # how often setup was begun
+    launched_at: float | None = None  # saved before the launch, so that recovery looks for it
+    handle: Handle | None = None
+    started_at: float | None = None  # when the command was first seen running
+    stop: Stop | None = None
+    kill_at: float | None = None  # set once SIGTERM was sent
+    outcome: Outcome | None = None
+    outputs: tuple[str, ...] = ()  # the first of the files that the task wrote
+    output_count: int = 0
+    ended_at: float | None = None  # set when nothing of it runs any more, which frees its GPUs
+
+
+class Attempt(Value, frozen=True):
+    """The dispatcher's record of an attempt. Until it has ended it is also the lease on its GPUs."""
+
+    task: str
+    number: int
+    queue: QueueSettings  # as it was at the claim: a reload does not touch it
+    worker: str
+    gpus: tuple[Gpu, ...]
+    created_at: float
+    spec: TaskSpec | None = None  # None while the source is still taking the task
+    stop: Stop | None = None
+    progress: Progress = Progress()
+    again: bool = False  # it has ended, and `retries` or `on_interrupt` asks for another attempt
+    source_state: dict[str, Any] = {}  # the source's own journal
+
+    @property
+    def id(self) -> str:
+        return f"{self.task}.{self.number}"
+
+    @property
+    def outcome(self) -> Outcome | None:
+        return self.progress.outcome if self.progress.ended_at else None
+
+    @property
+    def state(self) -> State:
+        if self.outcome:
+            return self.outcome.state
+        return State.RUNNING if self.progress.started_at else State.PREPARING

@@ -1,0 +1,86 @@
+"""What a task asks for: code, an environment and a command."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Value(Struct, frozen=True, omit_defaults=True):
+    """Base of everything that is stored or sent."""
+
+
+class Snapshot(Value, frozen=True, tag="snapshot"):
+    """The submitter's files, byte for byte, as a git tree in one of the daemon's snapshot stores."""
+
+    store: str
+    tree: str
+    # The rest describes the user's repository, from which the checkout's `.git` is made. A plain folder has no head.
+    head: str | None = None
+    refs: dict[str, str] = {}
+    branch: str | None = None
+    shallow: tuple[str, ...] = ()
+    origin: str | None = None
+
+
+class Repository(Value, frozen=True, tag="repository"):
+    """The first of commit, tag and branch that is set counts; with none, the remote's default branch."""
+
+    url: str
+    commit: str = ""
+    tag: str = ""
+    branch: str = ""
+    patch: bytes = b""
+
+
+class InPlace(Value, frozen=True, tag="in-place"):
+    """An existing folder, used as it is and never cleaned."""
+
+    path: str
+
+
+class Command(Value, frozen=True):
+    """`python` puts the environment's interpreter before `args`; `program` looks `args[0]` up on the task's PATH."""
+
+    kind: Literal["python", "program"]
+    args: tuple[str, ...]
+
+    def argv(self, python: str) -> list[str]:
+        return [python, "-u", *self.args] if self.kind == "python" else list(self.args)
+
+
+class Requirements(Value, frozen=True):
+    """What the task says about its environment. The repository's own files are found after the checkout."""
+
+    python: str | None = None  # "3.11"
+    packages: tuple[str, ...] = ()  # --package
+    file: str | None = None  # --requirements, relative to the code's root
+    recorded: str | None = None  # requirements.txt text that a source stored with the task
+    original: str | None = None  # what `recorded` was before an agent froze it
+    conda: str | None = None
+    conda_export: str | None = None  # a whole exported conda environment, as JSON
+    activated: str | None = None  # the interpreter of the submitter's activated environment
+    extra: tuple[str, ...] = ()  # added to whichever list wins, unless that names them
+
+
+class Container(Value, frozen=True):
+    image: str = ""
+    arguments: tuple[str, ...] = ()
+    setup_script: str = ""
+
+
+class TaskSpec(Value, frozen=True):
+    name: str
+    command: Command
+    code: Snapshot | Repository | InPlace | None = None  # None: an empty folder
+    files: dict[str, bytes] = {}  # written below the code's root, unless the code has a file of that name
+    links: dict[str, str] = {}  # path below the root -> absolute path on this machine
+    workdir: str = "."  # relative to the root
+    python_path: tuple[str, ...] = ()  # put on PYTHONPATH; absolute, or relative to the root
+    requirements: Requirements = Requirements()
+    container: Container = Container()
+    environment: dict[str, str] = {}
+    secrets: tuple[str, ...] = ()  # masked in the log, besides the variables whose names look secret
+    gpus: int | None = None
+    timeout_s: float | None = None
+    retries: int | None = None
+    left_behind: tuple[str, ...] = ()  # some git-ignored paths that the snapshot omits

@@ -1,0 +1,89 @@
+"""What `ls`, `show` and `status` print. These field names are the JSON that users script against."""
+
+from msgspec import Struct
+
+from task_agent.model.attempt import Facts, Reason, State
+
+
+class AttemptView(Struct, frozen=True):
+    number: int
+    state: State
+    reason: Reason | None
+    exit_code: int | None
+    worker: str
+    gpus: tuple[str, ...]
+    folder: str
+    phases: dict[str, float]  # seconds spent in each, in order
+    facts: Facts
+
+
+class TaskView(Struct, frozen=True):
+    id: str
+    name: str
+    queue: str
+    state: State
+    reason: Reason | None
+    message: str
+    exit_code: int | None
+    worker: str | None
+    gpus: tuple[str, ...]
+    workdir: str | None
+    attempts: int
+    submitted_at: float
+    started_at: float | None
+    ended_at: float | None
+    waiting: str  # why it is not running yet
+
+
+class TaskDetail(TaskView, frozen=True):
+    command: tuple[str, ...]
+    after: tuple[str, ...]
+    output_dir: str
+    outputs: tuple[str, ...]
+    output_count: int
+    left_behind: tuple[str, ...]
+    history: tuple[AttemptView, ...]
+
+
+class ProcessView(Struct, frozen=True):
+    pid: int
+
+
+class WorkerView(Struct, frozen=True):
+    name: str
+    pid: int | None
+    gpus: tuple[str, ...]
+    tasks: tuple[str, ...]
+    queues: tuple[str, ...]
+
+
+class QueueView(Struct, frozen=True):
+    name: str
+    source: str
+    backend: str
+    priority: int
+    slots: int
+    queued: int
+    running: int
+    problem: str  # why it starts nothing just now
+
+
+class GpuView(Struct, frozen=True):
+    id: str
+    uuid: str
+    name: str
+    tasks: tuple[str, ...]  # who holds the lease
+    problem: str
+
+
+class Status(Struct, frozen=True):
+    version: str
+    supervisor: ProcessView
+    dispatcher: ProcessView
+    draining: bool
+    problems: tuple[str, ...]
+    workers: tuple[WorkerView, ...]
+    queues: tuple[QueueView, ...]
+    gpus: tuple[GpuView, ...]
+    profiles: tuple[str, ...]
+    unreported: int  # ended attempts that a source has yet to report

@@ -1,0 +1,1 @@
+"""Where a queue's tasks come from."""

@@ -1,0 +1,1 @@
+"""The circus process that keeps the dispatcher and the workers alive."""

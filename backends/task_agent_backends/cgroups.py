@@ -1,0 +1,44 @@
+"""A cgroup for each attempt, where the daemon was given one to manage. No process can leave it by forking."""
+
+import os
+import signal
+import time
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+
+@cache
+def _delegated() -> Path | None:
+    own = Path("/proc/self/cgroup").read_text().partition("0::/")[2].strip()
+    for mount in ("/sys/fs/cgroup", "/sys/fs/cgroup/unified"):
+        path = Path(mount, own)
+        with suppress(OSError):
+            # Root may write to any cgroup, but only one that systemd marked is its to manage.
+            marked = os.getuid() != 0 or any(name.endswith(".delegate") for name in os.listxattr(path))
+            if marked and (path / "cgroup.controllers").exists() and os.access(path / "cgroup.procs", os.W_OK):
+                return path
+    return None
+
+
+def create(name: str) -> str:
+    """The new cgroup's path, or "" where there can be none."""
+    if parent := _delegated():
+        with suppress(OSError):
+            (parent / name).mkdir(exist_ok=True)
+            return str(parent / name)
+    return ""
+
+
+def remove(name: str) -> None:
+    """Kills whatever is in it first."""
+    if (parent := _delegated()) and (path := parent / name).exists():
+        groups = sorted((members.parent for members in path.rglob("cgroup.procs")), reverse=True)
+        for group in groups:
+            while pids := (group / "cgroup.procs").read_text().split():
+                for pid in pids:
+                    with suppress(ProcessLookupError):
+                        os.kill(int(pid), signal.SIGKILL)
+                time.sleep(0.01)
+            with suppress(OSError):
+                group.rmdir()

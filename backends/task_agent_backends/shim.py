@@ -1,0 +1,131 @@
+"""The parent of one attempt's command. It outlives the agent, owns the whole process tree, and records the exit.
+
+Run as `python -I -S shim.py FOLDER LOCK_FD`, with the launch on stdin and the task's log on stdout and stderr. The
+lock shows that it lives. It uses the standard library only, and imports all of that first, so that an upgrade cannot
+pull anything from under it. SIGUSR1 asks the task to stop, SIGUSR2 kills it, and SIGTERM means a shutdown.
+"""
+
+import ctypes
+import marshal
+import os
+import signal
+import sys
+import time
+
+PR_SET_CHILD_SUBREAPER = 36
+LEFTOVER_GRACE_S = 2.0  # for what the command left running when it exited by itself
+RECORD_BYTES = 128
+SIGNALS = {signal.SIGCHLD, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGHUP, signal.SIGINT}
+
+
+def read(path: str) -> str:
+    try:
+        with open(path, errors="replace") as file:
+            return file.read()
+    except OSError:
+        return ""
+
+
+def descendants() -> list[int]:
+    children: dict[int, list[int]] = {}
+    for name in os.listdir("/proc"):
+        if name.isdigit() and (fields := read(f"/proc/{name}/stat").rpartition(")")[2].split()):
+            children.setdefault(int(fields[1]), []).append(int(name))
+    found = list(children.get(os.getpid(), ()))
+    for pid in found:
+        found.extend(children.get(pid, ()))
+    return found
+
+
+def signal_tree(number: int) -> None:
+    for pid in descendants():
+        try:  # noqa: SIM105 - contextlib would cost every task a millisecond
+            os.kill(pid, number)
+        except OSError:
+            pass
+
+
+def oom_kills() -> str:
+    return read("/proc/vmstat").partition("\noom_kill ")[2].partition("\n")[0]
+
+
+def write_record(descriptor: int, *words: object) -> None:
+    """Overwrites one block in place, which needs no free space and is never seen half-written."""
+    os.pwrite(descriptor, " ".join(map(str, words)).ljust(RECORD_BYTES).encode(), 0)
+    os.fsync(descriptor)
+
+
+def become_command(argv: list[str], cwd: str, environment: dict[str, str], cgroup: str) -> None:
+    try:
+        os.setsid()
+        if cgroup:
+            with open(f"{cgroup}/cgroup.procs", "w") as members:
+                members.write("0")
+        for number in (signal.SIGPIPE, signal.SIGXFSZ, *SIGNALS):
+            signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        os.chdir(cwd)
+        os.execvpe(argv[0], argv, environment)
+    except (OSError, ValueError) as error:
+        os.write(2, f"task-agent: cannot run {argv[0]!r}: {getattr(error, 'strerror', error)}\n".encode())
+        os._exit(127 if isinstance(error, FileNotFoundError) else 126)
+    finally:
+        os._exit(126)
+
+
+def watch(command: int, grace_s: float) -> tuple[int, str]:
+    """Returns when every descendant is gone, with the command's exit code and who ended it."""
+    code, cause, kill_at, oom_before = 0, "itself", None, oom_kills()
+    while True:
+        exited = False
+        try:
+            while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+                if reaped[0] == command:
+                    code, exited = os.waitstatus_to_exitcode(reaped[1]), True
+                    if cause == "itself" and code in (-signal.SIGKILL, 137) and oom_kills() != oom_before:
+                        cause = "oom"
+        except ChildProcessError:
+            return (128 - code if code < 0 else code), cause
+        if exited and kill_at is None:
+            kill_at = time.monotonic() + min(grace_s, LEFTOVER_GRACE_S)
+            signal_tree(signal.SIGTERM)
+        if kill_at is not None and time.monotonic() >= kill_at:
+            signal_tree(signal.SIGKILL)
+        wait_s = 3600.0 if kill_at is None else max(kill_at - time.monotonic(), 0.02)
+        received = signal.sigtimedwait(SIGNALS, wait_s)
+        if received and received.si_signo in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM):
+            if kill_at is None:
+                cause = "shutdown" if received.si_signo == signal.SIGTERM else "stop"
+                # The agent times its own stops, and may allow more than the queue's grace.
+                kill_at = time.monotonic() + (grace_s if cause == "shutdown" else 86400)
+                if received.si_signo != signal.SIGUSR2:
+                    signal_tree(signal.SIGTERM)
+            if received.si_signo == signal.SIGUSR2:
+                kill_at = 0.0
+
+
+def main() -> None:
+    folder, lock = sys.argv[1], int(sys.argv[2])
+    os.set_inheritable(lock, False)
+    argv, cwd, environment, grace_s, cgroup = marshal.load(sys.stdin.buffer)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    record = os.open(f"{folder}/record", os.O_WRONLY | os.O_CREAT, 0o600)
+    # circus kills all descendants of a worker that it stops, so the shim must not be one.
+    if shim := os.fork():
+        os._exit(0)
+    shim = os.getpid()
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    # Durable before the command can run: an attempt with an empty record has not started, even after a power loss.
+    write_record(record, "started", shim, 0)
+    command = os.fork()
+    if command == 0:
+        become_command(argv, cwd, environment, cgroup)
+    write_record(record, "started", shim, command)
+    code, cause = watch(command, grace_s)
+    write_record(record, "exited", code, cause)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

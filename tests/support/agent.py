@@ -1,0 +1,115 @@
+"""The installed command, with folders and a daemon of its own."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from tests.support.waiting import wait_for
+
+COMMAND = Path(sys.executable).with_name("task-agent")
+FOREIGN = ("PIP_", "UV_", "CLEARML_", "TRAINS_", "TASK_AGENT_", "VIRTUAL_ENV", "CONDA_", "XDG_", "GIT_", "CUDA_VISIBLE")
+
+
+class Agent:
+    """Packages come from `wheels` alone. The machine has no GPU unless the test declares some."""
+
+    def __init__(self, root, prefix=(), command=COMMAND):
+        self.root, self.prefix, self.command = root, list(prefix), command
+        self.config, self.state, self.home = root / "config", root / "state", root / "home"
+        self.project, self.wheels = root / "project", root / "wheels"
+        for folder in (self.config / "queues.d", self.home, self.project, self.wheels):
+            folder.mkdir(parents=True)
+        self.env = {name: value for name, value in os.environ.items() if not name.startswith(FOREIGN)}
+        self.env.update(
+            PATH="/usr/bin:/bin:/usr/sbin:/sbin:" + os.environ["PATH"],
+            HOME=str(self.home),
+            TASK_AGENT_CONFIG_DIR=str(self.config),
+            TASK_AGENT_STATE_DIR=str(self.state),
+            PIP_CONFIG_FILE=os.devnull,
+            PIP_NO_INDEX="1",
+            PIP_FIND_LINKS=str(self.wheels),
+        )
+        self.configure()
+
+    def configure(self, text="", gpus=()):
+        (self.config / "agent.conf").write_text(f"gpus.devices = {json.dumps(list(gpus))}\n{text}\n")
+
+    def queue(self, name, text=""):
+        (self.config / "queues.d" / f"{name}.conf").write_text(text)
+
+    def write(self, name, text):
+        path = self.project / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(text.encode() if isinstance(text, str) else text)
+        return path
+
+    def popen(self, *args, **options):
+        options = {"cwd": self.project, "env": self.env, "stdin": subprocess.DEVNULL, "text": True, **options}
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
+        return subprocess.Popen([*self.prefix, self.command, *map(str, args)], **options)
+
+    def __call__(self, *args, code=0, **options):
+        """Runs a command and checks its exit code, unless that is None."""
+        process = self.popen(*args, **options)
+        try:
+            stdout, stderr = process.communicate()
+        finally:
+            process.kill()
+        assert code in (None, process.returncode), f"{args} exited with {process.returncode}\n{stdout}\n{stderr}"
+        return subprocess.CompletedProcess(args, process.returncode, stdout, stderr)
+
+    def json(self, *args):
+        return json.loads(self(*args, "--json").stdout)
+
+    def submit(self, *args):
+        return self("submit", *args).stdout.strip()
+
+    def show(self, task):
+        return self.json("show", task)
+
+    def log(self, task):
+        """What the task itself printed."""
+        return self("logs", task).stdout
+
+    def wait(self, task):
+        self("wait", task, code=None)
+        return self.show(task)
+
+    def wait_for_output(self, task, text):
+        wait_for(lambda: text in self.log(task), f"{text!r} in the log of task {task}")
+
+    def processes(self):
+        """The daemon, shims and tasks of this agent, known by the state folder in their environment."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                ours = process.environ().get("TASK_AGENT_STATE_DIR") == str(self.state)
+                if ours and process.status() != psutil.STATUS_ZOMBIE:
+                    found.append(process)
+        return found
+
+    def kill_all(self):
+        """As a power cut would: nothing gets to see the others die."""
+
+        def kill():
+            processes = self.processes()
+            for action in (psutil.Process.suspend, psutil.Process.kill):
+                for process in processes:
+                    with suppress(psutil.Error):
+                        action(process)
+            return not processes
+
+        wait_for(kill, "the agent's processes to die")
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.kill_all()
+        with suppress(FileNotFoundError):
+            print((self.state / "daemon.log").read_text(errors="replace")[-8000:])  # shown if the test failed
