@@ -1,0 +1,1 @@
+"""clearml-agent's configuration and command line, translated into ordinary queue settings."""
