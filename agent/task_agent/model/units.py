@@ -1,5 +1,6 @@
 """Kinds of value that configuration files write with a unit."""
 
+import re
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -9,6 +10,51 @@ Bytes = Annotated[int, Meta(ge=0, extra={"unit": "size"})]  # "50GB", "512m"
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
 
+_SECONDS = {
+    name: seconds
+    for names, seconds in (
+        (("ms",), 0.001),
+        (("", "s", "sec", "secs", "second", "seconds"), 1),
+        (("m", "min", "mins", "minute", "minutes"), 60),
+        (("h", "hr", "hrs", "hour", "hours"), 3600),
+        (("d", "day", "days"), 86400),
+        (("w", "week", "weeks"), 7 * 86400),
+    )
+    for name in names
+}
+_NUMBER = r"(\d+(?:\.\d+)?)\s*"
+
 
 class Section(Struct, frozen=True, kw_only=True, rename=lambda name: name.removesuffix("_s")):
     """Base of all settings. Files leave the unit out of a name: the field `timeout_s` is the key `timeout`."""
+
+
+def parse_duration(text: str) -> float:
+    """Seconds in "90", "1.5h" or "1h 30m"."""
+    text = text.strip().lower()
+    terms = re.findall(rf"{_NUMBER}([a-z]*)", text)
+    well_formed = re.fullmatch(rf"{_NUMBER}|({_NUMBER}[a-z]+\s*)+", text)
+    if not well_formed or any(unit not in _SECONDS for _, unit in terms):
+        raise ValueError(f"{text!r} is not a duration such as 30s, 15m, 2h or 7d")
+    return sum(float(number) * _SECONDS[unit] for number, unit in terms)
+
+
+def parse_size(text: str) -> int:
+    """Bytes in "512m", "50GB" or "1.5 GiB". As with docker, each step is 1024."""
+    if not (match := re.fullmatch(rf"{_NUMBER}(?:([kmgt])i?)?b?", text.strip().lower())):
+        raise ValueError(f'{text!r} is not a size such as "512MB" or "50GB"')
+    return int(float(match[1]) * (1 << 10 * " kmgt".index(match[2] or " ")))
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.{3 if seconds < 1 else 1}f}s"
+    minutes, hours = int(seconds // 60), int(seconds // 3600)
+    if hours < 1:
+        return f"{minutes}m{int(seconds % 60):02}s"
+    return f"{hours}h{minutes % 60:02}m" if hours < 48 else f"{hours // 24}d{hours % 24:02}h"
+
+
+def format_size(size: float) -> str:
+    steps = min(max(int(size).bit_length() - 1, 0) // 10, 4)
+    return f"{size / 1024**steps:.1f} {' KMGT'[steps]}iB" if steps else f"{int(size)} B"

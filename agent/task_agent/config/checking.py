@@ -1,0 +1,154 @@
+"""Holding plain data from a file against a settings type, with errors that name the key and the likely fix."""
+
+from collections.abc import Iterator, Mapping
+from datetime import timedelta
+from difflib import get_close_matches
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import inspect
+
+from task_agent.model.errors import InvalidConfig
+from task_agent.model.units import parse_duration, parse_size
+
+T = TypeVar("T")
+_SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def key_paths(kind: inspect.Type, prefix: str = "") -> Iterator[str]:
+    """Every key of a settings type, as `section.key`."""
+    for member in kind.types if isinstance(kind, inspect.UnionType) else (kind,):
+        if isinstance(member, inspect.StructType):
+            for field in member.fields:
+                yield prefix + field.encode_name
+                yield from key_paths(field.type, f"{prefix}{field.encode_name}.")
+
+
+def convert(data: Mapping[str, Any], kind: type[T], origin: str, section: str = "") -> T:
+    """The typed value of checked data. This is where the types' own rules apply."""
+    try:
+        return msgspec.convert(data, kind)
+    except msgspec.ValidationError as error:
+        problem, _, path = str(error).partition(" - at `$")
+        key = (section + path.rstrip("`")).strip(".")
+        raise InvalidConfig(f"{origin}: {key}: {problem}" if key else f"{origin}: {problem}") from error
+
+
+class Checker:
+    """Checks one file. `places` says for each key that is valid anywhere how to write it here."""
+
+    def __init__(self, origin: str, places: Mapping[str, str]) -> None:
+        self.origin = origin
+        self.places = places
+
+    def check(self, value: Any, kind: inspect.Type, key: str = "") -> Any:
+        """`value`, with durations in seconds and sizes in bytes. A section may be incomplete."""
+        match kind:
+            case inspect.Metadata(extra={"unit": unit}):
+                return self._quantity(value, unit, key)
+            case inspect.Metadata():
+                return self.check(value, kind.type, key)
+            case inspect.UnionType():
+                return self._first_fit(value, kind, key)
+            case inspect.StructType() if isinstance(value, Mapping):
+                fields = {field.encode_name: field.type for field in kind.fields}
+                if unknown := [name for name in value if name not in fields]:
+                    raise self.unknown(_join(key, unknown[0]))
+                return {name: self.check(item, fields[name], _join(key, name)) for name, item in value.items()}
+            case inspect.DictType() if isinstance(value, Mapping):
+                return {name: self.check(item, kind.value_type, _join(key, name)) for name, item in value.items()}
+            case inspect.CollectionType() if isinstance(value, list | tuple):
+                return [self.check(item, kind.item_type, key) for item in value]
+            case inspect.LiteralType() if value in kind.values:
+                return value
+            case inspect.StrType() if isinstance(value, str):
+                return value
+            case inspect.StrType() if isinstance(value, int):  # unlike 3.10, these lose nothing on the way back
+                return str(value).lower()
+            case inspect.BoolType() if str(value).lower() in _SWITCHES:
+                return _SWITCHES[str(value).lower()]
+            case inspect.IntType() if str(value).removeprefix("-").isdecimal():
+                return int(value)
+            case inspect.FloatType() if type(value) in (int, float):
+                return value
+            case inspect.NoneType() if value is None:
+                return value
+            case inspect.AnyType() if not isinstance(value, timedelta):
+                return self._anything(value, kind, key)
+        raise self._mistyped(value, kind, key)
+
+    def unknown(self, key: str) -> InvalidConfig:
+        leaf = key.rpartition(".")[2]
+        elsewhere = [path for path in self.places if path.rpartition(".")[2] == leaf]
+        likely = elsewhere or get_close_matches(key, self.places, n=1)
+        advice = " or ".join(self.places[path] for path in likely[:3])
+        hint = f"did you mean {advice}?" if advice else "remove it; docs/configuration.md lists the keys"
+        return InvalidConfig(f"{self.origin}: {key}: unknown key", hint)
+
+    def _anything(self, value: Any, kind: inspect.Type, key: str) -> Any:
+        if isinstance(value, Mapping):
+            return {name: self.check(item, kind, _join(key, name)) for name, item in value.items()}
+        return [self.check(item, kind, key) for item in value] if isinstance(value, list) else value
+
+    def _first_fit(self, value: Any, kind: inspect.UnionType, key: str) -> Any:
+        errors = []
+        # Text comes last, as it would also take a number or a switch.
+        for member in sorted(kind.types, key=lambda member: isinstance(member, inspect.StrType)):
+            try:
+                return self.check(value, member, key)
+            except InvalidConfig as error:
+                if not isinstance(member, inspect.NoneType):
+                    errors.append(error)
+        deeper = [error for error in errors if not error.message.startswith(f"{self.origin}: {key}: expected")]
+        raise (deeper or errors)[0] if deeper or len(errors) == 1 else self._mistyped(value, kind, key)
+
+    def _quantity(self, value: Any, unit: str, key: str) -> float:
+        if isinstance(value, timedelta):
+            if unit == "duration":
+                return value.total_seconds()
+            raise self._unquoted(value, key)
+        try:
+            return parse_duration(str(value)) if unit == "duration" else parse_size(str(value))
+        except ValueError as error:
+            raise InvalidConfig(f"{self.origin}: {key}: {error}", "write a number and a unit") from error
+
+    def _mistyped(self, value: Any, kind: inspect.Type, key: str) -> InvalidConfig:
+        if isinstance(value, float | timedelta) and isinstance(kind, inspect.StrType | inspect.AnyType):
+            return self._unquoted(value, key)
+        wanted, example = _describe(kind)
+        found = {dict: "a section", list: "a list", timedelta: "a duration", type(None): "null"}.get(type(value))
+        if found is None:  # text is shown only where it cannot be a secret
+            found = repr(value) if not isinstance(value, str) or isinstance(kind, inspect.LiteralType) else "text"
+        return InvalidConfig(f"{self.origin}: {key}: expected {wanted}, found {found}", f"write {key} {example}")
+
+    def _unquoted(self, value: float | timedelta, key: str) -> InvalidConfig:
+        if isinstance(value, timedelta):
+            read_as, example = "a duration", f"{value.total_seconds() / 60:g}m"
+        else:
+            read_as, example = f"the number {value}", "3.10" if value == 3.1 else str(value)
+        problem = f"{self.origin}: {key}: without quotes, the value is read as {read_as}"
+        return InvalidConfig(problem, f'put it in double quotes, as in {key} = "{example}"')
+
+
+def _join(section: str, name: str) -> str:
+    return f"{section}.{name}" if section else name
+
+
+def _describe(kind: inspect.Type) -> tuple[str, str]:
+    match kind:
+        case inspect.UnionType():
+            members = [_describe(member) for member in kind.types if not isinstance(member, inspect.NoneType)]
+            return " or ".join(wanted for wanted, _ in members), members[-1][1]
+        case inspect.LiteralType():
+            return " or ".join(map(str, kind.values)), f"= {kind.values[0]}"
+        case inspect.CollectionType():
+            return "a list", '= ["…", "…"]'
+        case inspect.StructType() | inspect.DictType():
+            return "a section", "{ key = value }"
+        case inspect.BoolType():
+            return "true or false", "= true"
+        case inspect.IntType():
+            return "a whole number", "= 1"
+        case inspect.FloatType():
+            return "a number", "= 1.5"
+    return "text", '= "…"'

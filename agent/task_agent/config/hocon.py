@@ -1,0 +1,65 @@
+"""HOCON text to plain data. Only the operator's files come here, never text from a task."""
+
+import threading
+from collections.abc import Mapping
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+from task_agent.model.errors import InvalidConfig
+
+_parsing = threading.Lock()  # pyhocon keeps its grammar's state in pyparsing's globals
+
+
+def read_hocon(path: Path) -> dict[str, Any]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InvalidConfig(f"{path}: {error.strerror}", "check the path, and who may read it") from error
+    except UnicodeDecodeError as error:
+        raise InvalidConfig(f"{path}: this is not UTF-8 text", "save the file as UTF-8") from error
+    return parse_hocon(text, str(path), path.parent)
+
+
+def parse_hocon(text: str, origin: str, include_from: Path | None = None) -> dict[str, Any]:
+    """Unquoted durations, which include `512m`, come back as timedelta."""
+    import pyparsing
+    from pyhocon import ConfigFactory
+
+    with _parsing:
+        whitespace = pyparsing.ParserElement.DEFAULT_WHITE_CHARS
+        try:
+            tree = ConfigFactory.parse_string(text, basedir=include_from and str(include_from))
+        except pyparsing.ParseBaseException as error:
+            hint = 'close each { [ and ", and quote values that hold any of $ { } [ ] , # or a backslash'
+            raise InvalidConfig(f"{origin}: line {error.lineno}, column {error.column}: bad syntax", hint) from error
+        except Exception as error:  # pyhocon lets many kinds of error out, TypeError among them
+            raise InvalidConfig(f"{origin}: {error}", "check its includes and ${substitutions}") from error
+        finally:
+            pyparsing.ParserElement.set_default_whitespace_chars(whitespace)
+    if tree and not isinstance(tree, Mapping):
+        raise InvalidConfig(f"{origin}: this is a list, not settings", "write lines of the form key = value")
+    return dict(_plain(tree or {}))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key.strip('"'): _plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, str):
+        return str(value)
+    if value is None or isinstance(value, int | float | timedelta):
+        return value
+    if type(value).__name__ == "relativedelta":  # what pyhocon makes of a duration when dateutil is installed
+        return datetime(2001, 1, 1) + value - datetime(2001, 1, 1)
+    return None  # pyhocon's own NoneValue
+
+
+def merge(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
+    """Sections are merged key by key; any other value replaces."""
+    merged = dict(lower)
+    for key, value in upper.items():
+        both = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+        merged[key] = merge(merged[key], value) if both else value
+    return merged
