@@ -1,0 +1,153 @@
+"""From what a task asks for and what its queue allows, to the image and arguments that it gets."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import NamedTuple
+
+from task_agent.model.errors import InvalidSpec
+from task_agent.model.task import Container
+from task_agent_backends.containers.arguments import FLAGS, Argument, Mount, long_name, parse, read
+from task_agent_backends.containers.options import ImageOptions, check_image_name
+
+_WITHOUT_EFFECT = {
+    "--gpus": "a task gets the GPUs that are leased to it",
+    "--name": "the agent names its containers",
+    "--workdir": "a task starts in its own working folder",
+}
+
+
+class Choice(NamedTuple):
+    image: str
+    arguments: list[Argument]  # every --env has a value, no --env-file is left, and bind sources are resolved
+    scripts: tuple[str, ...]  # the queue's, then the task's
+
+
+class Policy(NamedTuple):
+    options: ImageOptions
+    section: str  # the name of the queue's section, for messages
+    host_environment: Mapping[str, str]
+    say: Callable[[str], None]
+    resolve: Callable[[str], str] = os.path.realpath  # os.path.normpath where the paths are another machine's
+
+    def choose(self, asked: Container) -> Choice:
+        options = self.options
+        if options.ignore_task_image and (asked.image or asked.arguments):
+            self.say(f"the task's image and arguments are not used, because of {self.section}.ignore_task_image")
+            asked = Container(setup_script=asked.setup_script)
+        image = self._image(asked.image.strip())
+        own = parse(options.arguments) + (parse(options.image_arguments) if not asked.image.strip() else [])
+        arguments = [settled for argument in own for settled in self._settle(argument, trusted=True)]
+        protected = {long_name(flag) for flag in options.protect_arguments} & {argument.flag for argument in own}
+        if protected & {"--cpus", "--cpu-quota"}:  # two ways to write one limit
+            protected |= {"--cpus", "--cpu-quota", "--cpu-period"}
+        for argument in parse(asked.arguments):
+            if any((argument.flag, argument.value) == (given.flag, given.value) for given in own):
+                continue  # as in the clone of a task that was given the queue's arguments
+            if argument.flag in protected:
+                self.say(f"the task's {argument.flag} is not used: the queue sets it")
+            else:
+                self._check(argument)
+                arguments += self._settle(argument, trusted=False)
+        for flag in sorted(_WITHOUT_EFFECT.keys() & {argument.flag for argument in arguments}):
+            self.say(f"{flag} has no effect: {_WITHOUT_EFFECT[flag]}")
+        scripts = (script.replace("\r\n", "\n") for script in (options.setup_script, asked.setup_script))
+        return Choice(image, arguments, tuple(script.removeprefix("\ufeff") for script in scripts if script.strip()))
+
+    def allowed_path(self, path: str, read_only: bool) -> str:
+        """The resolved path, which is the one to mount: a link in the given one could be changed afterwards."""
+        real = self.resolve(path)
+        for allowed in self.options.allow_mounts:
+            root = os.path.expanduser(allowed.removesuffix(":ro"))
+            suits = read_only or not allowed.endswith(":ro")
+            if suits and root.startswith("/") and Path(real).is_relative_to(self.resolve(root)):
+                return real
+        what = repr(path) if real == path else f"{path!r}, which is {real!r}"
+        raise self._refusal(f"{'read' if read_only else 'write to'} {what}", f'allow_mounts = ["{real}"]')
+
+    def _refusal(self, what: str, setting: str) -> InvalidSpec:
+        return InvalidSpec(
+            f"a task on this queue may not {what}", f"the queue's file can allow it: {self.section}.{setting}"
+        )
+
+    def _image(self, asked: str) -> str:
+        if not (asked or self.options.image):
+            hint = f"give it one (--image), or set {self.section}.image in the queue's file"
+            raise InvalidSpec("the task names no image, and its queue has no default", hint)
+        image = check_image_name(asked or self.options.image)
+        names = (image, re.sub(r"(:[^/@]*)?(@.*)?$", "", image, count=1))
+        if image != self.options.image and not any(
+            fnmatchcase(name, pattern) for name in names for pattern in self.options.allow_images
+        ):
+            raise self._refusal(f"use the image {image}", f'allow_images = ["{image}"]')
+        return image
+
+    def _check(self, argument: Argument) -> None:
+        options, flag = self.options, argument.flag
+        if flag in map(long_name, options.forbid_arguments):
+            raise InvalidSpec(f"a task on this queue may not use {flag}", f"see {self.section}.forbid_arguments")
+        forms = (flag, f"{flag}={argument.text}", *(["-e"] if flag == "--env" else []))
+        if options.argument_filters and not any(re.match(p, form) for p in options.argument_filters for form in forms):
+            raise self._refusal(f"use {flag}", f'argument_filters = ["^{flag}$"]')
+        if reaches_host(argument) and not (options.allow_privileged or flag in map(long_name, options.allow_arguments)):
+            raise self._refusal(f"use {argument}", f'allow_privileged = true, or allow_arguments = ["{flag}"]')
+
+    def _settle(self, argument: Argument, trusted: bool) -> Iterator[Argument]:
+        """Fills in what depends on this machine, as far as the argument's author may see it."""
+        value = argument.value
+        if argument.flag == "--env":
+            yield from self._variable(argument, trusted or self.options.allow_host_environment)
+        elif argument.flag == "--env-file":
+            path = self._source(value, True, trusted)
+            try:
+                lines = Path(path).read_text(encoding="utf-8-sig").split("\n")
+            except (OSError, UnicodeError) as error:
+                raise InvalidSpec(f"--env-file {value!r} cannot be read: {error}") from None
+            for line in map(str.lstrip, lines):
+                if line and not line.startswith("#"):
+                    variable = read("--env", line)
+                    yield from [variable] if "=" in line else self._settle(variable, trusted)
+        elif isinstance(value, Mount) and value.kind == "bind":
+            if not trusted and {"z", "Z", "shared", "rshared"} & {*value.options} and not self.options.allow_privileged:
+                raise self._refusal(f"change the host's labels or mounts with {argument}", "allow_privileged = true")
+            yield argument._replace(value=value._replace(source=self._source(value.source, value.read_only, trusted)))
+        else:
+            if isinstance(value, Mount) and value.source and not trusted:
+                names = (value.source, f"{value.source}:ro") if value.read_only else (value.source,)
+                if not any(name in self.options.allow_mounts for name in names):
+                    raise self._refusal(f"mount the volume {value.source}", f'allow_mounts = ["{value.source}"]')
+            yield argument
+
+    def _variable(self, argument: Argument, sees_host: bool) -> Iterator[Argument]:
+        name, value = argument.value
+        if value is not None:
+            yield argument._replace(value=(name, self._expand(value))) if sees_host else argument
+        elif not sees_host:
+            raise self._refusal(f"read the agent's variable {name}", "allow_host_environment = true")
+        elif name in self.host_environment:
+            yield argument._replace(value=(name, self.host_environment[name]))
+
+    def _expand(self, text: str) -> str:
+        return re.sub(r"\$(\w+)|\$\{(\w+)\}", lambda m: self.host_environment.get(m[1] or m[2], m[0]), text)
+
+    def _source(self, written: str, read_only: bool, trusted: bool) -> str:
+        path = os.path.expanduser(self._expand(written)) if trusted else written
+        if not path.startswith("/"):
+            raise InvalidSpec(f"the container's arguments name {written!r}, which is no absolute path")
+        return self.resolve(path) if trusted else self.allowed_path(path, read_only)
+
+
+def reaches_host(argument: Argument) -> bool:
+    """Mounts aside. The host's network and IPC are left open, since distributed training commonly needs them."""
+    match argument.flag, argument.value:
+        case ("--privileged", False) | ("--runtime", "nvidia" | "runc" | "crun"):
+            return False
+        case "--security-opt", "no-new-privileges" | "no-new-privileges:true" | "no-new-privileges=true":
+            return False
+        case "--runtime", _:
+            return True
+        case "--network" | "--ipc", mode:
+            return not re.fullmatch(r"[\w.-]+", mode)  # container:NAME, ns:PATH, and options of podman's networks
+    return FLAGS[argument.flag].privileged
