@@ -60,3 +60,5 @@ class EngineOptions(ImageOptions, frozen=True):
     gpus_through: Literal["auto", "cdi", "environment"] = "auto"
     forward_ssh_agent: bool = False
     host_paths: dict[str, str] = {}  # where the agent itself is in a container: its path -> the engine's
+    files: dict[str, str] = {}  # path in the container, where ~ is its home -> this machine's file, read-only
+    caches: dict[str, str] = {}  # variable -> the folder that it names and tasks share; "" for one in the agent's cache

@@ -100,7 +100,7 @@ class Policy(NamedTuple):
         if argument.flag == "--env":
             yield from self._variable(argument, trusted or self.options.allow_host_environment)
         elif argument.flag == "--env-file":
-            path = self._source(value, True, trusted)
+            path = self._host_path(value, True, trusted)
             try:
                 lines = Path(path).read_text(encoding="utf-8-sig").split("\n")
             except (OSError, UnicodeError) as error:
@@ -112,7 +112,9 @@ class Policy(NamedTuple):
         elif isinstance(value, Mount) and value.kind == "bind":
             if not trusted and {"z", "Z", "shared", "rshared"} & {*value.options} and not self.options.allow_privileged:
                 raise self._refusal(f"change the host's labels or mounts with {argument}", "allow_privileged = true")
-            yield argument._replace(value=value._replace(source=self._source(value.source, value.read_only, trusted)))
+            yield argument._replace(
+                value=value._replace(source=self._host_path(value.source, value.read_only, trusted))
+            )
         else:
             if isinstance(value, Mount) and value.source and not trusted:
                 names = (value.source, f"{value.source}:ro") if value.read_only else (value.source,)
@@ -132,7 +134,7 @@ class Policy(NamedTuple):
     def _expand(self, text: str) -> str:
         return re.sub(r"\$(\w+)|\$\{(\w+)\}", lambda m: self.host_environment.get(m[1] or m[2], m[0]), text)
 
-    def _source(self, written: str, read_only: bool, trusted: bool) -> str:
+    def _host_path(self, written: str, read_only: bool, trusted: bool) -> str:
         path = os.path.expanduser(self._expand(written)) if trusted else written
         if not path.startswith("/"):
             raise InvalidSpec(f"the container's arguments name {written!r}, which is no absolute path")
