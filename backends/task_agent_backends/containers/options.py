@@ -31,6 +31,7 @@ class ImageOptions(Section, frozen=True):
     allow_privileged: bool = False
     allow_arguments: tuple[str, ...] = ()
     allow_host_environment: bool = False
+    hide_variables: tuple[str, ...] = ()  # masked in the log, besides those whose names look secret
     forbid_arguments: tuple[str, ...] = ()
     argument_filters: tuple[str, ...] = ()
     protect_arguments: tuple[str, ...] = (
