@@ -1,6 +1,7 @@
 """The habits of clearml-agent's command line that click lacks: @file, flag prefixes, and flags with many values."""
 
 import json
+import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -32,8 +33,7 @@ def _from_file(path: Path) -> list[str]:
     """One argument a line, or a flag with its values."""
     try:
         lines = filter(None, map(str.strip, path.expanduser().read_text(encoding="utf-8-sig").splitlines()))
-        is_many = lambda line: line.startswith("-") and " " in line.partition("=")[0]  # noqa: E731
-        return [word for line in lines for word in (shlex.split(line) if is_many(line) else [line])]
+        return [word for line in lines for word in (shlex.split(line) if re.match(r"-[\w-]+\s", line) else [line])]
     except (OSError, ValueError) as error:
         hint = "@FILE names a file of arguments; write a value that begins with @ as --flag=@value"
         raise InvalidSpec(f"cannot read the arguments of @FILE: {getattr(error, 'strerror', error)}", hint) from error
@@ -42,8 +42,8 @@ def _from_file(path: Path) -> list[str]:
 class Words(click.Option):
     """Takes every word up to the next flag. Its value is a list, or None if the flag is absent."""
 
-    def __init__(self, *args: Any, open_ended: bool = False, **options: Any) -> None:
-        super().__init__(*args, multiple=True, callback=self._join, **options)
+    def __init__(self, names: Sequence[str], open_ended: bool = False, **options: Any) -> None:
+        super().__init__(names, multiple=True, callback=self._join, **options)
         self.open_ended = open_ended  # after its first word it also takes flags that the command does not know
 
     @staticmethod

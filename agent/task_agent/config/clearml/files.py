@@ -2,7 +2,6 @@
 
 import base64
 import json
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ def write_files(config: Mapping[str, Any]) -> list[str]:
     warnings = []
     for name, entry in get(config, "files", {}).items():
         try:
-            path = Path(os.path.expandvars(entry["path"])).expanduser().resolve()
+            path = Path(entry["path"]).resolve()
             if path.exists() and not entry.get("overwrite", True):
                 continue
             # These are mostly keys and logins, so a new file is private unless the entry says otherwise.

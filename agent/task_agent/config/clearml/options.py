@@ -33,10 +33,6 @@ class ClearmlOptions(Section, frozen=True):
     task_environment: bool = False  # export the hyperparameter section "Environment"
     root_python_path: bool = False  # the root on PYTHONPATH, in place of the working folder and the script's
     extra_python_path: tuple[str, ...] = ()
-    ignore_python_version: bool = False
-    ignore_requirements: bool = False  # the repository's files count, not the task's list
-    original_requirements: bool = False  # the list as it was before an agent froze it
-    ignore_container: bool = False  # drop the task's image and arguments, but not its setup script
     code_folder: str = ""  # run in this existing folder, with no checkout
 
     def __post_init__(self) -> None:
