@@ -1,0 +1,1 @@
+"""Queues on a ClearML server."""
