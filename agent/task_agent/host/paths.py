@@ -4,6 +4,10 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+SERVICE_STATE = "/var/lib/task-agent"
+SERVICE_CONFIG = "/etc/task-agent"
+_PACKAGE = "/usr/lib/task-agent/pyvenv.cfg"  # unlike those folders, it goes when the package is removed
+
 
 class Paths(NamedTuple):
     config: Path
@@ -12,7 +16,12 @@ class Paths(NamedTuple):
 
     @classmethod
     def find(cls) -> "Paths":
+        """Where the package is installed, everyone means its service: a second daemon would double-book the GPUs."""
         config, state = os.environ.get("TASK_AGENT_CONFIG_DIR"), os.environ.get("TASK_AGENT_STATE_DIR")
+        if not state and os.path.exists(_PACKAGE):
+            state = SERVICE_STATE
+        if state == SERVICE_STATE:
+            config = config or SERVICE_CONFIG
         cache = os.environ.get("TASK_AGENT_CACHE_DIR") or (state and f"{state}/cache")
         if not (config and state and cache):
             from platformdirs.unix import Unix
@@ -39,6 +48,11 @@ class Paths(NamedTuple):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     @property
+    def packaged(self) -> bool:
+        """Whether these belong to the packaged service, which systemd starts and a user of its own runs."""
+        return str(self.state) == SERVICE_STATE
+
+    @property
     def run(self) -> Path:
         """Holds the control socket."""
         return self.state / "run"
@@ -56,6 +70,11 @@ class Paths(NamedTuple):
     @property
     def tasks(self) -> Path:
         return self.state / "tasks"
+
+    @property
+    def interrupted(self) -> Path:
+        """Holds the boot id from `drain --interrupt` on. While that is this boot's, nothing is started."""
+        return self.internal / "interrupted"
 
     @property
     def snapshots(self) -> Path:
