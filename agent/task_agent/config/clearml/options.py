@@ -25,6 +25,7 @@ class ClearmlOptions(Section, frozen=True):
     uptime: tuple[str, ...] = ()
     downtime: tuple[str, ...] = ()
     ping_interval_s: Seconds = 60.0
+    claim_timeout_s: Seconds = 30.0  # a task that was popped but not started for this long is enqueued again
     abort_callback_limit_s: Seconds = 1800.0
     collapse_progress: bool = True  # false: each redraw of a progress bar becomes a line
     disk_path: str = ""  # whose free space is reported; empty: the home folder
