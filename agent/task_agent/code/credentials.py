@@ -1,0 +1,121 @@
+"""The environment in which git, whoever starts it, logs in to each server and to no other."""
+
+import base64
+import hashlib
+import os
+import shlex
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from task_agent.code.gitdir import config_section
+from task_agent.code.routes import Address, routes
+from task_agent.host.files import write_whole
+from task_agent.host.setup import Setup
+from task_agent.model.git_settings import REPOSITORY_HOST, GitHost, GitSettings
+
+_SSH_SCRIPT = Path(__file__).with_name("ssh.sh")
+_KEEP_UNUSED_S = 7 * 24 * 3600
+
+
+def git_environment(settings: GitSettings, setup: Setup) -> dict[str, str]:
+    """Variables to put over `setup.environment`, in place of those from an earlier call. They hold no secret."""
+    setup.secret(*(entry.password.strip() for entry in settings.hosts))
+    rules = {**dict(_protocol_rules(settings)), **settings.rewrite}
+    rewriting = "".join(config_section("url", new, ("insteadOf", old)) for old, new in rules.items())
+    return login_environment(settings.hosts, setup, rewriting)
+
+
+def login_environment(hosts: Iterable[GitHost], setup: Setup, config: str = "") -> dict[str, str]:
+    """The same without the rewriting of URLs."""
+    hosts = [entry for entry in hosts if Address.of(entry).host != REPOSITORY_HOST]
+    folder = setup.paths.internal / "git"
+    # In git's configuration the last match counts.
+    config += "".join(_login_config(entry, folder, setup) for entry in reversed(hosts) if entry.password or entry.user)
+    given = setup.environment
+    variables = {"GIT_TERMINAL_PROMPT": given.get("GIT_TERMINAL_PROMPT", "0")}
+
+    count = int(given.get("GIT_CONFIG_COUNT") or 0)
+    slot = next((n for n in range(count) if given.get(f"GIT_CONFIG_VALUE_{n}", "").startswith(f"{folder}/")), count)
+    if config or slot < count:
+        variables["GIT_CONFIG_COUNT"] = str(max(count, slot + 1))
+        variables[f"GIT_CONFIG_KEY_{slot}"] = "include.path"
+        variables[f"GIT_CONFIG_VALUE_{slot}"] = str(_stored(folder, config))
+
+    if "GIT_SSH_COMMAND" in given or "GIT_SSH" not in given:  # GIT_SSH may be any program, so it gets no options
+        ssh_config = _stored(folder, _ssh_config(hosts, folder))
+        variables["TASK_AGENT_SSH_COMMAND"] = given.get("TASK_AGENT_SSH_COMMAND", given.get("GIT_SSH_COMMAND", ""))
+        variables["GIT_SSH_COMMAND"] = shlex.join(["sh", str(_SSH_SCRIPT), str(ssh_config)])
+        variables["GIT_SSH_VARIANT"] = given.get("GIT_SSH_VARIANT", "ssh")
+    return variables
+
+
+def _protocol_rules(settings: GitSettings) -> Iterator[tuple[str, str]]:
+    """The usual spellings of each server's URLs, and what its first route makes of them."""
+    for entry in settings.hosts:
+        covered = Address.of(entry)
+        host, path = covered.host, covered.path
+        starts = [f"{covered.origin}/", f"git://{host}/", f"git@{host}:", f"ssh://git@{host}/", f"ssh://{host}/"]
+        if entry.ssh_port:
+            starts.append(f"ssh://git@{host}:{entry.ssh_port}/")
+        for start in starts if host != REPOSITORY_HOST else ():
+            yield start + path, routes(start + path, settings)[0].url
+
+
+def _login_config(entry: GitHost, folder: Path, setup: Setup) -> str:
+    covered, password = Address.of(entry), entry.password.strip()
+    urls = [f"{covered.origin}/{covered.path}{end}" for end in ("", ".git")] if covered.path else [covered.origin]
+    if entry.scheme == "basic":
+        answer = _stored(folder, f"username={entry.user or 'git'}\npassword={password}\n")
+        helper = f'!f() {{ test "$1" != get || cat {shlex.quote(str(answer))}; }}; f'
+        # The empty value drops the user's own helpers, which would store this password.
+        section, values = "credential", [("helper", ""), ("helper", helper)]
+    else:
+        basic = base64.b64encode(f"{entry.user}:{password}".encode()).decode()
+        setup.secret(basic)
+        header = f"Authorization: Bearer {password}" if entry.scheme == "bearer" else f"Authorization: Basic {basic}"
+        # After a redirect git would send the header to the new server.
+        section, values = "http", [("extraHeader", ""), ("extraHeader", header), ("followRedirects", "false")]
+    return "".join(config_section(section, url, *values) for url in urls)
+
+
+def _ssh_config(hosts: list[GitHost], folder: Path) -> str:
+    """In ssh's configuration the first value counts: the queue's, then the user's, the machine's, and our defaults."""
+
+    def quoted(path: str | Path) -> str:
+        return '"' + str(path).replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%") + '"'
+
+    lines = []
+    for entry in hosts:
+        lines.append(f"Host {Address.of(entry).host.strip('[]')}")
+        if entry.ssh_user:
+            lines.append(f"User {entry.ssh_user}")
+        if entry.ssh_key_file:
+            lines += [f"IdentityFile {quoted(os.path.expanduser(entry.ssh_key_file))}", "IdentitiesOnly yes"]
+    lines += [
+        "Host *",
+        "BatchMode yes",
+        "Include ~/.ssh/config /etc/ssh/ssh_config",
+        "StrictHostKeyChecking accept-new",
+        f"UserKnownHostsFile {quoted(folder / 'known_hosts')} ~/.ssh/known_hosts",
+        "ConnectTimeout 20",
+        "ServerAliveInterval 60",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _stored(folder: Path, text: str) -> Path:
+    """A private file that is named for its content, so that all workers share it and none sees it change."""
+    data = os.fsencode(text)
+    path = folder / f"{hashlib.sha256(data).hexdigest()[:32]}.conf"
+    try:
+        os.utime(path)
+    except FileNotFoundError:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for old in folder.glob("*.conf"):  # passwords that have since been replaced
+            with suppress(FileNotFoundError):
+                if old.stat().st_mtime < time.time() - _KEEP_UNUSED_S:
+                    old.unlink()
+        write_whole(path, data, durable=False)
+    return path

@@ -1,0 +1,99 @@
+"""A checkout with a `.git` of its own, which works in a container and after its source is gone."""
+
+import os
+import shutil
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from task_agent.host.files import walk
+from task_agent.host.setup import Result, Setup
+
+_VERBATIM = "* -text -filter -ident -working-tree-encoding\n"
+_MAX_CHECKOUT_WORKERS = 8
+
+
+def git(setup: Setup, folder: Path, *args: str | Path, stdin: bytes = b"", check: bool = True) -> Result:
+    """Runs git on local files. No setting of this machine's, such as `core.autocrlf`, changes what it does."""
+    env = {name: value for name, value in setup.environment.items() if not name.startswith("GIT_")}
+    env.update(GIT_CONFIG_GLOBAL=os.devnull, GIT_CONFIG_NOSYSTEM="1", GIT_ATTR_NOSYSTEM="1", LC_ALL="C")
+    # Named, so that git never takes a repository further up for a damaged one here.
+    env["GIT_DIR"] = ".git" if (folder / ".git").exists() else "."
+    argv = ["git", "-c", f"core.attributesFile={os.devnull}", *args]
+    return setup.run(argv, cwd=folder, env=env, stdin=stdin, capture=True, quiet=True, check=check)
+
+
+def config_section(name: str, subsection: str | None, *values: tuple[str, str]) -> str:
+    """Text for a git configuration file."""
+
+    def quoted(text: str) -> str:
+        return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
+
+    header = f"[{name}]" if subsection is None else f"[{name} {quoted(subsection)}]"
+    return header + "\n" + "".join(f"\t{key} = {quoted(value)}\n" for key, value in values)
+
+
+def add_config(git_dir: Path, text: str) -> None:
+    with open(git_dir / "config", "ab") as config:
+        config.write(os.fsencode(text))
+
+
+def initialize(git_dir: Path, bare: bool, sha256: bool = False) -> None:
+    """An empty repository, without the cost of a process."""
+    for folder in ("objects/pack", "refs", "info"):
+        (git_dir / folder).mkdir(parents=True)
+    core = config_section("core", None, ("repositoryformatversion", str(int(sha256))), ("bare", str(bare).lower()))
+    add_config(git_dir, core + (config_section("extensions", None, ("objectformat", "sha256")) if sha256 else ""))
+    (git_dir / "HEAD").write_text("ref: refs/heads/main\n")
+
+
+def create(
+    target: Path,
+    store: Path,
+    *,
+    head: str | None,
+    branch: str | None = None,
+    refs: Mapping[str, str] = {},
+    origin: str | None = None,
+    shallow: Iterable[str] = (),
+) -> None:
+    """Makes `target/.git` from hard links to the objects of the bare `store`, which must not be repacked meanwhile.
+
+    `head` is a commit id, or None before the first commit. With `branch`, a short name, HEAD is on that branch.
+    """
+    git_dir = target / ".git"
+    initialize(git_dir, bare=False, sha256=b"sha256" in (store / "config").read_bytes())
+    _link_objects(f"{store}/objects", f"{git_dir}/objects")
+    if head and branch:
+        refs = {**refs, f"refs/heads/{branch}": head}
+    if head or branch:
+        (git_dir / "HEAD").write_bytes(os.fsencode(f"ref: refs/heads/{branch}\n" if branch else f"{head}\n"))
+    (git_dir / "packed-refs").write_bytes(os.fsencode("".join(f"{refs[name]} {name}\n" for name in sorted(refs))))
+    if boundary := "".join(f"{commit}\n" for commit in shallow):
+        (git_dir / "shallow").write_text(boundary)
+    if origin:
+        fetch = "+refs/heads/*:refs/remotes/origin/*"
+        add_config(git_dir, config_section("remote", "origin", ("url", origin), ("fetch", fetch)))
+
+
+def fill(target: Path, tree: str, setup: Setup, verbatim: bool = False) -> None:
+    """Writes the files of a tree or commit, and the index. `verbatim` overrides line-end rules and filters."""
+    attributes = target / ".git/info/attributes"
+    if verbatim:
+        attributes.write_text(_VERBATIM)
+    workers = min(len(os.sched_getaffinity(0)), _MAX_CHECKOUT_WORKERS)
+    git(setup, target, "-c", f"checkout.workers={workers}", "read-tree", "--reset", "-u", tree)
+    attributes.unlink(missing_ok=True)
+
+
+def _link_objects(source: str, target: str) -> None:
+    for entry in walk(source, skip=("info",)):
+        if entry.name.startswith(("tmp_", ".tmp")):  # still being written
+            continue
+        path = target + entry.path.removeprefix(source)
+        if entry.is_dir():
+            os.makedirs(path, exist_ok=True)
+            continue
+        try:
+            os.link(entry.path, path)
+        except OSError:  # another file system, or too many links
+            shutil.copy(entry.path, path)

@@ -1,0 +1,103 @@
+"""The cached bare copy of a repository."""
+
+import hashlib
+import os
+import re
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import NamedTuple
+
+from task_agent.cache.entries import Entry
+from task_agent.code import gitdir
+from task_agent.code.gitdir import git
+from task_agent.code.remote import Remote, Revision
+from task_agent.host.files import remove_tree, walk
+from task_agent.host.setup import Setup
+from task_agent.model.errors import PrepareFailed
+
+# Everything arrives as packs, so that a checkout has few files to link. Repacking happens under our lock.
+_FETCH = ["-c", "fetch.unpackLimit=1", "-c", "gc.autoDetach=false", "-c", "maintenance.autoDetach=false"]
+_FETCH += ["--git-dir=.", "fetch", "--quiet", "--no-tags", "--no-recurse-submodules", "--update-shallow"]
+_ALL_REFS = ["+refs/heads/*:refs/remotes/origin/*", "+refs/tags/*:refs/tags/*"]
+
+
+class _Found(NamedTuple):
+    commit: str
+    refs: dict[str, str]
+
+
+class Mirror:
+    def __init__(self, remote: Remote, setup: Setup) -> None:
+        source = remote.source.rstrip("/")
+        name = re.sub(r"[^a-zA-Z0-9]+", "-", source.removesuffix(".git").rpartition("/")[2])[:40].strip("-")
+        digest = hashlib.sha256(os.fsencode(source)).hexdigest()[:16]
+        self._entry = Entry.of(setup.paths.cache, "git", f"{name}-{digest}")
+        self._path = self._entry.path
+        self._remote = remote
+        self._setup = setup
+
+    def link(self, revision: Revision, target: Path) -> str:
+        """Gives `target` its `.git`, fetching only if the revision is not here yet. Returns the full commit id."""
+        with self._lock(shared=True):
+            if found := self._find(revision):
+                return self._link(found, revision, target)
+        with self._lock(shared=False):
+            # Looked for again: another worker may have fetched it meanwhile.
+            return self._link(self._find(revision) or self._fetch(revision), revision, target)
+
+    def drop_if_damaged(self) -> None:
+        with self._lock(shared=False):
+            if self._path.exists() and (
+                not (self._path / "config").exists()
+                or git(self._setup, self._path, "fsck", "--no-dangling", "--no-progress", check=False).code
+            ):
+                self._setup.say(f"the cached copy of {self._remote.url} is damaged; fetching it anew")
+                remove_tree(self._path)
+
+    def _lock(self, shared: bool) -> AbstractContextManager[None]:
+        return self._setup.lock(self._entry.lock, f"another task that uses {self._remote.url}", shared)
+
+    def _find(self, revision: Revision) -> _Found | None:
+        if not self._path.exists():
+            return None
+        # One process prints the commit, then the id of each ref, then the name of each.
+        arguments = ("rev-parse", f"{revision.id}^{{commit}}", "--all", "--symbolic", "--all", "--")
+        result = git(self._setup, self._path, *arguments, check=False)
+        if result.code:
+            return None
+        commit, *listed, _ = map(os.fsdecode, result.stdout.split())
+        half = len(listed) // 2
+        return _Found(commit, dict(zip(listed[half:], listed[:half], strict=True)))
+
+    def _link(self, found: _Found, revision: Revision, target: Path) -> str:
+        refs = {name: value for name, value in found.refs.items() if not name.startswith("refs/fetched/")}
+        if revision.branch:
+            refs[f"refs/remotes/origin/{revision.branch}"] = found.commit
+        elif revision.ref.startswith("refs/tags/"):
+            refs[revision.ref] = revision.id
+        shallow = self._path / "shallow"
+        boundary = shallow.read_text().split() if shallow.exists() else []
+        origin, branch = self._remote.url, revision.branch
+        gitdir.create(target, self._path, head=found.commit, branch=branch, refs=refs, origin=origin, shallow=boundary)
+        self._entry.touch()
+        return found.commit
+
+    def _fetch(self, revision: Revision) -> _Found:
+        if not any(self._path.glob("objects/pack/*.pack")):
+            remove_tree(self._path)
+            gitdir.initialize(self._path, bare=True, sha256=len(revision.id) == 64)
+        for entry in walk(self._path):  # what a killed git left; we hold the lock, so none is at work here
+            if entry.is_file() and (entry.name.endswith((".lock", ".keep")) or entry.name.startswith("tmp_")):
+                os.unlink(entry.path)
+        route = self._remote.route
+        self._setup.say(f"fetching {route.url} {route.how}".rstrip())
+        self._remote.run(lambda url: [*_FETCH, "--prune", "--", url, *_ALL_REFS], self._path)
+        git(self._setup, self._path, "pack-refs", "--all")
+        found = self._find(revision)
+        if not found and len(revision.id) in (40, 64):  # on no branch: a pull request's, or since rebased
+            self._remote.run(lambda url: [*_FETCH, "--", url, f"+{revision.id}:refs/fetched/{revision.id}"], self._path)
+            found = self._find(revision)
+        if not found:
+            hint = "push the commit; if it is on no branch, or its id is ambiguous, give the whole id"
+            raise PrepareFailed(f"{self._remote.url} has no commit {revision.id}", hint)
+        return found

@@ -1,0 +1,129 @@
+"""A repository on a server: talking to it by whichever route works, and saying what was tried when none does."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from task_agent.code.credentials import login_environment
+from task_agent.code.routes import Route, checked, rewritten, routes, without_login
+from task_agent.host.setup import Result, Setup
+from task_agent.model.errors import PrepareFailed
+from task_agent.model.git_settings import GitHost, GitSettings
+from task_agent.model.secrets import secrets_in
+
+_RETRY_AFTER_S = (1, 4)
+_PASSING = re.compile(r"returned error: (429|5\d\d)|Connection reset|Empty reply|early EOF|RPC failed|too slow")
+_REFUSED = re.compile(
+    r"Could not read from remote|unable to (access|connect|look up|find remote helper)|Authentication failed"
+    r"|could not read (Username|Password)|repository '.*' not found|not our ref|unadvertised object|remote error"
+)
+_HINTS = {
+    "HOST IDENTIFICATION HAS CHANGED": "if the server's key really was replaced, run the ssh-keygen command above",
+    "not our ref|unadvertised object": "push the commit",
+    "Authentication failed|could not read (Username|Password)|Permission denied|returned error: 40[13]": (
+        "give the queue a login for this server in git.hosts, or give the agent's user an SSH key that it accepts"
+    ),
+}
+# A daemon that was started from a git hook has these.
+_OTHER_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR")
+_STALL_LIMIT = {"GIT_HTTP_LOW_SPEED_LIMIT": "1", "GIT_HTTP_LOW_SPEED_TIME": "600"}
+
+
+class Refused(PrepareFailed):
+    """The server cannot be reached or does not give what was asked for. Nothing on this machine is damaged."""
+
+
+class Revision(NamedTuple):
+    id: str  # of a commit, perhaps abbreviated, or of an annotated tag
+    ref: str = ""  # the full name that it was found under
+
+    @property
+    def branch(self) -> str | None:
+        return self.ref.removeprefix("refs/heads/") if self.ref.startswith("refs/heads/") else None
+
+
+class Remote:
+    def __init__(self, url: str, settings: GitSettings, setup: Setup) -> None:
+        setup.secret(*secrets_in(url))
+        url = checked(url)
+        source = checked(rewritten(url, settings))
+        self.url = without_login(url)  # as the task wrote it
+        self.source = without_login(source)  # after `git.rewrite`
+        self._routes = routes(source, settings)
+        self._settings = settings
+        self._setup = setup
+
+    @property
+    def route(self) -> Route:
+        """The one that worked last, or else the first to try."""
+        return self._routes[0]
+
+    def resolve(self, name: str = "", kind: Literal["commit", "tag", "branch"] = "commit") -> Revision:
+        """What a name means now; no name means the default branch. A commit id needs no network."""
+        name = name.strip()
+        if not name.isprintable():
+            raise Refused(f"{name!r} is not the name of a {kind}")
+        is_id = kind != "tag" and re.fullmatch("[0-9a-fA-F]{4,64}", name)
+        if is_id and len(name) >= (7 if kind == "commit" else 40):
+            return Revision(name.lower())
+        if name in ("", "HEAD", "origin/HEAD"):
+            return self._default_branch()
+        branches = [f"refs/heads/{name}", f"refs/heads/{re.sub('^(refs/)?(remotes/)?origin/', '', name)}"]
+        wanted = [*branches, f"refs/tags/{name}"] if kind == "branch" else [f"refs/tags/{name}", *branches]
+        if name.startswith("refs/"):
+            wanted.insert(0, name)
+        # Without these options a server also lists every pull request.
+        only = [] if name.startswith("refs/") else ["--heads", "--tags"]
+        found = {ref: value for value, ref in self._list(only, wanted)}
+        if ref := next((ref for ref in wanted if ref in found), None):
+            return Revision(found[ref], ref)
+        if is_id:
+            return Revision(name.lower())
+        raise Refused(f"{self.url} has no {kind} {name!r}", "push it, or correct the name")
+
+    def run(self, arguments: Callable[[str], list[str]], folder: Path = Path("/")) -> Result:
+        """Runs git with the arguments for each route's URL, until one works."""
+        failures: list[tuple[Route, str]] = []
+        for route in list(self._routes):
+            for wait_s in (*_RETRY_AFTER_S, None):
+                result = self._git(arguments(route.url), route.login, folder)
+                if not result.code or wait_s is None or not _PASSING.search(result.output):
+                    break
+                self._setup.say(f"{route.url} failed for now; trying again in {wait_s} s")
+                self._setup.check(wait_s)
+            if not result.code:
+                if failures:
+                    self._setup.say(f"{self.route.url} did not work {self.route.how}; using {route.url} {route.how}")
+                self._routes = [route]
+                return result
+            failures.append((route, result.output))
+        raise self._failure(failures)
+
+    def _git(self, args: list[str], login: GitHost | None, folder: Path) -> Result:
+        hosts = (login, *self._settings.hosts) if login else self._settings.hosts
+        env = {name: value for name, value in self._setup.environment.items() if name not in _OTHER_REPOSITORY}
+        env = {**_STALL_LIMIT, **env, **login_environment(hosts, self._setup), "LC_ALL": "C"}
+        argv = ["git", "-c", f"core.hooksPath={os.devnull}", *args]
+        return self._setup.run(argv, cwd=folder, env=env, capture=True, quiet=True, check=False)
+
+    def _default_branch(self) -> Revision:
+        values = [value for value, ref in self._list(["--symref"], ["HEAD"]) if ref == "HEAD"]
+        if not values or values[-1].startswith("ref: "):
+            raise Refused(f"{self.url} has no default branch", "name a branch, a tag or a commit, or push one")
+        return Revision(values[-1], values[0].removeprefix("ref: ") if len(values) > 1 else "")
+
+    def _list(self, options: list[str], patterns: list[str]) -> list[list[str]]:
+        listing = self.run(lambda url: ["ls-remote", *options, "--", url, *patterns]).stdout
+        return [os.fsdecode(line).split("\t", 1) for line in listing.splitlines()]
+
+    def _failure(self, failures: list[tuple[Route, str]]) -> PrepareFailed:
+        lines = [f"cannot fetch {self.url}"]
+        for route, output in failures:
+            lines.append(f"tried {route.url} {route.how}".rstrip() + ":")
+            lines += [f"    {line}" for line in output.splitlines()[-20:] if line.strip()]
+        message = "\n".join(lines)
+        hint = next((hint for sign, hint in _HINTS.items() if re.search(sign, message)), "")
+        refused = all(_REFUSED.search(output) for _, output in failures)
+        return (Refused if refused else PrepareFailed)(message, hint)
