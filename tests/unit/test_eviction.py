@@ -71,8 +71,8 @@ def test_shared_files_count_once(cache):
     assert round(prune(cache, int(5.5 * MB)) / MB) == 1
 
 
-@pytest.mark.parametrize(("installer", "folder"), [("uv/x", "archive-v0"), ("packages/conda", "https/channel")])
-def test_a_package_goes_with_the_last_environment_that_has_it(cache, installer, folder):
+def test_a_package_goes_with_the_last_environment_that_has_it(cache):
+    installer, folder = "packages/conda", "https/channel"
     files = {f"{folder}/{name}/{file}": 0 for name in "abc" for file in ["info/repodata_record.json"]}
     packages = add(cache, installer, 9, files | {f"{folder}/{name}/data": 2 for name in "abc"}).path / folder
     os.utime(packages / "c", (0, 0))

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
+from uv import find_uv_bin
 
 from task_agent.cache.entries import Entry
 from task_agent.host.files import discard, remove_tree, walk, write_whole
@@ -69,8 +71,9 @@ def prune(cache: Path, max_bytes: int) -> int:
         items = _survey(cache)
         total = sum(part.bytes for item in items for part in (item, *item.packages))
         for item in reversed(items):
-            if total - freed > max_bytes and not item.busy and _evict(item, cache):
-                freed += item.bytes + sum(package.bytes for package in item.packages if _evict(package, cache))
+            if total - freed > max_bytes and not item.busy:
+                freed += _evict([item], cache)
+                freed += 0 if item.path.exists() else _evict(item.packages, cache)
         _empty_trash(cache)
         estimate.total = total - freed
         estimate.sizes = {name: size for name, size in estimate.sizes.items() if (cache / name).exists()}
@@ -140,7 +143,7 @@ def _packages(installer: _Item, folder: Path, owners: dict[int, _Item]) -> Itera
                 status = path.lstat()
                 is_folder = path.is_dir() and not path.is_symlink()
                 if (
-                    folder.name.startswith("archive-v")
+                    _uv_package(path)
                     or path.name.endswith((".conda", ".tar.bz2"))
                     or (is_folder and (path / "info/repodata_record.json").exists())
                 ):
@@ -166,19 +169,36 @@ def _measure(item: _Item, owners: dict[int, _Item]) -> set[_Item]:
     return others
 
 
-def _evict(item: _Item, cache: Path) -> bool:
-    """By a rename, so that no crash leaves half an entry in its place."""
-    with _if_idle(item.entry) as idle:
-        is_whole = item.path == item.entry.path
-        if not idle or not item.path.exists() or (is_whole and item.entry.lock.stat().st_mtime != item.last_used):
-            return False
-        try:
-            item.path.chmod(0o700)  # a read-only folder cannot be moved to another
-            discard(item.path, cache / _TRASH)
-        except OSError as error:
-            log.warning("cannot evict %s: %s", item.path, error)
-            return False
-    return True
+def _evict(items: list[_Item], cache: Path) -> int:
+    """Returns the bytes freed, which leave out whatever is held or has been used since the survey."""
+    freed = 0
+    for entry in {item.entry for item in items}:
+        with _if_idle(entry) as idle:
+            doomed = [item for item in items if idle and item.entry == entry and item.path.exists()]
+            # uv does not get over a package that was deleted by hand. It drops the other versions too.
+            if names := {name for item in doomed if (name := _uv_package(item.path))}:
+                clean = [find_uv_bin(), "cache", "clean", "--quiet", "--no-config", f"--cache-dir={entry.path}"]
+                subprocess.run([*clean, "--", *names], cwd="/", check=False)
+            else:
+                for item in doomed:
+                    if item.path != entry.path or entry.lock.stat().st_mtime == item.last_used:
+                        _discard(item.path, cache)
+            freed += sum(item.bytes for item in doomed if not item.path.exists())
+    return freed
+
+
+def _uv_package(path: Path) -> str | None:
+    found = path.glob("*.dist-info") if path.parent.name.startswith("archive-v") else ()
+    return next((info.name.partition("-")[0] for info in found), None)
+
+
+def _discard(path: Path, cache: Path) -> None:
+    """By a rename, so that no crash leaves half of it in its place."""
+    try:
+        path.chmod(0o700)  # a read-only folder cannot be moved to another
+        discard(path, cache / _TRASH)
+    except OSError as error:
+        log.warning("cannot evict %s: %s", path, error)
 
 
 def _empty_trash(cache: Path) -> None:
