@@ -138,7 +138,10 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reply(200, {}, next(self.server.root.glob(f"**/lfs/objects/*/*/{rest}")).read_bytes())
         objects = json.loads(body)["objects"]
         for wanted in objects:
-            wanted["actions"] = {"download": {"href": f"{self.server.url}{repository}/info/lfs/{wanted['oid']}"}}
+            if any(self.server.root.glob(f"**/lfs/objects/*/*/{wanted['oid']}")):
+                wanted["actions"] = {"download": {"href": f"{self.server.url}{repository}/info/lfs/{wanted['oid']}"}}
+            else:
+                wanted["error"] = {"code": 404, "message": "Object does not exist on the server"}
         self.reply(200, {"Content-Type": "application/vnd.git-lfs+json"}, json.dumps({"objects": objects}).encode())
 
     def reply(self, status, headers=None, content=b""):

@@ -12,6 +12,8 @@ from task_agent.model.errors import PrepareFailed
 
 _REMAKE = "make it with `git diff --binary --no-ext-diff --no-textconv --no-color HEAD`"
 _HUNK = re.compile(rb"^@@ -(\d+)(?:,(\d+))? \+\d+(?:,(\d+))? @@", re.MULTILINE)
+# In place of its changes, when git did not have them or diff.submodule is "log".
+_SUBMODULE_SUMMARY = re.compile(rb"^Submodule (.*) \w+\.\.\.?\w+( \(commits not present\)|.*\n  [<>])", re.MULTILINE)
 _NAME = rb'"(?:[^"\\]|\\.)*"'
 
 
@@ -69,7 +71,7 @@ class Patch:
         text = _normalized(text)
         if text.startswith(b"# WARNING! git diff too large"):
             raise PrepareFailed("the task's uncommitted changes were too large to be stored", "commit and push them")
-        if lost := re.search(rb"^Submodule (.*) \w+\.\.\.?\w+ \(commits not present\)", text, re.MULTILINE):
+        if lost := _SUBMODULE_SUMMARY.search(text):
             raise _lost_submodule(os.fsdecode(lost[1]))
         preamble, *stanzas = re.split(rb"^(?=diff --git )", text, flags=re.MULTILINE)
         if merge := re.search(rb"^diff --(?:cc|combined) (.*)", text, re.MULTILINE):
@@ -84,7 +86,8 @@ class Patch:
         self._changes: list[_Change] = []
         self._deleted: list[str] = []
         self._skipped: list[str] = []
-        for change in map(_Change, stanzas):
+        changes = [_Change(stanza) for stanza in stanzas]
+        for change in changes:
             if commit := change.submodule_commit:
                 if commit.endswith("-dirty"):
                     raise _lost_submodule(change.path)
@@ -93,6 +96,9 @@ class Patch:
                 (self._deleted if change.has(b"deleted file ") else self._skipped).append(change.path)
             elif not change.has(b"deleted file mode 160000"):
                 self._changes.append(change)
+        for edited in map(os.fsdecode, re.findall(rb"^Submodule (.*) contains modified content", text, re.MULTILINE)):
+            if not any(f"{edited}/" in change.path for change in changes):
+                raise _lost_submodule(edited)
         if self._skipped and not skip_binary:
             raise PrepareFailed(
                 f"the task's uncommitted changes name binary files without holding them: {_listed(self._skipped)}",

@@ -20,14 +20,15 @@ _REFUSED = re.compile(
     r"|could not read (Username|Password)|repository '.*' not found|not our ref|unadvertised object|remote error"
 )
 _HINTS = {
-    "HOST IDENTIFICATION HAS CHANGED": "if the server's key really was replaced, run the ssh-keygen command above",
+    "HOST IDENTIFICATION HAS CHANGED": "if the server's key really was replaced, delete the offending line named above",
     "not our ref|unadvertised object": "push the commit",
     "Authentication failed|could not read (Username|Password)|Permission denied|returned error: 40[13]": (
         "give the queue a login for this server in git.hosts, or give the agent's user an SSH key that it accepts"
     ),
 }
 # A daemon that was started from a git hook has these.
-_OTHER_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR")
+_IGNORED = ["GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR"]
+_IGNORED += ["GIT_LFS_SKIP_SMUDGE"]  # git.lfs decides
 _STALL_LIMIT = {"GIT_HTTP_LOW_SPEED_LIMIT": "1", "GIT_HTTP_LOW_SPEED_TIME": "600"}
 
 
@@ -83,12 +84,12 @@ class Remote:
             return Revision(name.lower())
         raise Refused(f"{self.url} has no {kind} {name!r}", "push it, or correct the name")
 
-    def run(self, arguments: Callable[[str], list[str]], folder: Path = Path("/")) -> Result:
+    def run(self, arguments: Callable[[str], list[str]], folder: Path = Path("/"), stdin: bytes = b"") -> Result:
         """Runs git with the arguments for each route's URL, until one works."""
         failures: list[tuple[Route, str]] = []
         for route in list(self._routes):
             for wait_s in (*_RETRY_AFTER_S, None):
-                result = self._git(arguments(route.url), route.login, folder)
+                result = self._git(arguments(route.url), route.login, folder, stdin)
                 if not result.code or wait_s is None or not _PASSING.search(result.output):
                     break
                 self._setup.say(f"{route.url} failed for now; trying again in {wait_s} s")
@@ -101,12 +102,12 @@ class Remote:
             failures.append((route, result.output))
         raise self._failure(failures)
 
-    def _git(self, args: list[str], login: GitHost | None, folder: Path) -> Result:
+    def _git(self, args: list[str], login: GitHost | None, folder: Path, stdin: bytes) -> Result:
         hosts = (login, *self._settings.hosts) if login else self._settings.hosts
-        env = {name: value for name, value in self._setup.environment.items() if name not in _OTHER_REPOSITORY}
+        env = {name: value for name, value in self._setup.environment.items() if name not in _IGNORED}
         env = {**_STALL_LIMIT, **env, **login_environment(hosts, self._setup), "LC_ALL": "C"}
         argv = ["git", "-c", f"core.hooksPath={os.devnull}", *args]
-        return self._setup.run(argv, cwd=folder, env=env, capture=True, quiet=True, check=False)
+        return self._setup.run(argv, cwd=folder, env=env, stdin=stdin, capture=True, quiet=True, check=False)
 
     def _default_branch(self) -> Revision:
         values = [value for value, ref in self._list(["--symref"], ["HEAD"]) if ref == "HEAD"]

@@ -13,13 +13,19 @@ from task_agent.code.lfs import fetch_large_files
 from task_agent.code.mirror import Mirror
 from task_agent.code.patch import Patch
 from task_agent.code.remote import Refused, Remote, Revision
-from task_agent.code.routes import for_repository, is_local, join, without_login
+from task_agent.code.routes import for_repository, is_local, join
 from task_agent.host.files import inside, remove_tree
 from task_agent.host.setup import Setup
 from task_agent.model.errors import PrepareFailed
 from task_agent.model.git_settings import GitSettings
 from task_agent.model.secrets import secrets_in
 from task_agent.model.task import Repository
+
+
+class _Checkout(NamedTuple):
+    remote: Remote
+    folder: Path
+    commit: str
 
 
 class _Submodule(NamedTuple):
@@ -48,27 +54,28 @@ def check_out(repository: Repository, target: Path, settings: GitSettings, setup
         revision = remote.resolve(repository.tag, "tag")
     else:
         revision = remote.resolve(repository.branch, "branch")
-    commit = _check_out(remote, revision, target, patch.submodule_commits, settings, setup)
+    checkouts = list(_with_submodules(remote, revision, target, patch.submodule_commits, settings, setup))
+    commit = checkouts[0].commit
     patch.apply(target, commit, setup)
+    for checkout in checkouts if settings.lfs else ():
+        fetch_large_files(checkout.remote, checkout.folder, setup)
     return commit
 
 
-def _check_out(
+def _with_submodules(
     remote: Remote, revision: Revision, target: Path, moved: Mapping[str, str], settings: GitSettings, setup: Setup
-) -> str:
+) -> Iterator[_Checkout]:
     commit = _from_mirror(Mirror(remote, setup), revision, target, setup)
     name = re.sub("^refs/(heads|tags)/", "", revision.ref)
     setup.say(f"checked out {remote.url} at {commit[:12]}" + (f" ({name})" if name else ""))
-    if settings.lfs:
-        fetch_large_files(remote, target, setup)
+    yield _Checkout(remote, target, commit)
     for submodule in _submodules(target, moved, setup) if settings.submodules else ():
-        url = join(remote.url, submodule.url)
-        if is_local(url) and not is_local(remote.url):
+        inner = Remote(join(remote.url, submodule.url), settings, setup)
+        if is_local(inner.url) and not is_local(remote.url):
             raise PrepareFailed(f"the submodule {submodule.path!r} of {remote.url} names a folder on this machine")
         folder = inside(target, submodule.path, "the submodule")
-        _check_out(Remote(url, settings, setup), Revision(submodule.commit), folder, {}, settings, setup)
-        gitdir.add_config(target / ".git", config_section("submodule", submodule.name, ("url", without_login(url))))
-    return commit
+        yield from _with_submodules(inner, Revision(submodule.commit), folder, {}, settings, setup)
+        gitdir.add_config(target / ".git", config_section("submodule", submodule.name, ("url", inner.url)))
 
 
 def _from_mirror(mirror: Mirror, revision: Revision, target: Path, setup: Setup) -> str:
