@@ -57,7 +57,7 @@ class ProcessBackend(Backend[OptionsT, Launch]):
         scratch.mkdir(exist_ok=True)
         gpus = ",".join(gpu.cuda_name for gpu in job.gpus)
         environment = {
-            **inherited_environment(),
+            **inherited_environment(job.queue.inherited),
             **job.environment,
             **prepared.environment,
             "PWD": str(job.cwd),

@@ -9,7 +9,7 @@ from typing import ClassVar, Generic, TypeVar
 from task_agent.host.attempt_folder import AttemptFolder
 from task_agent.host.paths import Paths
 from task_agent.host.setup import Setup
-from task_agent.model.attempt import Gpu, Handle, Reason
+from task_agent.model.attempt import Facts, Gpu, Handle, Reason
 from task_agent.model.settings import QueueSettings
 from task_agent.model.task import TaskSpec
 from task_agent.model.units import Section
@@ -62,7 +62,7 @@ class Pending:
 
 @dataclass(frozen=True)
 class Running:
-    pass
+    facts: Facts | None = None  # those that became known only after `start`
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,7 @@ class Exited:
     code: int | None  # 128 + N after signal N; None if the command never ran or its code cannot be known
     reason: Reason | None = None  # where the code does not tell the story
     message: str = ""
+    facts: Facts | None = None
 
 
 @dataclass(frozen=True)

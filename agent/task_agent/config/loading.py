@@ -1,6 +1,7 @@
 """The configuration folder: agent.conf and queues.d/*.conf."""
 
 from pathlib import Path
+from typing import Any
 
 from msgspec.inspect import type_info
 
@@ -11,7 +12,8 @@ from task_agent.model.errors import InvalidConfig
 from task_agent.model.settings import AgentSettings, QueueSettings, Settings
 
 
-def load_settings(folder: Path) -> Settings:
+def load_agent_file(folder: Path) -> tuple[AgentSettings, dict[str, Any]]:
+    """Its own settings, and its defaults for queues."""
     file = folder / "agent.conf"
     origin = str(file)
     data = read_hocon(file) if file.exists() else {}
@@ -23,8 +25,11 @@ def load_settings(folder: Path) -> Settings:
     places = {key: f"defaults.{key}, or {key} in a queue file" for key in queue_keys()}
     checker = Checker(origin, places | {key: key for key in ("defaults", *key_paths(kind))})
     agent = convert(checker.check(data, kind), AgentSettings, origin)
-    defaults = check_queue_keys(defaults, origin, "defaults.")
+    return agent, check_queue_keys(defaults, origin, "defaults.")
 
+
+def load_settings(folder: Path) -> Settings:
+    agent, defaults = load_agent_file(folder)
     queues: dict[str, QueueSettings] = {}
     files: dict[str, Path] = {}
     for file in queue_files(folder):
@@ -35,7 +40,7 @@ def load_settings(folder: Path) -> Settings:
         queues[queue.name] = queue
     if not queues:
         chosen = {} if {"gpu_groups", "gpus_per_task", "gpu_pool"} & defaults.keys() else {"gpu_groups": "auto"}
-        queues["default"] = make_queue({"name": "default", **chosen}, origin, defaults)
+        queues["default"] = make_queue({"name": "default", **chosen}, str(folder / "agent.conf"), defaults)
     return Settings(agent=agent, queues=queues)
 
 

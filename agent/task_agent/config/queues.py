@@ -16,11 +16,12 @@ from task_agent.model.errors import InvalidConfig
 from task_agent.model.settings import AgentSettings, QueueSettings
 
 _GPU_KEYS = ("gpu_groups", "gpus_per_task", "max_gpus_per_task", "gpu_pool")
+_NOT_KEYS = ("inherited", "sections")
 _KINDS = ("source", "backend")
 
 
 def queue_keys() -> list[str]:
-    return [key for key in key_paths(type_info(QueueSettings)) if key != "sections"]
+    return [key for key in key_paths(type_info(QueueSettings)) if key not in _NOT_KEYS]
 
 
 def check_queue_keys(data: Mapping[str, Any], origin: str, prefix: str = "") -> dict[str, Any]:
@@ -35,7 +36,7 @@ def check_queue_keys(data: Mapping[str, Any], origin: str, prefix: str = "") -> 
     checker = Checker(origin, places | {prefix + key: prefix + key for key in own})
     queue_type = type_info(QueueSettings)
     assert isinstance(queue_type, StructType)
-    types = {field.encode_name: field.type for field in queue_type.fields if field.name != "sections"} | options
+    types = {field.encode_name: field.type for field in queue_type.fields if field.name not in _NOT_KEYS} | options
     checked = {}
     for key, value in data.items():
         if key in types:
@@ -55,7 +56,7 @@ def make_queue(data: Mapping[str, Any], origin: str, defaults: Mapping[str, Any]
     own = check_queue_keys(data, origin)
     chooses_gpus = any(key in own for key in _GPU_KEYS)
     defaults = {key: value for key, value in (defaults or {}).items() if not (chooses_gpus and key in _GPU_KEYS)}
-    merged = reduce(merge, (_source_defaults(merge(defaults, own), origin), defaults, own))
+    merged = reduce(merge, (defaults, _source_defaults(merge(defaults, own), origin), own))
     sections = {}
     for kind in _KINDS:
         for name in plugin_names(kind):
@@ -83,7 +84,8 @@ def _source_defaults(keys: Mapping[str, Any], origin: str) -> dict[str, Any]:
     source = _working_plugin("source", name)
     if not hasattr(source, "queue_defaults"):
         return {}
-    return check_queue_keys(source.queue_defaults(convert(keys.get(name, {}), source.Options, origin, name)), origin)
+    options = convert(keys.get(name, {}), source.Options, origin, name)
+    return check_queue_keys(source.queue_defaults(options, keys.get("backend")), origin)
 
 
 def _check_rules(queue: QueueSettings, origin: str) -> None:

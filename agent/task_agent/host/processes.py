@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -18,9 +19,11 @@ def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
-def inherited_environment() -> dict[str, str]:
-    """What programs that run on this machine for a task get from the daemon."""
-    return {name: value for name, value in os.environ.items() if name not in _DAEMON_ONLY}
+def inherited_environment(from_profile: Mapping[str, str] | None = None) -> dict[str, str]:
+    """What programs that run on this machine for a task get from the daemon, or from their queue's profile."""
+    folders = {name: value for name, value in os.environ.items() if name.startswith("TASK_AGENT_")}
+    given = os.environ if from_profile is None else {**folders, **from_profile}
+    return {name: value for name, value in given.items() if name not in _DAEMON_ONLY}
 
 
 def kill_marked(folder: Path, session: int | None = None) -> None:

@@ -41,10 +41,11 @@ class Setup:
         environment: Mapping[str, str],
         on_phase: Callable[[str], None] = lambda name: None,
         part: Part = Part.SETUP,
+        inherited: Mapping[str, str] | None = None,
     ) -> None:
         self.paths = paths
         self.folder = folder
-        self.environment = {**inherited_environment(), **environment}  # what `run` gives to tools
+        self.environment = {**inherited_environment(inherited), **environment}  # what `run` gives to tools
         self.facts = Facts()
         self._on_phase = on_phase
         self._log = folder.log(part)

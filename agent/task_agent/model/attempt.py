@@ -37,6 +37,11 @@ class Reason(StrEnum):
     NODE_FAILED = "node-failed"
     CANCELLED = "cancelled"  # by someone else, through the cluster: scancel, or a deleted pod
 
+    @property
+    def interrupts(self) -> bool:
+        """The task is not to blame, so `on_interrupt` applies and `retries` does not."""
+        return self in (Reason.INTERRUPTED, Reason.EVICTED, Reason.PREEMPTED, Reason.NODE_FAILED)
+
 
 class Outcome(Value, frozen=True):
     reason: Reason
@@ -56,6 +61,14 @@ class Stop(Value, frozen=True):
     reason: Reason
     message: str = ""
     grace_s: float | None = None  # None: the queue's stop_grace
+
+    def after(self, earlier: "Stop | None", queue_grace_s: float) -> "Stop":
+        """Both stops as one. The grace is the shorter; the first reason stands, unless the second is a user's."""
+        if earlier is None:
+            return self
+        grace_s = min(queue_grace_s if stop.grace_s is None else stop.grace_s for stop in (self, earlier))
+        told = self if self.reason is Reason.ABORTED and earlier.reason is not Reason.ABORTED else earlier
+        return Stop(told.reason, told.message, grace_s)
 
 
 class Gpu(Value, frozen=True):
@@ -91,6 +104,7 @@ class Facts(Value, frozen=True):
     packages: tuple[str, ...] | None = None  # frozen, without credentials
     conda_packages: tuple[str, ...] | None = None
     image: str | None = None
+    environment_reused: bool | None = None
     substitutions: tuple[str, ...] = ()  # each allowed difference from what the task asked for
 
 
@@ -102,6 +116,7 @@ class Progress(Value, frozen=True):
     facts: Facts = Facts()
     waiting: str = ""  # why it cannot go on just now: a pending pod, an engine that does not answer
     setups: int = 0  # how often setup was begun
+    workdir: str | None = None
     launched_at: float | None = None  # saved before the launch, so that recovery looks for it
     handle: Handle | None = None
     started_at: float | None = None  # when the command was first seen running

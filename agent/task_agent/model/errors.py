@@ -30,7 +30,10 @@ class BackendUnavailable(TaskAgentError):
 
 
 class PrepareFailed(TaskAgentError):
-    """Code or environment cannot be built. The task fails and keeps its log."""
+    """Code or environment cannot be built. The task fails and keeps its log.
+
+    A subclass may have a `reason` that says more than `setup-failed`.
+    """
 
 
 class Cancelled(TaskAgentError):

@@ -14,7 +14,7 @@ class Part(IntEnum):
 
 
 class Cursor(Struct, frozen=True):
-    attempt: int = 0  # 0: the latest
+    attempt: int = 1
     part: Part = Part.SETUP
     offset: int = 0
 

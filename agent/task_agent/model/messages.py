@@ -1,14 +1,14 @@
 """Messages between processes. A request's type parameter is the type of its reply."""
 
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
 
-from task_agent.model.attempt import Attempt, Progress, State
+from task_agent.model.attempt import Attempt, Progress, State, Stop
 from task_agent.model.logs import Chunk, Cursor
 from task_agent.model.settings import QueueSettings
-from task_agent.model.task import TaskSpec
-from task_agent.model.views import Status, TaskDetail, TaskView
+from task_agent.model.task import Snapshot, TaskSpec
+from task_agent.model.views import Statistics, Status, TaskDetail, TaskView
 
 PROTOCOL = b"1"
 ReplyT = TypeVar("ReplyT")
@@ -28,13 +28,15 @@ class Submit(Request[Submitted], frozen=True):
     queue: str | None = None
     after: tuple[str, ...] = ()
     sweep: dict[str, tuple[str, ...]] = {}
-    upload: str | None = None  # the name of a pack of git objects in the spool folder
+    packs: tuple[str, ...] = ()  # files in the spool folder with the snapshot's git objects...
+    builds_on: Snapshot | None = None  # ...except those that came with this one
 
 
 class ListTasks(Request[tuple[TaskView, ...]], frozen=True):
     states: tuple[State, ...] = ()
     queue: str | None = None
-    limit: int | None = None  # the newest
+    limit: int | None = None  # the newest, or...
+    oldest: bool = False
 
 
 class ShowTask(Request[TaskDetail], frozen=True):
@@ -44,7 +46,10 @@ class ShowTask(Request[TaskDetail], frozen=True):
 class ReadLog(Request[Chunk], frozen=True):
     task: str
     cursor: Cursor
-    follow: bool = False  # hold the reply until there is something new
+    follow: bool = False  # hold the reply, a second at most, until there is output or another activity
+    activity: str = ""
+    later_attempts: bool = True
+    quiet_s: float = 0.0  # since the client last got output; a quiet log is looked at less often
 
 
 class WaitTasks(Request[tuple[TaskView, ...]], frozen=True):
@@ -70,6 +75,10 @@ class GetStatus(Request[Status], frozen=True):
     pass
 
 
+class GetStatistics(Request[Statistics], frozen=True):
+    pass
+
+
 class Reload(Request[None], frozen=True):
     pass
 
@@ -90,22 +99,26 @@ class Interrupt(Request[None], frozen=True):
     """The machine is going down: start nothing more, stop what runs on it, and reply when all of that has ended."""
 
 
+class ListCache(Request[list[dict[str, Any]]], frozen=True):
+    pass
+
+
 class PruneCache(Request[int], frozen=True):
     max_bytes: int
 
 
 class Report(Struct, frozen=True, tag=True):
-    """Worker to dispatcher. With `complete`, it names every attempt that the worker holds."""
+    """Worker to dispatcher."""
 
     pid: int
     progress: dict[str, Progress]
-    complete: bool = False
-    problems: dict[str, str] = {}  # by queue: why its backend is unusable
+    held: dict[str, Stop | None] | None = None  # every attempt that it holds, with the last stop that it was told
+    problems: dict[str, str] = {}  # for each queue whose backend was probed: why that is unusable, or ""
+    introduced: bool = True  # it has been told its queues
 
 
 class Assign(Struct, frozen=True, tag=True):
-    """Dispatcher to worker: attempts that are new or were told to stop. With `complete`, all that it should hold."""
+    """Dispatcher to worker: attempts that it does not hold yet, or that were told to stop."""
 
-    attempts: tuple[Attempt, ...]
-    complete: bool = False
-    queues: tuple[QueueSettings, ...] = ()
+    attempts: tuple[Attempt, ...] = ()
+    queues: tuple[QueueSettings, ...] | None = None  # after connecting and after a reload; answered with `held`

@@ -5,6 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
+from msgspec import to_builtins
+
+from task_agent.model.settings import QueueSettings
+from task_agent.model.task import TaskSpec
+
 # Shorter values ("1", "yes") would blank out ordinary text, and give the secret away by where they did.
 MIN_SECRET_LENGTH = 4
 HIDDEN = "********"
@@ -59,3 +64,10 @@ def hide(value: Any, known: Iterable[str] = ()) -> Any:
         return item
 
     return walk(value, "")
+
+
+def known_secrets(spec: TaskSpec, queue: QueueSettings) -> set[str]:
+    """All that an attempt is known to be given. Commands are left out: `--key=lr` is no secret."""
+    code = (getattr(spec.code, "url", None), getattr(spec.code, "origin", None))
+    given = (spec.environment, spec.container.arguments, spec.requirements, code, queue)
+    return {*spec.secrets, *secrets_in(to_builtins(given))}

@@ -36,6 +36,8 @@ class QueueSettings(Section, frozen=True):
     hooks: Hooks = Hooks()
     packages: PackageSettings = PackageSettings()
     git: GitSettings = GitSettings()
+    # Not a key. A profile's tasks inherit the environment of its command line, in place of the daemon's.
+    inherited: dict[str, str] | None = None
     # Each backend and each source owns the section of its name. These are checked, plain values of its `Options`.
     sections: dict[str, dict[str, Any]] = {}
 

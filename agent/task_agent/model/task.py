@@ -14,6 +14,7 @@ class Snapshot(Value, frozen=True, tag="snapshot"):
 
     store: str
     tree: str
+    empty_folders: tuple[str, ...] = ()
     # The rest describes the user's repository, from which the checkout's `.git` is made. A plain folder has no head.
     head: str | None = None
     refs: dict[str, str] = {}

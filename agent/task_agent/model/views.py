@@ -37,6 +37,7 @@ class TaskView(Struct, frozen=True):
 
 class TaskDetail(TaskView, frozen=True):
     command: tuple[str, ...]
+    in_place: bool
     after: tuple[str, ...]
     output_dir: str
     outputs: tuple[str, ...]
@@ -87,3 +88,14 @@ class Status(Struct, frozen=True):
     gpus: tuple[GpuView, ...]
     profiles: tuple[str, ...]
     unreported: int  # ended attempts that a source has yet to report
+
+
+class Statistics(Struct):
+    """Totals since the dispatcher started, by queue."""
+
+    outcomes: dict[str, dict[Reason, int]] = {}
+    started: dict[str, int] = {}
+    wait_s: dict[str, float] = {}  # from submit to lease, over the attempts that started
+    setup_s: dict[str, float] = {}  # from lease to start
+    environments_reused: dict[str, int] = {}
+    environments_built: dict[str, int] = {}

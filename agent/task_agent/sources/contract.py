@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
+from task_agent.backend import Check
 from task_agent.host.paths import Paths
 from task_agent.model.attempt import Attempt, Gpu, Outcome, Stop
 from task_agent.model.settings import QueueSettings
@@ -76,8 +77,16 @@ class Source(ABC):
     def __init__(self, context: SourceContext) -> None:
         self.context = context
 
+    @classmethod
+    def probe(cls, queue: QueueSettings) -> list[Check]:
+        """For `doctor`, with no dispatcher: can this queue's tasks be reached? It may block, and changes nothing."""
+        return []
+
     def configure(self, queues: Sequence[QueueSettings]) -> None:  # noqa: B027 - optional
         """At the start and after each reload; perhaps with no queues, while attempts of former ones remain."""
+
+    def close(self) -> None:  # noqa: B027 - optional
+        """The dispatcher is being stopped. This alone may block, 2 s at most, and must not call the context."""
 
     @abstractmethod
     def offers(self, queue: str) -> Sequence[Offer]:

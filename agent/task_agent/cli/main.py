@@ -1,0 +1,72 @@
+"""The entry point. A command's module is imported only when it is used, and errors are printed here alone."""
+
+import os
+import sys
+from importlib import import_module
+
+import click
+
+from task_agent import __version__
+from task_agent.model.errors import TaskAgentError
+
+COMMANDS = {
+    "run": "submit:run",
+    "submit": "submit:submit",
+    "ls": "tasks:ls",
+    "show": "tasks:show",
+    "logs": "tasks:logs",
+    "wait": "tasks:wait",
+    "abort": "tasks:abort",
+    "retry": "tasks:retry",
+    "rm": "tasks:rm",
+    "status": "status:status",
+    "daemon": "daemon:daemon",
+    "reload": "control:reload",
+    "drain": "control:drain",
+    "resume": "control:resume",
+    "config": "config:config",
+    "cache": "cache:cache",
+}
+_ALSO_CLEARML_AGENTS = ("daemon", "execute", "build", "list", "config", "init")
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        module, _, name = COMMANDS[cmd_name].partition(":")
+        command: click.Command = getattr(import_module(f"task_agent.cli.{module}"), name)
+        return command
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, message="task-agent %(version)s")
+def cli() -> None:
+    """Run machine-learning tasks from queues on your own GPU machines.
+
+    \b
+    In a folder with train.py and requirements.txt:
+      task-agent run train.py --lr 0.1
+
+    \b
+    For shell completion, add this to ~/.bashrc (or write zsh_source in ~/.zshrc):
+      eval "$(_TASK_AGENT_COMPLETE=bash_source task-agent)"
+    """
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    try:
+        if arguments and (arguments[0].startswith(("--c", "-d", "--d", "@")) or arguments[0] in _ALSO_CLEARML_AGENTS):
+            from task_agent.cli.compat import normalise
+
+            arguments = normalise(arguments)
+        cli.main(arguments, prog_name="task-agent")
+    except TaskAgentError as error:
+        sys.exit(f"error: {error}")
+    except OSError as error:
+        where = f"{os.fsdecode(error.filename)}: " if error.filename else ""
+        sys.exit(f"error: {where}{error.strerror or error}")

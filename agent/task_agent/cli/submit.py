@@ -1,0 +1,135 @@
+"""`run` and `submit`."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+from msgspec.structs import replace
+
+from task_agent.cli.connection import starting_client
+from task_agent.cli.output import printable, say
+from task_agent.cli.task_options import TaskOptions, task_options
+from task_agent.code.project import Listing, Project, find_project
+from task_agent.code.snapshot import Snapshotter
+from task_agent.host.paths import Paths
+from task_agent.ipc.client import Client
+from task_agent.model.errors import InvalidSpec
+from task_agent.model.messages import Submit
+from task_agent.model.task import Command, InPlace, Repository, Snapshot, TaskSpec
+
+# Everything after the script's name is the script's.
+_SETTINGS = {"allow_interspersed_args": False}
+_OUTSIDE_REQUIREMENTS = ".task-agent-requirements.txt"
+_NAMED_LEFT_BEHIND = 5
+
+
+@click.command(context_settings=_SETTINGS)
+@task_options
+def run(**options: Any) -> None:
+    """Run a task from the current folder, and watch it.
+
+    The task gets a snapshot of the project, edits and untracked files included, and an environment built for it. Its
+    output goes to stdout, and its exit code is this command's. Ctrl-C aborts it; closing the terminal does not.
+
+    \b
+      task-agent run train.py --lr 0.1
+      task-agent run --gpus 2 -m torch.distributed.run --nproc-per-node 2 train.py
+      task-agent run --link data -- make evaluate
+    """
+    from task_agent.cli.following import follow_to_the_end
+
+    client = starting_client()
+    sys.exit(follow_to_the_end(client, _submit(client, TaskOptions(**options))))
+
+
+@click.command(context_settings=_SETTINGS)
+@task_options
+def submit(**options: Any) -> None:
+    """Queue a task as `run` does, and print its id.
+
+    \b
+      task-agent submit --sweep lr=0.1,0.01 --sweep seed=1,2,3 train.py --lr {lr} --seed {seed}
+      task-agent submit --after "$(task-agent submit train.py)" evaluate.py
+    """
+    click.echo("\n".join(_submit(starting_client(), TaskOptions(**options))))
+
+
+def _submit(client: Client, options: TaskOptions) -> tuple[str, ...]:
+    spec, grid, cwd = options.spec(), options.grid(), Path.cwd()
+    for key in grid:
+        if not any(f"{{{key}}}" in text for text in (*spec.command.args, *spec.environment.values())):
+            say(f"no argument holds {{{key}}}, so the tasks of the sweep differ only in their names")
+
+    def send(spec: TaskSpec, packs: tuple[str, ...] = (), builds_on: Snapshot | None = None) -> tuple[str, ...]:
+        request = Submit(os.urandom(16).hex(), spec, options.queue, options.after, grid, packs, builds_on)
+        try:
+            return client.call(request, timeout_s=None).ids
+        except UnicodeEncodeError as error:
+            raise InvalidSpec(f"{error.object!r} is not UTF-8 text", "rename it, or pass it in a file") from error
+
+    if options.repo:
+        url = os.path.abspath(options.repo) if os.path.exists(options.repo) else options.repo
+        return send(_with_files(replace(spec, code=Repository(url, options.commit, "", options.branch)), options, None))
+    script = options.script
+    if script and "{" not in script and not os.path.isfile(script):
+        raise InvalidSpec(f"there is no file {script} in {cwd}", "check the name, or cd to the project")
+    project = find_project(cwd)
+    spec = _with_files(replace(spec, workdir=os.path.relpath(cwd, project.root)), options, project.root)
+    if options.in_place:
+        if spec.files:
+            raise InvalidSpec(f"--requirements {options.requirements} is outside the project", "copy it in")
+        return send(replace(spec, code=InPlace(str(project.root)), links={}))
+    return _send_snapshot(client.paths, project, spec, script, send)
+
+
+def _send_snapshot(
+    paths: Paths, project: Project, spec: TaskSpec, script: str | None, send: Callable[..., tuple[str, ...]]
+) -> tuple[str, ...]:
+    named = [spec.requirements.file] if spec.requirements.file and not spec.files else []
+    if script and os.path.isfile(script):
+        if (relative := _below(project.root, script)) is None:
+            raise InvalidSpec(f"{script} is outside the project, {project.root}", "cd to its folder, or use --in-place")
+        named.append(relative)
+        if os.path.isabs(script):  # it must be the snapshot's copy that runs
+            args = (os.path.relpath(relative, spec.workdir) if arg == script else arg for arg in spec.command.args)
+            spec = replace(spec, command=Command(spec.command.kind, tuple(args)))
+    ours = [relative for path in (paths.state, paths.cache, paths.config) if (relative := _below(project.root, path))]
+
+    def submit(
+        snapshot: Snapshot, listing: Listing, packs: tuple[str, ...], builds_on: Snapshot | None
+    ) -> tuple[str, ...]:
+        left_behind = tuple(map(printable, listing.left_behind[:_NAMED_LEFT_BEHIND]))
+        links = {**listing.links_out, **spec.links}
+        return send(replace(spec, code=snapshot, left_behind=left_behind, links=links), packs, builds_on)
+
+    if not paths.spool.exists():
+        paths.create()
+    return Snapshotter(paths, project).send(named, [*spec.links, *ours], submit)
+
+
+def _with_files(spec: TaskSpec, options: TaskOptions, root: Path | None) -> TaskSpec:
+    """Adds --link and --requirements. A path outside the project appears under its own name in the working folder."""
+    links = {}
+    for link in options.links:
+        name = _below(root or Path.cwd(), link) or os.path.join(spec.workdir, os.path.basename(os.path.abspath(link)))
+        if os.path.normpath(name) in (".", spec.workdir):
+            raise InvalidSpec(f"--link {link} is the project itself", "use --in-place")
+        links[os.path.normpath(name)] = os.path.realpath(link)
+    file, files = options.requirements, {}
+    if file and os.path.isfile(file):
+        # One outside the project is sent along. With --repo, one that is not here is the repository's.
+        if not (root and (file := _below(root, file))):
+            file, files = _OUTSIDE_REQUIREMENTS, {_OUTSIDE_REQUIREMENTS: Path(options.requirements or "").read_bytes()}
+    elif file and root:
+        raise InvalidSpec(f"--requirements {file}: there is no such file", "check the name")
+    return replace(spec, links=links, files=files, requirements=replace(spec.requirements, file=file))
+
+
+def _below(root: Path, path: str | Path) -> str | None:
+    """`path` relative to `root`, if it is there. Its last part may be a link that leads elsewhere."""
+    absolute = Path(os.path.abspath(path))
+    located = absolute.parent.resolve() / absolute.name
+    return str(located.relative_to(root)) if located.is_relative_to(root) else None

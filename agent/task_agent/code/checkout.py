@@ -1,0 +1,53 @@
+"""Putting a task's code in its attempt's folder."""
+
+import os
+from pathlib import Path
+
+from task_agent.code.snapshot_store import checkout_snapshot
+from task_agent.host.attempt_folder import AttemptFolder
+from task_agent.host.files import inside, remove_tree
+from task_agent.host.setup import Setup
+from task_agent.model.errors import InvalidSpec, PrepareFailed
+from task_agent.model.git_settings import GitSettings
+from task_agent.model.task import InPlace, Repository, Snapshot, TaskSpec
+
+
+def code_root(spec: TaskSpec, folder: AttemptFolder) -> Path:
+    return Path(spec.code.path) if isinstance(spec.code, InPlace) else folder.code
+
+
+def place_code(spec: TaskSpec, git: GitSettings, setup: Setup) -> None:
+    """Starts afresh if an earlier try was cut short."""
+    root = setup.folder.code
+    remove_tree(root)
+    match spec.code:
+        case InPlace():
+            return
+        case Snapshot():
+            checkout_snapshot(spec.code, root, setup)
+        case Repository():
+            from task_agent.code.repository import checkout_repository
+
+            checkout_repository(spec.code, root, git, setup)
+        case None:
+            root.mkdir()
+    for name, contents in spec.files.items():
+        if not os.path.lexists(path := _place_for(root, name, "the file")):
+            path.write_bytes(contents)
+    for name, target in spec.links.items():
+        if not os.path.exists(target):
+            raise PrepareFailed(f"{target}, which the task links to, is gone", "put it back, and retry the task")
+        path = _place_for(root, name, "the link")
+        if path.is_dir() and not path.is_symlink():
+            remove_tree(path)
+        path.unlink(missing_ok=True)
+        path.symlink_to(target)
+
+
+def _place_for(root: Path, name: str, what: str) -> Path:
+    folder, base = os.path.split(os.path.normpath(name))
+    if base in ("", ".", "..") or "\0" in base or ".git" in Path(name).parts:
+        raise InvalidSpec(f"{what} {name!r} cannot be put in the task's code", "give a path below the code's root")
+    parent = inside(root, folder, f"the folder of {what}")
+    parent.mkdir(parents=True, exist_ok=True)
+    return parent / base

@@ -1,0 +1,67 @@
+"""Telling circus which workers to keep alive."""
+
+import json
+import logging
+import shlex
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import zmq
+
+from task_agent.host.paths import Paths
+from task_agent.ipc.sockets import circus_socket, endpoint, new_socket
+
+WATCHER_PREFIX = "worker:"
+log = logging.getLogger(__name__)
+
+
+class CircusControl:
+    """Works on a thread of its own, as circus refuses every change while it is busy with another."""
+
+    def __init__(self, paths: Paths) -> None:
+        self._address = endpoint(circus_socket(paths))
+        self._wanted: Mapping[str, list[str]] = {}
+        self._changed = threading.Event()
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def keep(self, commands: Mapping[str, list[str]]) -> None:
+        """Exactly these workers, by name."""
+        self._wanted = commands
+        self._changed.set()
+
+    def _run(self) -> None:
+        self._changed.wait()
+        while True:
+            self._changed.clear()
+            try:
+                self._reconcile()
+            except (zmq.ZMQError, RuntimeError) as error:
+                log.debug("circus: %s", error)
+                self._changed.wait(0.05)
+            else:
+                self._changed.wait(30)
+
+    def _reconcile(self) -> None:
+        # circus folds case, and would take two names that differ only in it for one.
+        wanted = {WATCHER_PREFIX + name.encode().hex(): argv for name, argv in self._wanted.items()}
+        statuses = self._ask("status")["statuses"]
+        for name, argv in wanted.items():
+            if name not in statuses:
+                options = {"copy_env": True, "singleton": True, "send_hup": True, "working_dir": "/"}
+                self._ask("add", name=name, cmd=shlex.quote(argv[0]), args=argv[1:], options=options)
+            if statuses.get(name, "stopped") == "stopped":
+                self._ask("start", name=name, match="simple", waiting=True)
+        for name in statuses:
+            if name.startswith(WATCHER_PREFIX) and name not in wanted:
+                self._ask("rm", name=name, waiting=True)
+
+    def _ask(self, command: str, **properties: Any) -> Any:
+        with new_socket(zmq.DEALER) as socket:
+            socket.rcvtimeo = 10_000
+            socket.connect(self._address)
+            socket.send(json.dumps({"id": "1", "command": command, "properties": properties}).encode())
+            reply = json.loads(socket.recv())
+        if reply["status"] == "error":
+            raise RuntimeError(reply["reason"])
+        return reply

@@ -1,0 +1,131 @@
+"""Answers about tasks. They need only the database, so the command line can also give them with no daemon."""
+
+import time
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+from msgspec.structs import asdict, replace
+
+from task_agent.dispatcher.store import Store, TaskRow
+from task_agent.host.attempt_folder import AttemptFolder
+from task_agent.host.logs import read_log
+from task_agent.host.paths import Paths
+from task_agent.model.attempt import Attempt, State
+from task_agent.model.errors import InvalidSpec
+from task_agent.model.logs import Chunk, Cursor
+from task_agent.model.messages import ListTasks, ReadLog, ShowTask
+from task_agent.model.secrets import hide, secrets_in
+from task_agent.model.task import InPlace
+from task_agent.model.views import AttemptView, TaskDetail, TaskView
+
+
+class History:
+    """`why_queued` says what holds up a task that is ready to run."""
+
+    def __init__(self, paths: Paths, store: Store, why_queued: Callable[[TaskRow], str]) -> None:
+        self._paths = paths
+        self._store = store
+        self._why_queued = why_queued
+
+    def answer(self, request: ListTasks | ShowTask | ReadLog) -> Any:
+        match request:
+            case ListTasks():
+                return self._list(request)
+            case ShowTask():
+                return self._detail(self._store.task(request.task))
+            case ReadLog():
+                return self._read_log(request)
+
+    def view(self, row: TaskRow, waiting: str | None = None) -> TaskView:
+        attempt = None if row.state is State.QUEUED else self._store.attempt(row.id, row.attempts)
+        outcome = row.outcome if row.state.ended else None
+        return TaskView(
+            id=row.id,
+            name=row.name,
+            queue=row.queue,
+            state=row.state,
+            reason=outcome.reason if outcome else None,
+            message=outcome.message if outcome else "",
+            exit_code=outcome.exit_code if outcome else None,
+            worker=attempt.worker if attempt else None,
+            gpus=tuple(gpu.id for gpu in attempt.gpus) if attempt else (),
+            workdir=attempt.progress.workdir if attempt else None,
+            attempts=row.attempts,
+            submitted_at=row.submitted_at,
+            started_at=attempt.progress.started_at if attempt else None,
+            ended_at=row.ended_at,
+            waiting=self._waiting(row, attempt) if waiting is None else waiting,
+        )
+
+    def _waiting(self, row: TaskRow, attempt: Attempt | None) -> str:
+        if row.state is not State.QUEUED:
+            return attempt.progress.waiting if attempt and not attempt.outcome else ""
+        if row.blocked:
+            unfinished = [needed.id for needed in self._store.needs(row.id) if not needed.state.ended]
+            return f"it comes after task {', '.join(unfinished)}"
+        return self._why_queued(row)
+
+    def _list(self, request: ListTasks) -> tuple[TaskView, ...]:
+        rows = self._store.tasks(request.states, request.queue, request.limit, request.oldest)
+        # However many newer ones wait, those that are under way are listed.
+        live = [state for state in (State.PREPARING, State.RUNNING) if state in (request.states or State)]
+        rows = sorted({*rows, *(self._store.tasks(live, request.queue) if live else ())})
+        reasons: dict[tuple[str, int], str] = {}  # one for each kind of queued task, not one for each task
+        views = []
+        for row in rows:
+            ready, kind = row.state is State.QUEUED and not row.blocked, (row.queue, row.gpus)
+            if ready and kind not in reasons:
+                reasons[kind] = self._why_queued(row)
+            views.append(self.view(row, reasons[kind] if ready else None))
+        return tuple(views)
+
+    def _detail(self, row: TaskRow) -> TaskDetail:
+        attempts = [each for number in range(row.attempts) if (each := self._store.attempt(row.id, number + 1))]
+        last = attempts[-1] if attempts else None
+        spec = self._store.spec(row.id) or (last.spec if last else None)
+        return TaskDetail(
+            **asdict(self.view(row)),
+            command=hide(spec.command.argv("python"), secrets_in(spec.environment)) if spec else (),
+            in_place=bool(spec and isinstance(spec.code, InPlace)),
+            after=tuple(needed.id for needed in self._store.needs(row.id)),
+            output_dir=str(AttemptFolder.of(self._paths, f"{row.id}.1").output),
+            outputs=last.progress.outputs if last else (),
+            output_count=last.progress.output_count if last else 0,
+            left_behind=spec.left_behind if spec else (),
+            history=tuple(self._attempt_view(attempt) for attempt in attempts),
+        )
+
+    def _attempt_view(self, attempt: Attempt) -> AttemptView:
+        progress, outcome = attempt.progress, attempt.outcome
+        marks = [*((phase.name, phase.started_at) for phase in progress.phases), ("", progress.ended_at or time.time())]
+        phases: dict[str, float] = {}
+        for (name, began), (_, ended) in pairwise(marks):
+            phases[name] = round(phases.get(name, 0) + ended - began, 4)
+        return AttemptView(
+            number=attempt.number,
+            state=attempt.state,
+            reason=outcome.reason if outcome else None,
+            exit_code=outcome.exit_code if outcome else None,
+            worker=attempt.worker,
+            gpus=tuple(gpu.id for gpu in attempt.gpus),
+            folder=str(AttemptFolder.of(self._paths, attempt.id).path),
+            phases=phases,
+            facts=progress.facts,
+        )
+
+    def _read_log(self, request: ReadLog) -> Chunk:
+        row, cursor = self._store.task(request.task), request.cursor
+        if not request.later_attempts and cursor.attempt > max(row.attempts, 1):
+            raise InvalidSpec(f"task {row.id} has had {row.attempts} attempts", "leave --attempt out to see them all")
+        while attempt := self._store.attempt(row.id, cursor.attempt):
+            chunk = read_log(AttemptFolder.of(self._paths, attempt.id), cursor, attempt.outcome is not None)
+            if not chunk.done:
+                phases = attempt.progress.phases
+                activity = attempt.progress.waiting or (phases[-1].name if phases else "starting")
+                return replace(chunk, activity=activity if attempt.state is State.PREPARING else "")
+            if not request.later_attempts:
+                return chunk
+            cursor = Cursor(cursor.attempt + 1)
+        waiting = "" if row.state.ended else f"queued: {self._waiting(row, None)}"
+        return Chunk(b"", cursor, done=row.state.ended, activity=waiting)

@@ -1,0 +1,121 @@
+"""Housekeeping: caches, expired outputs, removed tasks, and GPUs that come and go. Slow parts run on threads."""
+
+import os
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import TypeVar
+
+from task_agent.cache.eviction import prune, usage
+from task_agent.dispatcher.core import Dispatcher
+from task_agent.dispatcher.gpu_watch import survey
+from task_agent.dispatcher.placement import Machine
+from task_agent.host.attempt_folder import AttemptFolder
+from task_agent.host.disk import short_of_room
+from task_agent.host.files import discard, remove_tree
+from task_agent.host.gpus import GpuReading, read_gpus
+from task_agent.model.settings import DiskSettings
+
+T = TypeVar("T")
+DAY_S = 86400.0
+SPARED_S = 3600.0
+
+
+class Janitor:
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+        self._paths, self._store = dispatcher.paths, dispatcher.store
+        self._busy: set[str] = set()
+        self._spared: dict[str, float] = {}
+        self._pruned_at_revision = -1
+        dispatcher.loop.every(2, self._look_at_gpus_in_use)
+        dispatcher.loop.every(5, self._look_for_gpus)
+        dispatcher.loop.every(5, self._keep_room)
+        dispatcher.loop.every(5, self._expire_outputs)
+        dispatcher.loop.every(60, self._cap_cache)
+        dispatcher.loop.every(3600, self._drop_leftovers)
+
+    def spare(self, snapshot_store: str) -> None:
+        """A submit is under way, whose tasks are not in the database yet."""
+        self._spared[snapshot_store] = time.time()
+
+    def discard_removed(self, tasks: Iterable[str]) -> None:
+        for task in tasks:
+            if task.isalnum() and not self._store.find(task):
+                discard(self._paths.tasks / task, self._paths.trash)
+        self._drop_leftovers()
+        self._keep_room()
+
+    def _start(self, name: str, work: Callable[[], T], then: Callable[[T], None] = lambda result: None) -> None:
+        def finish(result: Future[T]) -> None:
+            self._busy.discard(name)
+            then(result.result())
+
+        if name not in self._busy:
+            self._busy.add(name)
+            self._dispatcher.loop.background(work, finish)
+
+    def _look_for_gpus(self) -> None:
+        """A driver may come up after the daemon has."""
+        dispatcher, settings = self._dispatcher, self._dispatcher.settings.agent.gpus
+
+        def adopt(machine: Machine) -> None:
+            if machine != dispatcher.machine and settings == dispatcher.settings.agent.gpus:
+                dispatcher.set_machine(machine)
+
+        if any(placement.problem for placement in dispatcher.placements.values()):
+            self._start("survey", lambda: survey(settings), adopt)
+
+    def _look_at_gpus_in_use(self) -> None:
+        dispatcher, before, revision = self._dispatcher, self._dispatcher.leased_gpus(), self._store.revision
+
+        def observe(readings: list[GpuReading]) -> None:
+            if revision == self._store.revision:  # else a task of ours may have come and gone meanwhile
+                dispatcher.foreign.observe(readings, before, dispatcher.settings.agent.gpus)
+
+        if any(gpu.name for gpu in dispatcher.machine.gpus):
+            self._start("gpus", read_gpus, observe)
+
+    def _keep_room(self) -> None:
+        settings = self._dispatcher.settings.agent.disk
+        if (self._paths.trash.exists() and os.listdir(self._paths.trash)) or short_of_room(self._paths, settings):
+            self._start("room", lambda: self._make_room(settings))
+
+    def _make_room(self, settings: DiskSettings) -> None:
+        with suppress(FileNotFoundError):
+            for discarded in self._paths.trash.iterdir():
+                remove_tree(discarded)
+        same_disk = self._paths.cache.stat().st_dev == self._paths.tasks.stat().st_dev
+        while (short := short_of_room(self._paths, settings)) and (same_disk or short == self._paths.cache):
+            size = sum(entry.bytes for entry in usage(self._paths.cache))
+            if not prune(self._paths.cache, size * 3 // 4):
+                break
+
+    def _cap_cache(self) -> None:
+        if self._pruned_at_revision != self._store.revision:  # it grows only when tasks run
+            self._pruned_at_revision = self._store.revision
+            self._start("cap", lambda: prune(self._paths.cache, self._dispatcher.settings.agent.cache.max_size))
+
+    def _expire_outputs(self) -> None:
+        """`keep_outputs` takes a task's files, and leaves its logs and its record."""
+        for name, placement in self._dispatcher.placements.items():
+            keep_s = placement.queue.keep_outputs_s
+            for task in self._store.with_files(name, time.time() - keep_s) if keep_s is not None else ():
+                for number in range(self._store.task(task).attempts):
+                    folder = AttemptFolder.of(self._paths, f"{task}.{number + 1}")
+                    for path in (folder.code, folder.layer, folder.output):
+                        discard(path, self._paths.trash)
+                with self._store.transaction(durable=False):
+                    self._store.change(task, has_files=False)
+
+    def _drop_leftovers(self) -> None:
+        now = time.time()
+        for store in self._paths.snapshots.glob("*"):
+            if not self._store.uses_snapshots(store.name) and now - self._spared.get(store.name, 0) > SPARED_S:
+                discard(store, self._paths.trash)
+        for pack in self._paths.spool.iterdir():
+            with suppress(FileNotFoundError):
+                if now - pack.stat().st_mtime > DAY_S:
+                    pack.unlink()
+        self._store.forget_old("request/", now - DAY_S)

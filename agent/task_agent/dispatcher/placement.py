@@ -1,0 +1,107 @@
+"""Where each queue's tasks may run, given its settings and the GPUs that are there."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from task_agent.dispatcher.scheduler import Demand, Group
+from task_agent.host.plugins import load_plugin
+from task_agent.model.attempt import Gpu
+from task_agent.model.errors import InvalidConfig, InvalidSpec
+from task_agent.model.settings import QueueSettings
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpus: tuple[Gpu, ...] = ()
+    offered: tuple[Gpu, ...] = ()  # those that `auto` and `gpus_per_task` take
+    no_gpus: str = ""  # why there are none
+    expects_gpus: bool = False  # there is a card without a working driver, so this is no CPU machine
+
+    def find(self, name: str) -> Gpu | None:
+        """By index or UUID, or as with CUDA by the beginning of a UUID."""
+        name = name.strip()
+        found = [gpu for gpu in self.gpus if name == gpu.id or (len(name) > 4 and gpu.uuid.startswith(name))]
+        return found[0] if len(found) == 1 else None
+
+
+@dataclass(frozen=True)
+class Placement:
+    queue: QueueSettings
+    groups: tuple[Group, ...] = ()  # each has a worker all the time
+    pool: tuple[Gpu, ...] = ()  # groups of these get one on demand
+    cpu: Group | None = None  # for `--gpus 0` on an auto queue
+    cluster: bool = False
+    problem: str = ""  # why it has nowhere to run
+
+    def demand(self, task: str, gpus: int | None, turn: int = 0) -> Demand:
+        """Raises InvalidSpec if the queue has no place for that many GPUs."""
+        queue = self.queue
+        demand = Demand(queue.name, task, queue.priority, turn, queue.slots)
+        if gpus == 0 and self.cpu:
+            return replace(demand, groups=(self.cpu,))
+        if self.problem:
+            return demand
+        if self.cluster or (gpus is None and self.groups):
+            return replace(demand, groups=self.groups)
+        if gpus is None:
+            fewest = queue.gpus_per_task or 1
+            return replace(demand, pool=self.pool, fewest=fewest, most=max(fewest, queue.max_gpus_per_task))
+        if 0 < gpus <= len(self.pool):
+            return replace(demand, pool=self.pool, fewest=gpus, most=gpus)
+        if groups := tuple(group for group in self.groups if len(group.gpus) == gpus):
+            return replace(demand, groups=groups)
+        sizes = {len(group.gpus) for group in self.groups}
+        has = f"at most {len(self.pool)}" if self.pool else " or ".join(map(str, sorted(sizes)))
+        raise InvalidSpec(
+            f'the task asks for {gpus} GPU{"s" * (gpus != 1)}, and queue "{queue.name}" gives a task {has}',
+            "change --gpus, or choose another queue; `task-agent status` lists them",
+        )
+
+
+def place_all(queues: Iterable[QueueSettings], machine: Machine) -> dict[str, Placement]:
+    queues = list(queues)
+    return {queue.name: _place(queue, queues, machine) for queue in queues}
+
+
+def _place(queue: QueueSettings, everyone: Sequence[QueueSettings], machine: Machine) -> Placement:
+    try:
+        load_plugin("source", queue.source)
+        backend = load_plugin("backend", queue.backend)
+    except InvalidConfig as error:
+        return Placement(queue, problem=error.message)
+    if backend.places_tasks:
+        name = "".join(character if character.isalnum() else "-" for character in queue.name)[:64]
+        alike = [other.slots for other in everyone if other.backend == queue.backend]
+        return Placement(queue, (Group(f"{queue.backend}-{name}", capacity=sum(alike)),), cluster=True)
+
+    cpu_slots = [other.slots for other in everyone if other.cpu_worker == queue.cpu_worker and not _wants_gpus(other)]
+    cpu = Group(queue.cpu_worker, capacity=max([*cpu_slots, queue.slots]))
+    if queue.gpu_groups == "auto":
+        if not machine.offered and machine.expects_gpus:
+            return Placement(queue, cpu=cpu, problem=f"waiting for the GPUs: {machine.no_gpus}")
+        return Placement(queue, tuple(Group.of([gpu]) for gpu in machine.offered) or (cpu,), machine.offered, cpu)
+    if not _wants_gpus(queue):
+        return Placement(queue, (cpu,))
+
+    named = [group.split(",") for group in (*queue.gpu_groups, *queue.gpu_pool)]
+    found = [[gpu for name in names if (gpu := machine.find(name))] for names in named]
+    size = queue.gpus_per_task or 1
+    if queue.gpu_groups:
+        groups = [Group.of(gpus) for gpus, names in zip(found, named, strict=True) if len(gpus) == len(names)]
+        placement = Placement(queue, tuple(dict.fromkeys(groups)))
+    elif queue.gpu_pool:
+        pool = tuple(dict.fromkeys(gpu for gpus in found for gpu in gpus))
+        placement = Placement(queue, pool=pool if len(pool) >= size else ())
+    else:
+        starts = range(0, len(machine.offered) - size + 1, size)
+        placement = Placement(queue, tuple(Group.of(machine.offered[start : start + size]) for start in starts))
+    if placement.groups or placement.pool:
+        return placement
+    missing = ", ".join(dict.fromkeys(name for names in named for name in names if not machine.find(name)))
+    there = machine.no_gpus or f"this machine has GPU {', '.join(gpu.id for gpu in machine.gpus)}"
+    wanted = f"GPU {missing}" if missing else f"{size} GPU{'s' * (size > 1)}"
+    return Placement(queue, problem=f"waiting for {wanted}: {there}")
+
+
+def _wants_gpus(queue: QueueSettings) -> bool:
+    return bool(queue.gpu_groups or queue.gpus_per_task or queue.gpu_pool)

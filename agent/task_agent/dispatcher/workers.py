@@ -1,0 +1,115 @@
+"""The dispatcher's side of its workers: which should exist, and what each has been told."""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+import zmq
+
+from task_agent.dispatcher.circus_control import CircusControl
+from task_agent.dispatcher.placement import Placement
+from task_agent.host.paths import Paths
+from task_agent.host.service import command
+from task_agent.ipc.loop import Loop
+from task_agent.ipc.sockets import endpoint, new_socket, workers_socket
+from task_agent.model.attempt import Attempt, Gpu, Progress, Stop
+from task_agent.model.messages import PROTOCOL, Assign, Report
+from task_agent.model.settings import QueueSettings
+
+ON_DEMAND_IDLE_S = 600.0
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Worker:
+    name: str
+    gpus: tuple[Gpu, ...]
+    queues: dict[str, QueueSettings] = field(default_factory=dict)
+    standing: bool = False  # a queue names its group; otherwise it was added for an attempt
+    used_at: float = 0.0
+    pid: int | None = None
+    held: dict[str, Stop | None] | None = None  # None until it has said
+    problems: dict[str, str] = field(default_factory=dict)
+
+    def alive(self) -> bool:
+        return self.pid is not None and os.path.exists(f"/proc/{self.pid}")
+
+
+class Workers:
+    def __init__(self, paths: Paths, loop: Loop, advance: Callable[[str, Progress], None]) -> None:
+        self.by_name: dict[str, Worker] = {}
+        self._advance = advance
+        self._circus = CircusControl(paths)
+        self._on_demand: set[str] = set()  # the queues whose workers are worth keeping for a while
+        self._kept: list[str] | None = None
+        self._socket = new_socket(zmq.ROUTER)
+        self._socket.router_handover = True  # a restarted worker has its predecessor's name
+        self._socket.bind(endpoint(workers_socket(paths)))
+        loop.on_message(self._socket, self._receive)
+
+    def configure(self, placements: Mapping[str, Placement]) -> None:
+        for worker in self.by_name.values():
+            worker.standing, worker.queues, worker.used_at = False, {}, 0.0
+        self._on_demand = {name for name, placement in placements.items() if placement.pool}
+        for placement in placements.values():
+            for group in placement.groups:
+                worker = self.by_name.setdefault(group.worker, Worker(group.worker, group.gpus))
+                worker.standing = True
+                worker.queues[placement.queue.name] = placement.queue
+        for worker in self.by_name.values():
+            self._introduce(worker)
+
+    def synchronise(self, live: Sequence[Attempt]) -> None:
+        """Sends each worker what it has not been told. Only a worker with no attempt is ever stopped."""
+        now = time.monotonic()
+        for attempt in live:
+            worker = self.by_name.setdefault(attempt.worker, Worker(attempt.worker, attempt.gpus))
+            if attempt.queue.name in self._on_demand:
+                worker.used_at = now
+            if attempt.spec and worker.held is not None and worker.held.get(attempt.id, False) != attempt.stop:
+                worker.held[attempt.id] = attempt.stop
+                self._send(worker.name, Assign((attempt,)))
+        busy = {attempt.worker for attempt in live}
+        for name, worker in list(self.by_name.items()):
+            lingers = worker.used_at and now - worker.used_at < ON_DEMAND_IDLE_S
+            if not (worker.standing or name in busy or lingers):
+                del self.by_name[name]
+        if self._kept != list(self.by_name):
+            self._kept = list(self.by_name)
+            self._circus.keep({name: command("task_agent.worker", os.getppid(), name) for name in self._kept})
+
+    def problem(self, queue: str, worker: str | None = None) -> str:
+        """Why a queue's attempts cannot be given to that worker, or to any, just now."""
+        workers = [each for each in self.by_name.values() if queue in each.queues and worker in (None, each.name)]
+        problems = [each.problems.get(queue, f"its worker {each.name} is starting") for each in workers]
+        return problems[0] if problems and all(problems) else ""
+
+    def _introduce(self, worker: Worker) -> None:
+        self._send(worker.name, Assign(queues=tuple(worker.queues.values())))
+
+    def _send(self, name: str, message: Assign) -> None:
+        self._socket.send_multipart([name.encode(), PROTOCOL, msgspec.msgpack.encode(message)])
+
+    def _receive(self, frames: list[bytes]) -> None:
+        worker = self.by_name.get(frames[0].decode(errors="replace"))
+        if worker is None:
+            return
+        if frames[1:] == [b""]:  # ZeroMQ sends this on each new connection
+            worker.held = None
+            self._introduce(worker)
+            return
+        if frames[1] != PROTOCOL:
+            log.error("worker %s is of another version; restart the daemon", worker.name)
+            return
+        report = msgspec.msgpack.decode(frames[2], type=Report)
+        if not report.introduced:
+            self._introduce(worker)
+        worker.pid, worker.problems = report.pid, report.problems
+        if report.held is not None:
+            worker.held = dict(report.held)
+        # If this fails half-way, the next `held` lacks what has ended, which is then sent and reported again.
+        for id, progress in report.progress.items():
+            self._advance(id, progress)

@@ -1,0 +1,74 @@
+"""Asking the dispatcher. A request is [protocol, id, body]; its reply is [protocol, id, "ok" or "error", body]."""
+
+import os
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar, get_args
+
+import msgspec
+import zmq
+
+from task_agent.host.paths import Paths
+from task_agent.ipc.sockets import MAX_MESSAGE_BYTES, control_socket, endpoint, listener, new_socket, supervisor_pid
+from task_agent.model.errors import InvalidSpec, TaskAgentError, Unreachable
+from task_agent.model.messages import PROTOCOL, Request
+
+ReplyT = TypeVar("ReplyT")
+TIMEOUT_S = 120.0
+
+
+class Client:
+    """`absent` is called whenever no daemon is found. It may start one, let the client wait, or raise."""
+
+    def __init__(self, paths: Paths, absent: Callable[[], None] | None = None) -> None:
+        self.paths = paths
+        self._absent = absent or self._refuse
+        self._socket: zmq.Socket[bytes] | None = None
+        self._peer: tuple[int, int] | None = None
+
+    def call(self, request: Request[ReplyT], timeout_s: float | None = TIMEOUT_S) -> ReplyT:
+        """Sends it again if the dispatcher restarts before replying. The dispatcher's errors are raised here."""
+        id, body = os.urandom(8), msgspec.msgpack.encode(request)
+        if len(body) > MAX_MESSAGE_BYTES:
+            raise InvalidSpec(f"the request is over {MAX_MESSAGE_BYTES >> 20} MiB", "pass large data as files")
+        deadline = time.monotonic() + (timeout_s or float("inf"))
+        sent = False
+        while time.monotonic() < deadline:
+            if self._socket is None:
+                sent = False
+                self._connect()
+                continue
+            if not sent:
+                self._socket.send_multipart([PROTOCOL, id, body])
+                sent = True
+            if self._socket.poll(250):
+                _, replied_to, kind, reply = self._socket.recv_multipart()
+                if replied_to == id and kind == b"ok":
+                    return msgspec.msgpack.decode(reply, type=_reply_type(request))  # type: ignore[no-any-return]
+                if replied_to == id:
+                    raise TaskAgentError(*msgspec.msgpack.decode(reply))
+            elif listener(control_socket(self.paths)) != self._peer:
+                self.close()
+        raise Unreachable(f"the daemon did not answer within {timeout_s:g} s", "its log says why")
+
+    def close(self) -> None:
+        if self._socket:
+            self._socket.close()
+        self._socket = None
+
+    def _connect(self) -> None:
+        self._peer = listener(control_socket(self.paths))
+        if self._peer:
+            self._socket = new_socket(zmq.DEALER)
+            self._socket.connect(endpoint(control_socket(self.paths)))
+        elif supervisor_pid(self.paths) is None:
+            self._absent()
+        else:
+            time.sleep(0.01)  # the dispatcher is starting
+
+    def _refuse(self) -> None:
+        raise Unreachable("the daemon is not running", "start it with: task-agent daemon --detached")
+
+
+def _reply_type(request: Request[Any]) -> Any:
+    return get_args(request.__orig_bases__[0])[0]  # type: ignore[attr-defined]

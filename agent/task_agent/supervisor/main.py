@@ -1,0 +1,72 @@
+"""The supervisor: circus, with the dispatcher as its first child. The dispatcher asks it for the workers."""
+
+import asyncio
+import fcntl
+import logging
+import os
+import shlex
+import signal
+from contextlib import suppress
+from typing import Any
+
+from task_agent.config.loading import load_settings
+from task_agent.dispatcher.store import Store
+from task_agent.host.paths import Paths
+from task_agent.host.service import command, start_logging
+from task_agent.ipc.sockets import circus_socket, endpoint, pid_file, supervisor_pid
+from task_agent.model.errors import TaskAgentError
+
+CHECK_DELAY_S = 0.5
+
+
+def run_supervisor(paths: Paths) -> None:
+    """Runs in the foreground until SIGTERM or SIGINT. Tasks keep running after it."""
+    paths.create()
+    with open(os.open(pid_file(paths), os.O_RDWR | os.O_CREAT, 0o644), "r+b", buffering=0) as lock:
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            problem = f"a daemon is already running on {paths.state} (pid {supervisor_pid(paths)})"
+            raise TaskAgentError(
+                problem, "`task-agent reload` applies changes; `task-agent daemon --stop` ends it"
+            ) from None
+        # What would keep the dispatcher from starting is reported here, where somebody is looking.
+        load_settings(paths.config)
+        Store(paths.internal, read_only=True)
+        lock.truncate()
+        with suppress(OSError):  # a full disk
+            lock.write(f"{os.getpid()}\n".encode())
+        os.environ.update(paths.environment())
+        os.chdir("/")
+        _run_circus(paths)
+        lock.truncate(0)
+
+
+def _run_circus(paths: Paths) -> None:
+    from circus.arbiter import Arbiter
+    from circus.watcher import Watcher
+
+    start_logging("supervisor")
+    logging.getLogger("circus").setLevel(logging.ERROR)
+    asyncio.set_event_loop(asyncio.new_event_loop())
+    program, *arguments = command("task_agent.dispatcher", os.getpid())
+    options = {"singleton": True, "copy_env": True, "send_hup": True, "working_dir": "/", "graceful_timeout": 10}
+    dispatcher = Watcher("dispatcher", shlex.quote(program), args=arguments, **options)
+    # With no multicast endpoint, circus opens no port.
+    arbiter = Arbiter(
+        [dispatcher],
+        endpoint(circus_socket(paths)),
+        endpoint(circus_socket(paths).with_name("circus-events")),
+        check_delay=CHECK_DELAY_S,
+        multicast_endpoint="",
+        proc_name="task-agent",
+    )
+    for number in (signal.SIGTERM, signal.SIGINT):
+        arbiter.loop.asyncio_loop.add_signal_handler(number, _quit, arbiter)
+    arbiter.start().result()
+
+
+def _quit(arbiter: Any) -> None:
+    """circus drops a request to quit that comes while it is busy, so it is asked until it takes it."""
+    arbiter.ctrl.dispatch((None, b'{"command": "quit"}'))
+    arbiter.loop.call_later(0.05, _quit, arbiter)

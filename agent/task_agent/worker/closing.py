@@ -1,0 +1,41 @@
+"""How an attempt's end is named, and the last words in its log."""
+
+import signal
+
+from task_agent.backend import Exited, Lost
+from task_agent.host.attempt_folder import AttemptFolder
+from task_agent.host.logs import read_log
+from task_agent.model.attempt import Outcome, Reason, Stop
+from task_agent.model.logs import Cursor, Part
+from task_agent.model.task import TaskSpec
+
+_TAIL_BYTES = 8192
+
+
+def outcome_of(status: Exited | Lost, stop: Stop | None) -> Outcome:
+    """`stop` is one that the task was signalled for. It outranks the exit code."""
+    code = status.code if isinstance(status, Exited) else None
+    if stop:
+        return Outcome(stop.reason, stop.message, code)
+    if isinstance(status, Lost):
+        return Outcome(Reason.INTERRUPTED, status.why)
+    if status.reason:
+        return Outcome(status.reason, status.message, code)
+    if code == 0:
+        return Outcome(Reason.SUCCESS, exit_code=0)
+    named = {128 + number: f" ({number.name})" for number in signal.Signals}.get(code or 0, "")
+    return Outcome(Reason.EXIT_CODE, status.message or f"exit code {code}{named}", code)
+
+
+def advice(outcome: Outcome, spec: TaskSpec, folder: AttemptFolder) -> list[str]:
+    if outcome.reason is not Reason.EXIT_CODE:
+        return []
+    from task_agent.envs.diagnose import missing_import_advice
+
+    log = folder.log(Part.TASK)
+    start = Cursor(part=Part.TASK, offset=max(log.stat().st_size - _TAIL_BYTES, 0) if log.exists() else 0)
+    words = [missing_import_advice(read_log(folder, start, ended=True).data.decode(errors="replace"), spec)]
+    if spec.left_behind:
+        names = ", ".join(spec.left_behind)
+        words.append(f"ignored paths were left behind ({names}); if the task needs one, add --link PATH")
+    return list(filter(None, words))

@@ -1,0 +1,43 @@
+"""The queue's `before` and `after` scripts. They run on this machine, whatever the backend."""
+
+import threading
+from pathlib import Path
+
+from task_agent.host.processes import inherited_environment
+from task_agent.host.setup import Setup
+from task_agent.model.attempt import Attempt, Outcome
+from task_agent.model.errors import Cancelled, PrepareFailed
+
+
+def run_before(attempt: Attempt, setup: Setup, cwd: Path) -> None:
+    if code := _run(attempt.queue.hooks.before, attempt, setup, cwd, {}):
+        raise PrepareFailed(f"the queue's hooks.before exited with code {code}")
+
+
+def run_after(attempt: Attempt, setup: Setup, cwd: Path, outcome: Outcome) -> None:
+    """Its failure is logged and changes no result."""
+    told = {
+        "TASK_AGENT_STATE": outcome.state,
+        "TASK_AGENT_REASON": outcome.reason,
+        "TASK_AGENT_EXIT_CODE": "" if outcome.exit_code is None else str(outcome.exit_code),
+    }
+    deadline = threading.Timer(attempt.queue.setup_timeout_s, setup.cancel)
+    deadline.start()
+    try:
+        if code := _run(attempt.queue.hooks.after, attempt, setup, cwd, told):
+            setup.say(f"the queue's hooks.after exited with code {code}")
+    except (Cancelled, PrepareFailed):
+        setup.say("the queue's hooks.after could not run, or did not end within setup_timeout")
+    finally:
+        deadline.cancel()
+
+
+def _run(script: str, attempt: Attempt, setup: Setup, cwd: Path, told: dict[str, str]) -> int:
+    gpus = ",".join(gpu.cuda_name for gpu in attempt.gpus)
+    # Only the operator's variables: a task's PATH or BASH_ENV would have it run code outside its container.
+    own = {name: value for name, value in setup.environment.items() if name.startswith("TASK_AGENT_")}
+    environment = {**inherited_environment(attempt.queue.inherited), **attempt.queue.environment, **own, **told}
+    environment |= {"TASK_AGENT_QUEUE": attempt.queue.name, "TASK_AGENT_GPUS": gpus, "CUDA_VISIBLE_DEVICES": gpus}
+    # The script is no argument, since it may hold a secret; and its commands must not read it as their input.
+    argv = ["bash", "-ec", 'script=$(cat); eval "$script"']
+    return setup.run(argv, cwd=cwd, env=environment, stdin=script.encode(), check=False).code
