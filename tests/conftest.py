@@ -4,6 +4,10 @@ import pytest
 from hypothesis import settings
 
 from tests.support.agent import Agent
+from tests.support.gates import Gates
+
+pytest.register_assert_rewrite("task_agent.backend.suite")
+pytest_plugins = ["tests.rigs.clearml"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=["too_slow"])
 settings.load_profile("seeded")
@@ -13,6 +17,11 @@ settings.load_profile("seeded")
 def agent(tmp_path):
     with Agent(tmp_path) as agent:
         yield agent
+
+
+@pytest.fixture
+def gates(agent):
+    return Gates(agent)
 
 
 @pytest.hookimpl(wrapper=True)
