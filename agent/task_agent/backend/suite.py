@@ -1,0 +1,203 @@
+"""The tests that every backend must pass. Subclass BackendContract in your own tests, and give it a `queue` fixture."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+import pytest
+from msgspec import json
+from msgspec.structs import replace
+
+from task_agent.backend.contract import Backend, Exited, Job, Lost, Running
+from task_agent.backend.loading import make_backend
+from task_agent.host.attempt_folder import AttemptFolder
+from task_agent.host.files import remove_tree
+from task_agent.host.paths import Paths
+from task_agent.host.setup import Setup
+from task_agent.model.attempt import Handle
+from task_agent.model.logs import Part
+from task_agent.model.settings import QueueSettings
+from task_agent.model.task import Command, TaskSpec
+
+T = TypeVar("T")
+DEADLINE_S = 180
+WAITS = "print('ready', flush=True)\nimport time\ntime.sleep(3600)\n"
+
+
+class Bench:
+    """Plays the worker. Every call to `backend` gives a new object, as after a crash."""
+
+    def __init__(self, queue: QueueSettings, paths: Paths) -> None:
+        self.queue, self.paths = queue, paths
+        self.jobs: list[Job] = []
+        paths.create()
+
+    def backend(self) -> Backend[Any, Any]:
+        return make_backend(self.queue, self.paths)
+
+    def job(self, script: str, *args: str, command: Command | None = None, **variables: str) -> Job:
+        attempt = f"{len(self.jobs) + 1}.1"
+        folder = AttemptFolder.of(self.paths, attempt)
+        folder.create()
+        (cwd := folder.code / "sub folder").mkdir(parents=True)
+        (cwd / "main.py").write_text(script)
+        spec = TaskSpec("contract", command or Command("python", ("main.py", *args)), workdir=cwd.name)
+        environment = {**self.queue.environment, **variables, "TASK_AGENT_OUTPUT_DIR": str(folder.output)}
+        setup = Setup(self.paths, folder, environment, inherited=self.queue.inherited)
+        self.jobs.append(Job(attempt, spec, self.queue, (), folder, folder.code, cwd, environment, setup))
+        return self.jobs[-1]
+
+    def start(self, job: Job) -> Handle:
+        backend = self.backend()
+        return json.decode(json.encode(backend.start(job, backend.prepare(job))), type=Handle)
+
+    def log(self, handle: Handle) -> str:
+        log = AttemptFolder.of(self.paths, handle.attempt).log(Part.TASK)
+        return log.read_bytes().decode(errors="replace") if log.exists() else ""
+
+    def until(self, condition: Callable[[], T | None]) -> T:
+        deadline = time.monotonic() + DEADLINE_S
+        while not (result := condition()):
+            assert time.monotonic() < deadline, "timed out"
+            time.sleep(0.05)
+        return result
+
+    def ready(self, handle: Handle) -> None:
+        backend = self.backend()
+
+        def is_ready() -> bool:
+            [status] = backend.inspect([handle])
+            assert not isinstance(status, Exited | Lost), f"{status}\n{self.log(handle)}"
+            return isinstance(status, Running) and "ready" in self.log(handle)
+
+        self.until(is_ready)
+
+    def end(self, handle: Handle) -> Exited | Lost:
+        backend = self.backend()
+        return self.until(lambda: status if isinstance(status := backend.inspect([handle])[0], Exited | Lost) else None)
+
+    def exit_code(self, handle: Handle) -> int | None:
+        status = self.end(handle)
+        assert isinstance(status, Exited), f"{status}\n{self.log(handle)}"
+        return status.code
+
+    def close(self) -> None:
+        for job in self.jobs:
+            if handle := self.backend().find(job.attempt):
+                self.backend().stop(handle, 0)
+                self.end(handle)
+            self.backend().destroy(job.attempt)
+
+
+def processes_with(argument: str) -> list[psutil.Process]:
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if argument in process.cmdline():
+                found.append(process)
+    return found
+
+
+class BackendContract:
+    @pytest.fixture
+    def paths(self, tmp_path: Path) -> Paths:
+        """Override it to share a cache between the tests, or to use another file system."""
+        return Paths(tmp_path / "config", tmp_path / "state", tmp_path / "cache")
+
+    @pytest.fixture
+    def bench(self, queue: QueueSettings, paths: Paths) -> Iterator[Bench]:
+        bench = Bench(replace(queue, stop_grace_s=DEADLINE_S * 2), paths)
+        yield bench
+        bench.close()
+
+    def test_it_is_usable_here(self, bench: Bench) -> None:
+        assert [check for check in bench.backend().probe() if not check.ok] == []
+
+    def test_the_command_gets_what_the_job_says_and_its_files_stay(self, bench: Bench) -> None:
+        script = (
+            "import os, sys\n"
+            "print(ascii([sys.argv[1:], os.environ['ODD'], os.path.basename(os.getcwd())]), flush=True)\n"
+            "print('gpus', os.environ.get('CUDA_VISIBLE_DEVICES') or None, file=sys.stderr)\n"
+            "print('private', open(os.environ['PRIVATE']).read(), file=sys.stderr)\n"
+            "open('model.pt', 'w').write('weights')\n"
+            "open(os.environ['TASK_AGENT_OUTPUT_DIR'] + '/checkpoint', 'w').write('epoch 3')\n"
+        )
+        odd = "a b 'c' \"d\" $HOME $(id) `id` ;\n-x é"
+        job = bench.job(script, odd, "", "--flag", ODD=odd)
+        job.environment["PRIVATE"] = str(job.folder.private / "key")
+        (job.folder.private / "key").write_text("letmein")
+        handle = bench.start(job)
+        assert bench.exit_code(handle) == 0, bench.log(handle)
+        expected = [ascii([[odd, "", "--flag"], odd, "sub folder"]), "gpus None", "private letmein"]
+        assert sorted(bench.log(handle).splitlines()) == sorted(expected)
+        bench.backend().destroy(job.attempt)
+        bench.backend().destroy(job.attempt)
+        assert (job.cwd / "model.pt").read_text() == "weights"
+        assert (job.folder.output / "checkpoint").read_text() == "epoch 3"
+        remove_tree(job.folder.path)
+
+    def test_a_second_start_launches_nothing_and_the_result_outlives_the_backend(self, bench: Bench) -> None:
+        job = bench.job("print('once')\nraise SystemExit(7)\n")
+        assert bench.backend().find(job.attempt) is None
+        backend = bench.backend()
+        prepared = backend.prepare(job)
+        backend.start(job, prepared)
+        bench.backend().start(job, prepared)
+        found = bench.backend().find(job.attempt)
+        assert found
+        assert bench.exit_code(found) == 7
+        bench.backend().stop(found, 0)
+        assert bench.exit_code(found) == 7
+        assert bench.log(found) == "once\n"
+
+    def test_stop_lets_a_handler_save(self, bench: Bench) -> None:
+        handler = "import signal, sys\nsignal.signal(signal.SIGTERM, lambda *_: (print('saved'), sys.exit(3)))\n"
+        handle = bench.start(bench.job(handler + WAITS))
+        bench.ready(handle)
+        bench.backend().stop(handle, DEADLINE_S * 2)
+        assert bench.exit_code(handle) == 3
+        assert bench.log(handle) == "ready\nsaved\n"
+
+    def test_stop_without_grace_ends_a_task_that_ignores_sigterm(self, bench: Bench) -> None:
+        token = os.urandom(8).hex()
+        handle = bench.start(bench.job("import signal\nsignal.signal(signal.SIGTERM, signal.SIG_IGN)\n" + WAITS, token))
+        bench.ready(handle)
+        bench.backend().stop(handle, DEADLINE_S * 2)
+        bench.ready(handle)
+        bench.backend().stop(handle, 0)
+        assert bench.exit_code(handle) != 0
+        assert processes_with(token) == []
+
+    def test_a_daemonised_grandchild_is_gone_by_the_end(self, bench: Bench) -> None:
+        script = (
+            "import os, signal, time\n"
+            "signal.signal(signal.SIGTERM, signal.SIG_IGN)\n"
+            "if os.fork() == 0:\n"
+            "    os.setsid()\n"
+            "    if os.fork() == 0:\n"
+            "        time.sleep(3600)\n"
+            "    os._exit(0)\n"
+            "os.wait()\n"
+        )
+        token = os.urandom(8).hex()
+        assert bench.exit_code(bench.start(bench.job(script, token))) == 0
+        assert processes_with(token) == []
+
+    def test_one_call_inspects_many_and_a_huge_log_is_whole(self, bench: Bench) -> None:
+        lines = 200_000
+        loud = bench.start(bench.job(f"import sys\nsys.stdout.write(''.join(f'{{n}}\\n' for n in range({lines})))\n"))
+        program = bench.start(bench.job("", command=Command("program", ("sh", "-c", "python -c 'exit(5)'"))))
+        backend = bench.backend()
+        bench.until(lambda: all(isinstance(status, Exited) for status in backend.inspect([program, loud])))
+        assert [getattr(status, "code", None) for status in backend.inspect([program, loud])] == [5, 0]
+        assert bench.log(loud).split() == [str(number) for number in range(lines)]
+
+    def test_destroying_what_never_started_is_no_error(self, bench: Bench) -> None:
+        job = bench.job("")
+        bench.backend().prepare(job)
+        bench.backend().destroy(job.attempt)
+        assert bench.backend().find(job.attempt) is None
