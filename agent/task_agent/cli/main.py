@@ -26,7 +26,14 @@ COMMANDS = {
     "resume": "control:resume",
     "config": "config:config",
     "cache": "cache:cache",
+    "top": "top:top",
+    "doctor": "doctor:doctor",
+    "init": "init:init",
+    "list": "workers:list_workers",
+    "execute": "execute:execute",
+    "build": "build:build",
 }
+COMMANDS = {k: v for k, v in COMMANDS.items() if os.path.exists(f"{os.path.dirname(__file__)}/{v.split(':')[0]}.py")}
 _ALSO_CLEARML_AGENTS = ("daemon", "execute", "build", "list", "config", "init")
 
 

@@ -113,7 +113,7 @@ class Janitor:
         now = time.time()
         for store in self._paths.snapshots.glob("*"):
             if not self._store.uses_snapshots(store.name) and now - self._spared.get(store.name, 0) > SPARED_S:
-                discard(store, self._paths.trash)
+                remove_tree(store)  # a few packs, so quick
         for pack in self._paths.spool.iterdir():
             with suppress(FileNotFoundError):
                 if now - pack.stat().st_mtime > DAY_S:
