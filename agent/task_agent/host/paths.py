@@ -4,6 +4,9 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from task_agent.model.errors import TaskAgentError
+
+SERVICE_USER = "task-agent"  # and its group
 SERVICE_STATE = "/var/lib/task-agent"
 SERVICE_CONFIG = "/etc/task-agent"
 _PACKAGE = "/usr/lib/task-agent/pyvenv.cfg"  # unlike those folders, it goes when the package is removed
@@ -22,6 +25,8 @@ class Paths(NamedTuple):
             state = SERVICE_STATE
         if state == SERVICE_STATE:
             config = config or SERVICE_CONFIG
+            if os.path.isdir(state) and not os.access(state, os.X_OK):
+                raise _not_a_member()
         cache = os.environ.get("TASK_AGENT_CACHE_DIR") or (state and f"{state}/cache")
         if not (config and state and cache):
             from platformdirs.unix import Unix
@@ -49,8 +54,17 @@ class Paths(NamedTuple):
 
     @property
     def packaged(self) -> bool:
-        """Whether these belong to the packaged service, which systemd starts and a user of its own runs."""
+        """Whether these belong to the packaged service, which a user of its own runs."""
         return str(self.state) == SERVICE_STATE
+
+    @property
+    def start_command(self) -> str:
+        return "sudo systemctl start task-agent" if self.under_systemd else "task-agent daemon --detached"
+
+    @property
+    def under_systemd(self) -> bool:
+        """The package may also be installed in a container image, which has no systemd."""
+        return self.packaged and os.path.isdir("/run/systemd/system")
 
     @property
     def run(self) -> Path:
@@ -84,3 +98,20 @@ class Paths(NamedTuple):
     def trash(self) -> Path:
         """What is moved here is deleted in the background."""
         return self.internal / "trash"
+
+
+def _not_a_member() -> TaskAgentError:
+    import grp
+    import pwd
+
+    try:
+        user = pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        user = "USER"
+    if user in grp.getgrgid(os.stat(SERVICE_STATE).st_gid).gr_mem:
+        hint = f"log in again, or run: newgrp {SERVICE_USER}"
+        return TaskAgentError(f"you joined the group {SERVICE_USER} after this session began", hint)
+    return TaskAgentError(
+        f"this machine runs task-agent as a service, which only the group {SERVICE_USER} may use",
+        f"run `sudo usermod -aG {SERVICE_USER} {user}`, then log in again",
+    )
