@@ -1,6 +1,7 @@
 """Where configuration, state, caches and sockets live."""
 
 import os
+from functools import cache as memoize
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,7 +38,8 @@ class Paths(NamedTuple):
                 state or xdg.user_state_dir,
                 cache or xdg.user_cache_dir,
             )
-        return cls(*(Path(os.path.abspath(os.path.expanduser(path))) for path in (config, state, cache)))
+        found = cls(*(Path(os.path.abspath(os.path.expanduser(path))) for path in (config, state, cache)))
+        return found._replace(cache=_resolved(found.cache))
 
     def environment(self) -> dict[str, str]:
         """Makes `find` give these paths in a child process."""
@@ -83,7 +85,7 @@ class Paths(NamedTuple):
 
     @property
     def tasks(self) -> Path:
-        return self.state / "tasks"
+        return _resolved(self.state / "tasks")
 
     @property
     def interrupted(self) -> Path:
@@ -97,7 +99,13 @@ class Paths(NamedTuple):
     @property
     def trash(self) -> Path:
         """What is moved here is deleted in the background."""
-        return self.internal / "trash"
+        return self.tasks / ".trash"
+
+
+@memoize
+def _resolved(path: Path) -> Path:
+    """A folder may be a link to another disk. Containers and cluster nodes know it only by the real path."""
+    return Path(os.path.realpath(path))
 
 
 def _not_a_member() -> TaskAgentError:

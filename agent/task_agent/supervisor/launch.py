@@ -8,12 +8,17 @@ import sys
 import time
 from collections.abc import Mapping
 
-from task_agent.host.files import open_log
+from task_agent.host.account import become_daemons_user, is_daemons_user
+from task_agent.host.files import open_log, write_whole
 from task_agent.host.paths import Paths
+from task_agent.host.processes import boot_id
+from task_agent.ipc.client import Client
 from task_agent.ipc.sockets import control_socket, listener, pid_file, supervisor_pid
 from task_agent.model.errors import Unreachable
+from task_agent.model.messages import Interrupt
 
 START_TIMEOUT_S = 120.0
+RESTART_TIMEOUT_S = 30.0
 MAX_LOG_BYTES = 10 << 20
 # A daemon that starts unasked outlives the shell, and every later task inherits its environment. So it takes only
 # what describes the machine and the user, and nothing that one project exported.
@@ -27,6 +32,8 @@ _OF_THE_MACHINE = re.compile(
 
 def ensure_daemon(paths: Paths) -> None:
     """For a command that needs a daemon and found none."""
+    if paths.packaged:
+        return _await_service(paths)
     environment = {name: value for name, value in os.environ.items() if _OF_THE_MACHINE.fullmatch(name)}
     if activated := os.environ.get("VIRTUAL_ENV"):
         folders = environment.get("PATH", "").split(os.pathsep)
@@ -34,8 +41,29 @@ def ensure_daemon(paths: Paths) -> None:
     start_detached(paths, environment)
 
 
+def _await_service(paths: Paths) -> None:
+    """The service is not ours to start, but a restart or an upgrade is waited for."""
+    deadline = time.monotonic() + RESTART_TIMEOUT_S
+    while supervisor_pid(paths) is None:
+        ask = ["systemctl", "is-active", "task-agent.service"]
+        state = subprocess.run(ask, capture_output=True, text=True).stdout.strip() if paths.under_systemd else ""
+        if state not in ("active", "activating", "deactivating"):
+            raise Unreachable("the task-agent service is not running", f"start it with: {paths.start_command}")
+        if time.monotonic() > deadline:
+            raise Unreachable("the task-agent service fails to start", "`sudo task-agent doctor` says why")
+        time.sleep(0.2)
+
+
+def take_charge(paths: Paths, verb: str = "start") -> None:
+    """Before starting or stopping a daemon. The service is left to systemd, and never runs as another user."""
+    if not (is_daemons_user(paths) if paths.under_systemd else become_daemons_user(paths)):
+        how = f"systemctl {verb} task-agent" if paths.under_systemd else "the same command"
+        raise Unreachable("on this machine the daemon is a service", f"run as root: {how}")
+
+
 def start_detached(paths: Paths, environment: Mapping[str, str]) -> None:
     """Returns once a daemon answers: this one, or another that was started at the same moment."""
+    take_charge(paths)
     paths.create()
     log = paths.state / "daemon.log"
     if log.exists() and log.stat().st_size > MAX_LOG_BYTES:
@@ -64,10 +92,27 @@ def stop_daemon(paths: Paths) -> bool:
     """Returns whether one was running. Its tasks go on."""
     if (pid := supervisor_pid(paths)) is None:
         return False
+    take_charge(paths, "stop")
     os.kill(pid, signal.SIGTERM)
     while supervisor_pid(paths) == pid:
         time.sleep(0.02)
     return True
+
+
+def interrupt_tasks(paths: Paths) -> None:
+    """For a shutdown. Tasks outlive a stopped daemon, so one is started for them if need be, and takes no new task."""
+    absent = supervisor_pid(paths) is None
+    if absent:
+        from task_agent.dispatcher.store import Store
+
+        take_charge(paths)
+        if all(attempt.outcome for attempt in Store(paths.internal, read_only=True).open_attempts.values()):
+            return
+        write_whole(paths.interrupted, boot_id().encode())
+        start_detached(paths, os.environ)
+    Client(paths).call(Interrupt(), timeout_s=None)
+    if absent:
+        stop_daemon(paths)
 
 
 def crashed(paths: Paths) -> bool:

@@ -15,12 +15,14 @@ from task_agent.host.paths import Paths
 from task_agent.host.service import command, start_logging
 from task_agent.ipc.sockets import circus_socket, endpoint, pid_file, supervisor_pid
 from task_agent.model.errors import TaskAgentError
+from task_agent.supervisor.launch import take_charge
 
 CHECK_DELAY_S = 0.5
 
 
 def run_supervisor(paths: Paths) -> None:
     """Runs in the foreground until SIGTERM or SIGINT. Tasks keep running after it."""
+    take_charge(paths)
     paths.create()
     with open(os.open(pid_file(paths), os.O_RDWR | os.O_CREAT, 0o644), "r+b", buffering=0) as lock:
         try:
@@ -49,6 +51,10 @@ def _run_circus(paths: Paths) -> None:
     start_logging("supervisor")
     logging.getLogger("circus").setLevel(logging.ERROR)
     asyncio.set_event_loop(asyncio.new_event_loop())
+    if "NOTIFY_SOCKET" in os.environ:
+        from task_agent.supervisor.systemd import inform_systemd
+
+        inform_systemd(paths)
     program, *arguments = command("task_agent.dispatcher", os.getpid())
     options = {"singleton": True, "copy_env": True, "send_hup": True, "working_dir": "/", "graceful_timeout": 10}
     dispatcher = Watcher("dispatcher", shlex.quote(program), args=arguments, **options)

@@ -1,0 +1,205 @@
+"""What `doctor` checks. It looks with the daemon's user and environment, since those are what tasks get."""
+
+import os
+import pwd
+import shutil
+import subprocess
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from shlex import quote
+
+import psutil
+
+from task_agent import __version__
+from task_agent.backend import Check
+from task_agent.backend.loading import make_backend
+from task_agent.config.loading import load_settings
+from task_agent.dispatcher.core import Profiles
+from task_agent.dispatcher.gpu_watch import survey
+from task_agent.dispatcher.placement import place_all
+from task_agent.dispatcher.store import Store
+from task_agent.host.account import become_daemons_user
+from task_agent.host.disk import short_of_room
+from task_agent.host.paths import Paths
+from task_agent.host.plugins import load_plugin
+from task_agent.ipc.client import Client
+from task_agent.ipc.sockets import supervisor_pid
+from task_agent.model.errors import TaskAgentError
+from task_agent.model.messages import GetStatus
+from task_agent.model.settings import AgentSettings, MetricsSettings, QueueSettings
+from task_agent.model.units import format_size
+
+ANSWER_WITHIN_S = 15.0
+
+
+def examine(paths: Paths) -> Iterator[Check]:
+    if not become_daemons_user(paths):
+        yield from _guarded("daemon", partial(_daemon, paths))
+        yield Check("the rest", True, "not checked, as that needs the service's rights: sudo task-agent doctor")
+        return
+    _adopt_environment(paths)
+    yield (permissions := _permissions(paths))
+    if not permissions.ok:
+        return
+    yield from _guarded("git", _git)
+    try:
+        settings = load_settings(paths.config)
+        profiles = Store(paths.internal, read_only=True).recall("profiles", Profiles) or {}
+    except TaskAgentError as error:
+        yield Check("configuration", False, error.message, error.hint or "correct that, then: task-agent config check")
+    else:
+        queues = [*settings.queues.values(), *(queue for profile in profiles.values() for queue in profile)]
+        yield Check("configuration", True, f"{paths.config}, with the queues {', '.join(q.name for q in queues)}")
+        yield _disk(paths, settings.agent)
+        yield from _gpus(paths, settings.agent, queues)
+        yield from _plugins(paths, queues)
+        if settings.agent.metrics.port and supervisor_pid(paths):
+            yield _metrics(paths, settings.agent.metrics)
+    yield from _guarded("daemon", partial(_daemon, paths))
+
+
+def _guarded(subject: str, probe: Callable[[], Iterable[Check]]) -> list[Check]:
+    """One probe that breaks must not hide the others."""
+    try:
+        return list(probe())
+    except TaskAgentError as error:
+        return [Check(subject, False, error.message, error.hint or "task-agent config check")]
+    except Exception as error:
+        return [Check(subject, False, f"the check itself failed: {error!r}", "report this as a bug")]
+
+
+def _adopt_environment(paths: Paths) -> None:
+    if pid := supervisor_pid(paths):
+        with suppress(psutil.Error):
+            environment = psutil.Process(pid).environ()
+            os.environ.clear()
+            os.environ.update(environment)
+
+
+def _permissions(paths: Paths) -> Check:
+    with suppress(OSError):  # named below
+        paths.create()
+    user = pwd.getpwuid(os.geteuid()).pw_name if paths.packaged else "$USER"
+    kept = [paths.state, paths.run, paths.spool, paths.tasks, paths.cache, paths.internal]
+    with suppress(OSError):
+        kept += [*paths.internal.iterdir(), *paths.cache.iterdir()]
+    for path in kept:
+        if not path.is_symlink() and not os.access(path, os.R_OK | os.W_OK):
+            name = quote(str(path))
+            fix = f"sudo chown -R {user}: {name}; sudo chmod u+rwX {name}"
+            return Check(
+                "permissions",
+                False,
+                f"the daemon cannot write to {path}",
+                fix if path.exists() else f"sudo install -d -m 700 -o {user} {name}",
+            )
+    if paths.state.stat().st_mode & paths.run.stat().st_mode & 0o001:
+        return Check("permissions", False, "every user can submit tasks", f"sudo chmod o-rwx {quote(str(paths.run))}")
+    return Check("permissions", True, f"{paths.state} is writable, and closed to others")
+
+
+def _git() -> Iterator[Check]:
+    if not shutil.which("git"):
+        yield Check("git", False, "it is not on the daemon's PATH", "sudo apt install git")
+        return
+    result = subprocess.run(["git", "--version"], capture_output=True, text=True, cwd="/")
+    lfs = "with LFS" if shutil.which("git-lfs") else "without LFS (sudo apt install git-lfs)"
+    if result.returncode:
+        yield Check("git", False, result.stderr.strip(), "sudo apt install --reinstall git")
+    else:
+        yield Check("git", True, f"{result.stdout.strip().removeprefix('git ')}, {lfs}")
+
+
+def _disk(paths: Paths, agent: AgentSettings) -> Check:
+    if folder := short_of_room(paths, agent.disk):
+        room = os.statvfs(folder)
+        detail = f"{folder} has only {format_size(room.f_bavail * room.f_frsize)} and {room.f_favail} inodes free"
+        return Check("disk", False, detail, "task-agent cache prune; task-agent rm ID")
+    detail = f"{format_size(shutil.disk_usage(paths.tasks).free)} free"
+    if paths.tasks.stat().st_dev != paths.cache.stat().st_dev:
+        detail += "; the cache is on another file system, which makes checkouts slower"
+    return Check("disk", True, detail)
+
+
+def _gpus(paths: Paths, agent: AgentSettings, queues: Sequence[QueueSettings]) -> Iterator[Check]:
+    machine = survey(agent.gpus)
+    if machine.expects_gpus:
+        fix = "sudo apt install nvidia-driver (Ubuntu: sudo ubuntu-drivers install), or after a driver upgrade: reboot"
+        yield Check("GPUs", False, f"there is an NVIDIA card, but {machine.no_gpus}", fix)
+    else:
+        found = ", ".join(f"{gpu.id} ({gpu.name or 'declared, not detected'})" for gpu in machine.gpus)
+        yield Check("GPUs", True, found or "none; tasks run on the CPU")
+    for name, placement in place_all(queues, machine).items():
+        groups = placement.queue.gpu_groups
+        missing = [] if groups == "auto" else [g for g in groups if not all(map(machine.find, g.split(",")))]
+        if placement.problem or (missing and not placement.cluster):
+            problem = placement.problem or f"this machine lacks a GPU of the group {missing[0]}"
+            fix = f"correct its file in {paths.config}/queues.d (`nvidia-smi -L` lists GPUs), then: task-agent reload"
+            yield Check(f"queue {name}", False, problem, fix)
+
+
+def _plugins(paths: Paths, queues: Sequence[QueueSettings]) -> Iterator[Check]:
+    """Side by side, since each may wait for a server. Queues that get the same answer share a line."""
+
+    def probe_backend(queue: QueueSettings) -> list[Check]:
+        return make_backend(queue, paths).probe(thorough=True)
+
+    def probe_source(queue: QueueSettings) -> list[Check]:
+        return list(load_plugin("source", queue.source).probe(queue))
+
+    probes: dict[object, tuple[str, Callable[[], list[Check]], list[str]]] = {}
+    for queue in queues:
+        alike = (queue.backend, repr(queue.sections.get(queue.backend)))
+        probes.setdefault(alike, (queue.backend, partial(probe_backend, queue), []))[2].append(queue.name)
+        probes[queue.name] = (queue.source, partial(probe_source, queue), [queue.name])
+    affected: dict[Check, list[str]] = {}
+    with ThreadPoolExecutor() as pool:
+        running = [(pool.submit(_guarded, subject, probe), names) for subject, probe, names in probes.values()]
+        for answer, names in running:
+            for check in answer.result():
+                affected.setdefault(check, []).extend(names)
+    for check, names in affected.items():
+        yield replace(check, subject=f"{check.subject} (queue {', '.join(names)})")
+
+
+def _metrics(paths: Paths, metrics: MetricsSettings) -> Check:
+    where = f"{metrics.address} port {metrics.port}"
+    with suppress(psutil.Error):
+        for child in psutil.Process(supervisor_pid(paths)).children():
+            if any(
+                each.status == psutil.CONN_LISTEN and each.laddr[1] == metrics.port for each in child.net_connections()
+            ):
+                return Check("metrics", True, where)
+    fix = f"task-agent reload; if `ss -ltnp sport = {metrics.port}` shows another program, change metrics.port"
+    return Check("metrics", False, f"the daemon does not listen on {where}", fix)
+
+
+def _daemon(paths: Paths) -> Iterator[Check]:
+    log = "journalctl -u task-agent" if paths.under_systemd else f"less {quote(str(paths.state))}/daemon.log"
+    restart = f"task-agent daemon --stop; {paths.start_command}"
+    restart = "sudo systemctl restart task-agent" if paths.under_systemd else restart
+    if supervisor_pid(paths) is None:
+        detail = "not running" if paths.packaged else "not running; `task-agent run` starts it"
+        yield Check("daemon", not paths.packaged, detail, paths.start_command)
+        return
+    try:
+        status = Client(paths).call(GetStatus(), ANSWER_WITHIN_S)
+    except TaskAgentError as error:
+        yield Check("daemon", False, error.message, f"{log}; {restart}")
+        return
+    detail = f"version {status.version}, pid {status.supervisor.pid}"
+    if status.version != __version__:
+        yield Check("daemon", False, f"{detail}, but this command is {__version__}", restart)
+    else:
+        yield Check("daemon", True, detail + "; drained until `task-agent resume`" * status.draining)
+    for problem in status.problems:
+        yield Check("daemon", False, problem, "mend that, then: task-agent reload")
+    for queue in status.queues:
+        if queue.problem and not queue.problem.endswith("is starting"):
+            fix = f"see what `sudo task-agent doctor` says of it; once that passes: {restart}"
+            yield Check(
+                f"queue {queue.name}", False, queue.problem, fix if paths.packaged else fix.replace("sudo ", "")
+            )

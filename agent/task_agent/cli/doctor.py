@@ -1,0 +1,27 @@
+"""`doctor`."""
+
+import sys
+
+import click
+
+from task_agent.cli.output import json_option, print_json, printable
+from task_agent.host.paths import Paths
+
+
+@click.command()
+@json_option
+def doctor(as_json: bool) -> None:
+    """Check that this machine can run tasks, and say how to mend what fails. Exits 1 if anything does."""
+    from task_agent.cli.checks import examine
+
+    checks = []
+    for check in examine(Paths.find()):
+        checks.append(check)
+        if not as_json:
+            verdict = click.style("ok  ", fg="green") if check.ok else click.style("FAIL", fg="red", bold=True)
+            click.echo(f"{verdict}  {printable(': '.join(filter(None, (check.subject, check.detail))))}")
+            if not check.ok:
+                click.echo(f"      fix: {printable(check.fix)}")
+    if as_json:
+        print_json(checks)
+    sys.exit(0 if all(check.ok for check in checks) else 1)
