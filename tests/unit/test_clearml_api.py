@@ -85,10 +85,10 @@ def test_a_netrc_does_not_replace_the_token(stand_in, tmp_path, monkeypatch):
     assert connect(stand_in).download(f"{stand_in.server.files_url}/diff", 100) == b"text"
 
 
-def test_the_token_goes_to_the_configured_file_server_alone(stand_in):
+def test_files_come_from_the_configured_file_server_alone(stand_in):
     stand_in.server.files["diff"] = b"text"
-    with pytest.raises(Rejected, match="401"):
-        connect(stand_in, files=stand_in.server.api_url).download(f"{stand_in.server.files_url}/diff", 100)
+    assert connect(stand_in).download(f"{stand_in.server.api_url}/diff", 100) == b"text"
+    assert stand_in.server.requests.keys() == {"auth.login", "files"}
 
 
 def test_a_private_certificate_needs_its_bundle(tmp_path):

@@ -22,8 +22,8 @@ READ_TIMEOUT_S = 30.0
 RENEW_TOKEN_S = 3600.0  # an agent that has only a token needs a valid one to get the next
 PAGE_SIZE = 500  # the server cuts longer lists without saying so
 MAX_BACKOFF_S = 10.0
-NO_SUCH_TASK, WRONG_STATUS, STATUS_RACE, NO_EVENT_ACCEPTED = 101, 110, 121, 131
-NO_SUCH_QUEUE, NOT_IN_QUEUE, ALREADY_IN_QUEUE, NAME_TAKEN = 701, 703, 706, 801
+MAX_INTERNAL_ERRORS = 18  # in a row, which takes about a minute and a half: then it counts as permanent
+NO_SUCH_TASK, WRONG_STATUS, STATUS_RACE, NAME_TAKEN = 101, 110, 121, 801
 
 Json = dict[str, Any]
 
@@ -36,8 +36,12 @@ class NotSent(ServerError):
     """The call had no effect: there was no connection, or no login."""
 
 
+class BadCredentials(NotSent):
+    pass
+
+
 class InternalError(ServerError):
-    """The server's own 500. A fault of its storage passes; a request that it cannot store fails for ever."""
+    """The server is up, and fails at this. A fault of its storage passes; a request that it cannot store never does."""
 
 
 class Rejected(TaskAgentError):
@@ -96,16 +100,18 @@ class Api:
         return next(self.get_all("tasks", fields, id=[task]), None)
 
     def download(self, url: str, max_bytes: int) -> bytes:
-        """The token goes to the configured file server alone, whatever address a task names."""
-        ours = urlsplit(url)[:2] == urlsplit(self.server.files)[:2]
-        headers = {"Authorization": f"Bearer {self._login(refused=self.token)}"} if ours else {}
+        """From the configured file server, whatever host the URL names: users often know it by another name."""
+        files, parts = self.server.files, urlsplit(url)
+        if not {parts.scheme, urlsplit(files).scheme} <= {"http", "https"}:
+            raise Rejected(f"{url} is not on the file server that api.files_server names", 404)
+        url = url if url.startswith(f"{files}/") else f"{files}/{parts.path.lstrip('/')}"
+        headers = {"Authorization": f"Bearer {self._login(refused=self.token)}"}
         timeout = (CONNECT_TIMEOUT_S, READ_TIMEOUT_S)
         try:
             with _new_session(url, self.server).get(url, headers=headers, stream=True, timeout=timeout) as reply:
-                if reply.status_code >= 500 or reply.status_code in (408, 429) or (ours and reply.status_code == 401):
-                    raise ServerError(f"{url} answers {reply.status_code} {reply.reason}")
-                if not reply.ok:
+                if reply.status_code in (403, 404):
                     raise Rejected(f"{url} answers {reply.status_code} {reply.reason}", reply.status_code)
+                reply.raise_for_status()
                 content = bytearray()
                 for piece in reply.iter_content(1 << 20):
                     content += piece
@@ -113,7 +119,7 @@ class Api:
                         raise Rejected(f"{url} is larger than the limit of {max_bytes >> 20} MiB", 413)
                 return bytes(content)
         except requests.RequestException as error:
-            raise ServerError(f"cannot download {url}: {_cause(error)}") from error
+            raise InternalError(f"cannot download {url}: {_cause(error)}") from error
 
     def _authorized(self, endpoint: str, body: bytes, content_type: str) -> Json:
         token = None
@@ -141,8 +147,8 @@ class Api:
                 self._logged_in_at = time.monotonic()
             return self.token
 
-    def _bad_credentials(self, refusal: Rejected) -> NotSent:
-        return NotSent(
+    def _bad_credentials(self, refusal: Rejected) -> BadCredentials:
+        return BadCredentials(
             f"the ClearML server {self.server.api} refuses the credentials ({refusal.message})",
             "create new ones in its web UI, and put them in api.credentials of clearml.conf",
         )

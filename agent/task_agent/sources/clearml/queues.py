@@ -1,10 +1,21 @@
 """Finding a queue on the server, and looking into it."""
 
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import msgspec
 from msgspec.structs import replace
 
 from task_agent.config.clearml.options import ClearmlOptions
 from task_agent.model.errors import InvalidConfig
-from task_agent.sources.clearml.api import NAME_TAKEN, Api, Rejected
+from task_agent.model.settings import QueueSettings
+from task_agent.sources.clearml.api import NAME_TAKEN, Api, Json, Rejected, backoff_s
+
+
+def options_of(queue: QueueSettings) -> ClearmlOptions:
+    return msgspec.convert(queue.sections.get("clearml", {}), ClearmlOptions)
 
 
 def find_queue(api: Api, options: ClearmlOptions, own_name: str) -> str:
@@ -34,7 +45,50 @@ def find_queue(api: Api, options: ClearmlOptions, own_name: str) -> str:
     return find_queue(api, replace(options, create_queue=False), own_name)  # another agent was quicker
 
 
-def is_waiting(api: Api, task: str, queue: str | None) -> bool:
+def is_waiting(api: Api, task: str, queue: str) -> bool:
     """Whether the queue has an entry for the task."""
     queues = api.get_all("queues", ["entries"], id=[queue] if queue else [])
     return any(entry["task"] == task for found in queues for entry in found.get("entries", ()))
+
+
+class ServerQueue:
+    """One of the server's queues as last seen, however many queues of ours serve it."""
+
+    def __init__(self, id: str) -> None:
+        self.id = id
+        self.entries: list[Json] = []
+        self.tags: list[str] = []
+        self.last_pop = threading.Event()
+        self.last_pop.set()
+        self._failures, self._failure, self._held_until = 0, "", 0.0
+
+    @property
+    def problem(self) -> str:
+        """A pop that failed is not tried again at once, although its task is still at the head."""
+        return self._failure if time.monotonic() < self._held_until else ""
+
+    def popped(self, failure: str) -> None:
+        self._failures = self._failures + 1 if failure else 0
+        self._failure, self._held_until = failure, time.monotonic() + backoff_s(self._failures)
+
+
+class Turn:
+    """Only the head can be popped, so tasks that are claimed together are popped in the order of their claims."""
+
+    def __init__(self, queue: ServerQueue, task: str) -> None:
+        self.queue = queue
+        self.entry = next((entry for entry in queue.entries if entry["task"] == task), None)
+        self._previous, self._done = queue.last_pop, threading.Event()
+        queue.last_pop = self._done
+
+    @contextmanager
+    def taken(self) -> Iterator[None]:
+        self._previous.wait()
+        try:
+            yield
+            self.queue.popped("")
+        except Exception as error:
+            self.queue.popped(str(error))
+            raise
+        finally:
+            self._done.set()

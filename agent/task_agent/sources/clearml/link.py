@@ -1,0 +1,158 @@
+"""All polling of one server: one request covers its queues, and one its running tasks."""
+
+import logging
+import re
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from task_agent.config.clearml.options import ClearmlOptions
+from task_agent.model.errors import InvalidConfig, TaskAgentError
+from task_agent.sources.clearml.api import Api, backoff_s
+from task_agent.sources.clearml.doubts import Doubts
+from task_agent.sources.clearml.queues import ServerQueue, find_queue
+from task_agent.sources.clearml.status import read_statuses
+from task_agent.sources.contract import SourceContext
+
+if TYPE_CHECKING:
+    from task_agent.sources.clearml.run import Run
+
+FAST_S, EASED_S = 0.1, 1.0  # between polls
+ACTIVE_S = 300.0  # how long polling stays fast after something has happened
+MAX_BUSY_SHARE = 0.25  # of the time is spent waiting for a slow server
+MAX_UPLOADS_PER_S = 20
+FIND_AGAIN_S = 5.0
+VISIBLE_ENTRIES = 100
+log = logging.getLogger(__name__)
+
+
+class Link:
+    """Values that other threads read are replaced whole, never changed in place."""
+
+    def __init__(self, context: SourceContext, api: Api, doubts: Doubts) -> None:
+        self.api, self.doubts = api, doubts
+        self.served: Mapping[str, ClearmlOptions] = {}  # by the names of our queues
+        self.runs: Sequence[Run] = ()
+        self.closed = False
+        self._context = context
+        self.queues: Mapping[str, ServerQueue] = {}
+        self._missing: Mapping[str, str] = {}
+        self._problem = ""
+        self._active_at, self._find_at, self._latency_s = time.monotonic(), 0.0, 0.0
+        self._wake, self._recovered = threading.Event(), threading.Condition()
+        self._lock = threading.Lock()
+        threading.Thread(target=self._main, name="clearml polls", daemon=True).start()
+
+    def serve(self, served: Mapping[str, ClearmlOptions]) -> None:
+        with self._lock:
+            self.queues = {name: queue for name, queue in self.queues.items() if served.get(name) == self.served[name]}
+            self.served, self._find_at = served, 0
+        self._wake.set()
+
+    def stir(self) -> None:
+        """Something has happened, so more is likely to."""
+        if time.monotonic() - self._active_at > ACTIVE_S:
+            self._wake.set()
+        self._active_at = time.monotonic()
+
+    def problem(self, name: str) -> str:
+        return self._problem or self._missing.get(name, "")
+
+    @property
+    def pause_s(self) -> float:
+        if time.monotonic() - self._active_at > ACTIVE_S:
+            return EASED_S
+        return min(max(FAST_S, self._latency_s / MAX_BUSY_SHARE), EASED_S)
+
+    @property
+    def log_pause_s(self) -> float:
+        """Each upload makes the server refresh an index."""
+        return max(self.pause_s, 2 * FAST_S, len(self.runs) / MAX_UPLOADS_PER_S)
+
+    def wait_for_recovery(self, at_most_s: float) -> None:
+        with self._recovered:
+            self._recovered.wait(at_most_s)
+
+    def poll_queues(self) -> None:
+        try:
+            self._poll_queues()
+        except Exception as error:
+            self._set_problem(error)
+
+    def _main(self) -> None:
+        failures = 0
+        while not self.closed:
+            self._wake.clear()
+            began = time.monotonic()
+            try:
+                self._poll_runs()
+                self._find_queues()
+                self._poll_queues()
+            except Exception as error:
+                self._set_problem(error)
+                failures += 1
+                self._wake.wait(backoff_s(failures))
+                continue
+            self._set_problem(None)
+            failures, took_s = 0, time.monotonic() - began
+            self._latency_s += (took_s - self._latency_s) / 10
+            self._wake.wait(max(self.pause_s - took_s, FAST_S / 2))
+
+    def _set_problem(self, error: Exception | None) -> None:
+        problem = "" if error is None else str(error) or repr(error)
+        if problem == self._problem:
+            return
+        self._problem = problem
+        if error:
+            log.warning("%s", problem, exc_info=None if isinstance(error, TaskAgentError) else error)
+        else:
+            log.info("the ClearML server %s answers again", self.api.server.api)
+            with self._recovered:
+                self._recovered.notify_all()
+        self._context.wake()
+
+    def _poll_runs(self) -> None:
+        # Chosen before the request: an answer from before a task was started would look like an abort.
+        runs = [run for run in self.runs if not run.is_claiming]
+        statuses = read_statuses(self.api, [run.attempt.task for run in runs])
+        for run in runs:
+            run.watch.see(statuses[run.attempt.task], run.attempt)
+
+    def _find_queues(self) -> None:
+        served = self.served
+        wanted = {name: options for name, options in served.items() if not options.task and name not in self.queues}
+        if not wanted or time.monotonic() < self._find_at:
+            return
+        ids, missing = {}, {}
+        for name, options in wanted.items():
+            try:
+                ids[name] = find_queue(self.api, options, name)
+            except InvalidConfig as error:
+                missing[name] = str(error)
+        with self._lock:
+            if served is self.served:
+                known = {queue.id: queue for queue in self.queues.values()}
+                self.queues = {**self.queues, **{n: known.setdefault(id, ServerQueue(id)) for n, id in ids.items()}}
+                self._missing, self._find_at = missing, time.monotonic() + FIND_AGAIN_S
+        self._context.wake()
+
+    def _poll_queues(self) -> None:
+        queues = {queue.id: queue for queue in self.queues.values()}
+        answer = self.api.get_all("queues", ["entries", "tags"], id=list(queues), max_task_entries=VISIBLE_ENTRIES)
+        for found in answer:
+            queue, entries = queues.pop(found["id"]), found.get("entries") or []
+            if entries != queue.entries:
+                self._active_at = time.monotonic()
+            queue.entries, queue.tags = entries, found.get("tags") or []
+            if entries and not re.fullmatch(r"[A-Za-z0-9]{1,64}", entries[0]["task"]):  # the server lets any text in
+                log.warning("dropping %r from a ClearML queue: it is no task's id", entries[0]["task"])
+                with suppress(TaskAgentError):
+                    self.api.call("queues.remove_task", queue=queue.id, task=entries[0]["task"])
+        if queues:  # deleted; one of the same name may follow
+            with self._lock:
+                self.queues = {name: queue for name, queue in self.queues.items() if queue.id not in queues}
+        # Also when nothing has changed: a schedule, or the hold after a failed pop, may have run out.
+        if queues or any(queue.entries for queue in self.queues.values()):
+            self._context.wake()

@@ -1,0 +1,55 @@
+"""What the ClearML SDK needs inside a task: its configuration, its variables, and a way to be stopped."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from task_agent.config.clearml.options import ClearmlOptions
+from task_agent.host.files import write_whole
+from task_agent.model.task import TaskSpec
+from task_agent.sources.clearml.api import Api
+
+_INSIDE = Path(__file__).with_name("inside")
+
+
+def launcher(private: Path) -> Path:
+    return private / "launch.py"
+
+
+def equip(spec: TaskSpec, private: Path, api: Api, options: ClearmlOptions, task: str, worker: str) -> TaskSpec:
+    """Writes the task's private files, and adds their names to its environment."""
+    server, hooks, config_file = api.server, private / "python", private / "clearml.conf"
+    hooks.mkdir(exist_ok=True)
+    shutil.copyfile(_INSIDE / "sitecustomize.py", hooks / "sitecustomize.py")
+    if str(launcher(private)) in spec.command.args:
+        shutil.copyfile(_INSIDE / "launch.py", launcher(private))
+
+    config = {**options.config, "api": dict(options.config["api"])}
+    if isinstance(agent := config.get("agent"), dict):  # git runs on the host, and its logins stay there
+        config["agent"] = {key: value for key, value in agent.items() if not key.startswith("git")}
+    if isinstance(server.verify, str) and os.path.isfile(server.verify):  # a container does not see the original
+        config["api"]["verify_certificate"] = shutil.copyfile(server.verify, str(private / "clearml-ca.pem"))
+    # The SDK's parser knows no \u escapes.
+    write_whole(config_file, json.dumps(config, ensure_ascii=False, indent=2).encode(), durable=False)
+
+    given = {"TASK_ID": task, "WORKER_ID": worker, "CONFIG_FILE": str(config_file), "LOG_TASK_TO_BACKEND": "0"}
+    given |= {"API_HOST": server.api, "WEB_HOST": server.web, "FILES_HOST": server.files}
+    environment = {f"{prefix}_{name}": value for name, value in given.items() for prefix in ("CLEARML", "TRAINS")}
+    if options.services:
+        environment["CLEARML_AGENT_SERVICE_TASK"] = "1"
+    # What the daemon has inherited may be for another server, or another task. To the SDK, empty is unset.
+    own = {"API_ACCESS_KEY": server.access_key, "API_SECRET_KEY": server.secret_key}
+    own |= dict.fromkeys(("AUTH_TOKEN", "API_HOST_VERIFY_CERT", "PROC_MASTER_ID"), "")
+    for name, value in own.items():
+        environment |= {key: value for key in (f"CLEARML_{name}", f"TRAINS_{name}") if key in os.environ}
+    if not server.secret_key:
+        environment["CLEARML_AUTH_TOKEN"] = api.token
+    return replace(
+        spec,
+        environment={**spec.environment, **environment},
+        python_path=(str(hooks), *spec.python_path),
+        secrets=tuple(filter(None, (server.secret_key, server.token, environment.get("CLEARML_AUTH_TOKEN")))),
+    )
