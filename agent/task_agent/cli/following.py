@@ -5,6 +5,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Sequence
+from typing import BinaryIO
 
 from task_agent.cli.output import printable, say
 from task_agent.ipc.client import Client
@@ -46,7 +47,9 @@ class ActivityLine:
         self._drawn = False
 
 
-def print_log(read: Callable[[ReadLog], Chunk], task: str, follow: bool, attempt: int | None = None) -> None:
+def print_log(
+    read: Callable[[ReadLog], Chunk], task: str, follow: bool, attempt: int | None = None, copy: BinaryIO | None = None
+) -> None:
     cursor, line, last_output, whole_line = Cursor(attempt or 1), ActivityLine(), time.monotonic(), True
     while True:
         quiet_s = time.monotonic() - last_output
@@ -59,8 +62,9 @@ def print_log(read: Callable[[ReadLog], Chunk], task: str, follow: bool, attempt
             last_output = time.monotonic()
         if chunk.data:
             stream = sys.stdout if cursor.part is Part.TASK else sys.stderr
-            stream.buffer.write(chunk.data)
-            stream.buffer.flush()
+            for sink in filter(None, (stream.buffer, copy)):
+                sink.write(chunk.data)
+                sink.flush()
             whole_line = chunk.data.endswith(b"\n")
         elif chunk.done or not follow:
             return
@@ -70,7 +74,9 @@ def print_log(read: Callable[[ReadLog], Chunk], task: str, follow: bool, attempt
             line.activity = chunk.activity
 
 
-def follow_to_the_end(client: Client, tasks: Sequence[str]) -> int:
+def follow_to_the_end(
+    client: Client, tasks: Sequence[str], attempt: int | None = None, copy: BinaryIO | None = None
+) -> int:
     """Shows each task's log in turn, and returns the exit code of the first that did not complete.
 
     Ctrl-C aborts them all, and a second one does not wait for their grace.
@@ -91,7 +97,7 @@ def follow_to_the_end(client: Client, tasks: Sequence[str]) -> int:
     for task in tasks:
         if len(tasks) > 1:
             say(f"task {task}")
-        print_log(lambda request: client.call(request, timeout_s=None), task, follow=True)
+        print_log(lambda request: client.call(request, timeout_s=None), task, True, attempt, copy)
         ended = client.call(ShowTask(task), timeout_s=None)
         _summarise(ended)
         if ended.state is not State.COMPLETED:

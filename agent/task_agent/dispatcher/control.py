@@ -17,6 +17,7 @@ from task_agent.dispatcher import overview, submitting
 from task_agent.dispatcher.core import Dispatcher
 from task_agent.dispatcher.history import History
 from task_agent.dispatcher.janitor import Janitor
+from task_agent.dispatcher.store import StoreFailed
 from task_agent.ipc.sockets import control_socket, endpoint, new_socket
 from task_agent.model import messages as m
 from task_agent.model.errors import TaskAgentError
@@ -88,13 +89,15 @@ class Control:
             case m.WaitTasks():
                 return self._wait(request.tasks)
             case m.Abort():
-                with self._store.transaction():
-                    for task in request.tasks:
-                        self._ledger.abort(task, request.grace_s)
+                self._ledger.abort(request.tasks, request.grace_s)
             case m.Retry():
                 return self._once(request.token, int, lambda: self._ledger.retry(request.task))
             case m.Remove():
-                self._once(request.token, bool, lambda: self._remove(request.tasks))
+                try:
+                    self._once(request.token, bool, lambda: self._remove(request.tasks))
+                except StoreFailed:  # on a full disk, the files must go first to make room for the record of it
+                    self._janitor.delete_files_of(request.tasks)
+                    self._once(request.token, bool, lambda: self._remove(request.tasks))
                 self._janitor.discard_removed(request.tasks)
             case m.GetStatus():
                 return overview.status(dispatcher)

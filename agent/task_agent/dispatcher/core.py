@@ -24,6 +24,7 @@ from task_agent.host.gpus import read_gpus
 from task_agent.host.paths import Paths
 from task_agent.host.plugins import load_plugin
 from task_agent.host.processes import boot_id
+from task_agent.host.profile_marks import is_abandoned
 from task_agent.ipc.loop import Loop
 from task_agent.model.attempt import Gpu, Progress, Reason, Stop
 from task_agent.model.errors import InvalidConfig, InvalidSpec
@@ -48,7 +49,8 @@ class Dispatcher:
         self.placements: dict[str, Placement] = {}
         self.machine = Machine()
         self.config_problem = ""
-        self.profiles = self.store.recall("profiles", Profiles) or {}
+        stored = self.store.recall("profiles", Profiles) or {}
+        self.profiles = {name: queues for name, queues in stored.items() if not is_abandoned(paths, name)}
         shutting_down = self.paths.interrupted.exists() and self.paths.interrupted.read_text().strip() == boot_id()
         self.draining = shutting_down or bool(self.store.recall("draining", bool))
         self._link = SourceLink(paths, loop, self.ledger)
@@ -94,7 +96,7 @@ class Dispatcher:
         names = [queue.name for queue in queues]
         if twice := [name for name in names if names.count(name) > 1]:
             raise InvalidConfig(f'the queue "{twice[0]}" is defined twice', "rename one, or stop the other's profile")
-        if profiles != self.profiles:
+        if profiles != (self.store.recall("profiles", Profiles) or {}):
             self.store.remember("profiles", profiles)
         with suppress(StoreFailed), self.store.transaction():  # a daemon must be able to start on a full disk
             self.store.remember("settings", settings)

@@ -116,7 +116,7 @@ class History:
 
     def _read_log(self, request: ReadLog) -> Chunk:
         row, cursor = self._store.task(request.task), request.cursor
-        if not request.later_attempts and cursor.attempt > max(row.attempts, 1):
+        if not (request.later_attempts or request.follow) and cursor.attempt > max(row.attempts, 1):
             raise InvalidSpec(f"task {row.id} has had {row.attempts} attempts", "leave --attempt out to see them all")
         while attempt := self._store.attempt(row.id, cursor.attempt):
             chunk = read_log(AttemptFolder.of(self._paths, attempt.id), cursor, attempt.outcome is not None)

@@ -15,6 +15,7 @@ from task_agent.host.attempt_folder import AttemptFolder
 from task_agent.host.disk import short_of_room
 from task_agent.host.files import discard, remove_tree
 from task_agent.host.gpus import GpuReading, read_gpus
+from task_agent.host.profile_marks import is_abandoned
 from task_agent.model.settings import DiskSettings
 
 T = TypeVar("T")
@@ -30,6 +31,7 @@ class Janitor:
         self._spared: dict[str, float] = {}
         self._pruned_at_revision = -1
         dispatcher.loop.every(2, self._look_at_gpus_in_use)
+        dispatcher.loop.every(2, self._drop_abandoned_profiles)
         dispatcher.loop.every(5, self._look_for_gpus)
         dispatcher.loop.every(5, self._keep_room)
         dispatcher.loop.every(5, self._expire_outputs)
@@ -39,6 +41,11 @@ class Janitor:
     def spare(self, snapshot_store: str) -> None:
         """A submit is under way, whose tasks are not in the database yet."""
         self._spared[snapshot_store] = time.time()
+
+    def delete_files_of(self, tasks: Iterable[str]) -> None:
+        for task in tasks:
+            if self._store.task(task).state.ended and not self._dispatcher.ledger.open_attempt_of(task):
+                remove_tree(self._paths.tasks / task)
 
     def discard_removed(self, tasks: Iterable[str]) -> None:
         for task in tasks:
@@ -55,6 +62,11 @@ class Janitor:
         if name not in self._busy:
             self._busy.add(name)
             self._dispatcher.loop.background(work, finish)
+
+    def _drop_abandoned_profiles(self) -> None:
+        for name in list(self._dispatcher.profiles):
+            if is_abandoned(self._paths, name):
+                self._dispatcher.set_profile(name, None)
 
     def _look_for_gpus(self) -> None:
         """A driver may come up after the daemon has."""

@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 from msgspec.structs import replace
 
 from task_agent.dispatcher.scheduler import Group
-from task_agent.dispatcher.store import Store
+from task_agent.dispatcher.store import Store, StoreFailed
 from task_agent.host.processes import boot_id
 from task_agent.model.attempt import Attempt, Outcome, Progress, Reason, State, Stop
 from task_agent.model.errors import InvalidSpec
@@ -84,8 +85,11 @@ class Ledger:
     def stop(self, id: str, stop: Stop) -> None:
         attempt = self.store.open_attempts.get(id)
         if attempt and not attempt.outcome:
-            with self.store.transaction():
-                self.store.put_attempt(replace(attempt, stop=stop.after(attempt.stop, attempt.queue.stop_grace_s)))
+            attempt = replace(attempt, stop=stop.after(attempt.stop, attempt.queue.stop_grace_s))
+            with suppress(StoreFailed), self.store.transaction():
+                self.store.put_attempt(attempt)
+            # Also if that failed: the task that fills the disk is the one that most needs stopping.
+            self.store.open_attempts[id] = attempt
 
     def reported(self, id: str, outcome: Outcome | None = None) -> None:
         if attempt := self.store.open_attempts.get(id):
@@ -95,15 +99,16 @@ class Ledger:
                     self.store.change(attempt.task, state=outcome.state, outcome=outcome)
                 self.store.put_attempt(attempt, open=False)
 
-    def abort(self, task: str, grace_s: float | None = None) -> None:
+    def abort(self, tasks: Sequence[str], grace_s: float | None = None) -> None:
         """A task that has ended stays as it is."""
+        rows = [self.store.task(task) for task in tasks]
+        for row in rows:
+            self.stop(f"{row.id}.{row.attempts}", Stop(Reason.ABORTED, "aborted on request", grace_s))
         with self.store.transaction():
-            row = self.store.task(task)
-            if row.state is State.QUEUED:
+            queued = [row.id for row in rows if row.state is State.QUEUED]
+            for task in queued:
                 self._end_task(task, Outcome(Reason.ABORTED, "aborted while it was queued"))
-                self._review(self.store.waiting_for(task))
-            elif not row.state.ended:
-                self.stop(f"{task}.{row.attempts}", Stop(Reason.ABORTED, "aborted on request", grace_s))
+            self._review([waiting for task in queued for waiting in self.store.waiting_for(task)])
 
     def retry(self, task: str) -> int:
         """Queues an ended task again, and returns the number that its next attempt will have."""
@@ -129,7 +134,7 @@ class Ledger:
                 if attempt.outcome:
                     raise InvalidSpec(f"task {task} has yet to be reported to {row.source}", "try again later")
                 raise InvalidSpec(f"task {task} is {row.state}", f"end it first: task-agent abort {task}")
-            self.abort(task)  # so that what waits for it does not run without it
+            self.abort([task])  # so that what waits for it does not run without it
             self.store.remove_task(task)
 
     def _end_attempt(self, attempt: Attempt, outcome: Outcome) -> None:

@@ -52,6 +52,11 @@ class AttemptFolder(NamedTuple):
         return self.path / "progress.json"
 
     @property
+    def reserve(self) -> Path:
+        """Space that is given up at the end, so that a task that fills the disk can still have its result recorded."""
+        return self.path / "reserve"
+
+    @property
     def secrets(self) -> Path:
         """What to mask in the log: one JSON string a line."""
         return self.path / "secrets"

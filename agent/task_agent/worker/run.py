@@ -30,6 +30,7 @@ from task_agent.worker.job import make_job, make_setup
 T = TypeVar("T")
 MAX_SETUPS = 20  # a setup that takes its worker down each time must not do so for ever
 LISTED_OUTPUTS = 20
+RESERVED_BYTES = 1 << 20
 log = logging.getLogger(__name__)
 
 
@@ -145,6 +146,8 @@ class Run:
             setup.phase("before hook")
             hooks.run_before(attempt, setup, job.cwd)
         setup.check()
+        with self.folder.reserve.open("wb") as reserve, suppress(OSError):
+            os.posix_fallocate(reserve.fileno(), 0, RESERVED_BYTES)
         outputs.mark_launch(self.folder)
         # Saved before launch: if the worker dies next, recovery looks for this attempt instead of starting another.
         self.save("launch", launched_at=time.time(), facts=setup.facts, workdir=str(job.cwd))
@@ -169,6 +172,7 @@ class Run:
         """Nothing of the command runs any more. Each step here is safe to repeat."""
         if not self.progress.ended_at:
             outcome = replace(outcome, message=hide(outcome.message, read_secrets(self.folder)))
+            self.folder.reserve.unlink(missing_ok=True)
             # Saved before `destroy`, which takes the backend's own record of the result with it.
             self.save("cleanup", outcome=outcome)
             files: list[str] = []
