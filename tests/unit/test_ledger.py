@@ -1,0 +1,98 @@
+"""The task state machine, driven at random against a real database."""
+
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from msgspec.structs import replace
+
+from task_agent.dispatcher.ledger import MAX_REQUEUES, Ledger
+from task_agent.dispatcher.scheduler import Group
+from task_agent.dispatcher.store import Store
+from task_agent.model.attempt import Handle, Outcome, Reason, State
+from task_agent.model.errors import InvalidSpec
+from task_agent.model.settings import QueueSettings
+from task_agent.model.task import Command, TaskSpec
+
+QUEUE = QueueSettings(name="q", on_interrupt="requeue", retries=1)
+SPEC = TaskSpec("t", Command("program", ("true",)))
+ENDS = st.sampled_from([Reason.SUCCESS, Reason.EXIT_CODE, Reason.INTERRUPTED])
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.folder = tempfile.TemporaryDirectory(dir="/dev/shm")
+        self.restart()
+        self.accepted, self.ended, self.aborted, self.runs = [], {}, set(), {}
+
+    def teardown(self):
+        self.folder.cleanup()
+
+    @rule()
+    def restart(self):
+        self.store = Store(Path(self.folder.name))
+        self.ledger = Ledger(self.store)
+
+    @rule(data=st.data())
+    def submit(self, data):
+        after = data.draw(st.lists(st.sampled_from(self.accepted), max_size=2)) if self.accepted else []
+        self.accepted += self.ledger.submit([SPEC], QUEUE, after)
+
+    @precondition(lambda self: self.store.heads("q"))
+    @rule()
+    def claim(self):
+        [(task, _)] = self.store.heads("q")
+        assert task not in self.aborted
+        assert all(needed.state is State.COMPLETED for needed in self.store.needs(task))
+        self.ledger.claimed(self.ledger.lease(task, QUEUE, Group("cpu")).id, SPEC)
+
+    @precondition(lambda self: self.ledger.live())
+    @rule(data=st.data(), reason=ENDS, started=st.booleans())
+    def end(self, data, reason, started):
+        attempt = data.draw(st.sampled_from(self.ledger.live()))
+        started |= reason is not Reason.INTERRUPTED
+        self.runs[attempt.task] = self.runs.get(attempt.task, 0) + started
+        handle = Handle("venv", attempt.id) if started else None
+        self.ledger.advance(attempt.id, replace(attempt.progress, handle=handle, outcome=Outcome(reason), ended_at=1.0))
+        self.ledger.advance(attempt.id, attempt.progress)  # a stale report changes nothing
+        if not started and attempt.task not in self.aborted:
+            assert self.store.task(attempt.task).state in (State.QUEUED, State.FAILED)
+        self.ledger.reported(attempt.id)
+
+    @precondition(lambda self: self.accepted)
+    @rule(data=st.data(), verb=st.sampled_from(["abort", "retry", "remove"]))
+    def command(self, data, verb):
+        task = data.draw(st.sampled_from(self.accepted))
+        with suppress(InvalidSpec):
+            getattr(self.ledger, verb)([task] if verb == "abort" else task)
+            if verb == "abort":
+                self.aborted.add(task)
+            else:
+                self.aborted.discard(task)
+                self.ended.pop(task, None)
+                self.runs.pop(task, None)
+            if verb == "remove":
+                self.accepted.remove(task)
+
+    @invariant()
+    def every_task_is_accounted_for(self):
+        live = [attempt.task for attempt in self.ledger.live()]
+        for task in self.accepted:
+            row = self.store.task(task)
+            assert live.count(task) == (row.state in (State.PREPARING, State.RUNNING))
+            assert self.runs.get(task, 0) <= 1 + QUEUE.retries + MAX_REQUEUES
+            if row.state.ended or task in self.ended:
+                assert self.ended.setdefault(task, row.outcome) == row.outcome
+                assert row.outcome.state is row.state
+            if row.state is State.QUEUED:
+                needed = [each.state for each in self.store.needs(task)]
+                assert not {State.FAILED, State.STOPPED} & set(needed), "it would wait for ever"
+                assert row.blocked == any(state is not State.COMPLETED for state in needed)
+
+
+TestLedger = Machine.TestCase
+TestLedger.settings = settings(max_examples=60, stateful_step_count=60)

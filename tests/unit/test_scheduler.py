@@ -1,0 +1,99 @@
+import itertools
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from task_agent.dispatcher.gpu_watch import ForeignUse
+from task_agent.dispatcher.placement import Machine, place_all
+from task_agent.dispatcher.scheduler import Demand, Group, Lease, schedule
+from task_agent.host.gpus import GpuProcess, GpuReading
+from task_agent.model.attempt import Gpu
+from task_agent.model.settings import GpuSettings, QueueSettings
+
+GPUS = [Gpu(id) for id in ("0", "1", "2", "3", "3:0", "3:1")]
+WHOLE = tuple(GPUS[:4])
+groups = st.lists(st.sampled_from(GPUS), min_size=1, max_size=3).map(Group.of)
+places = st.one_of(
+    st.fixed_dictionaries({"groups": st.lists(groups, min_size=1, max_size=3).map(tuple)}),
+    st.builds(
+        lambda fewest, more: {"pool": WHOLE, "fewest": fewest, "most": fewest + more},
+        st.integers(1, 4),
+        st.integers(0, 2),
+    ),
+)
+
+
+def silicon(gpus):
+    """What a group really occupies, worked out apart from the scheduler's own rule."""
+    return {part for gpu in gpus for part in (["3:0", "3:1"] if gpu.id == "3" else [gpu.id])}
+
+
+def simulate(queues, finishing, steps):
+    """Every queue is always full. Yields the leases after each start."""
+    leases, turns = [], {}
+    for step in range(1, steps):
+        demands = [Demand(name, "task", turn=turns.get(name, 0), **keys) for name, keys in queues.items()]
+        if decision := schedule(demands, leases):
+            demand, group = decision
+            turns[demand.queue] = step
+            leases.append(Lease(demand.queue, group.worker, group.gpus, demand.slots))
+            yield leases
+        else:
+            assert leases, "nothing runs, and nothing starts"
+            leases.pop(finishing(leases))
+
+
+@given(st.lists(st.tuples(places, st.integers(1, 3), st.integers(0, 1)), min_size=1, max_size=5), st.randoms())
+def test_gpus_are_shared_only_as_every_holder_allows(queues, random):
+    queues = {f"q{n}": {**place, "slots": slots, "priority": rank} for n, (place, slots, rank) in enumerate(queues)}
+    for leases in simulate(queues, lambda leases: random.randrange(len(leases)), 60):
+        for one, other in itertools.combinations(leases, 2):
+            assert one.gpus == other.gpus or not silicon(one.gpus) & silicon(other.gpus)
+        for lease in leases:
+            assert sum(other.gpus == lease.gpus for other in leases) <= lease.slots
+
+
+@given(st.lists(st.tuples(places, st.integers(1, 2)), min_size=1, max_size=5))
+def test_no_queue_of_equal_priority_is_starved(queues):
+    queues = {f"q{n}": {**place, "slots": slots} for n, (place, slots) in enumerate(queues)}
+    started = [leases[-1].queue for leases in simulate(queues, lambda leases: 0, 400)]
+    assert set(started[len(started) // 2 :]) == set(queues)
+
+
+def test_a_gpu_that_is_someone_elses_holds_nothing_back():
+    pair = Demand("pair", "a", turn=0, groups=(Group.of(GPUS[:2]),))
+    single = Demand("single", "b", turn=1, groups=(Group.of(GPUS[:1]), Group.of(GPUS[1:2])))
+    assert schedule([pair, single], [], unusable=[Gpu("0")]) == (single, Group.of([Gpu("1")]))
+
+
+def test_a_gpu_is_one_gpu_by_index_and_by_uuid():
+    gpus = tuple(Gpu(str(n), f"GPU-{n}abc-def") for n in range(5))
+    queues = [
+        QueueSettings(name="index", gpu_groups=("1, 0",)),
+        QueueSettings(name="uuid", gpu_groups=("GPU-0abc-def,GPU-1abc", "7")),
+        QueueSettings(name="split", gpus_per_task=2),
+    ]
+    placed = place_all(queues, Machine(gpus, gpus))
+    workers = {name: [group.worker for group in placement.groups] for name, placement in placed.items()}
+    assert workers == {"index": ["gpu0,1"], "uuid": ["gpu0,1"], "split": ["gpu0,1", "gpu2,3"]}
+
+
+def test_an_auto_queue_waits_for_a_late_driver_and_does_not_take_the_cpu():
+    auto = QueueSettings(name="default", gpu_groups="auto")
+    placement = place_all([auto], Machine(no_gpus="no driver", expects_gpus=True))["default"]
+    assert placement.problem == "waiting for the GPUs: no driver"
+    assert schedule([placement.demand("task", None)], []) is None
+    assert schedule([placement.demand("task", 0)], [])[1].worker == "cpu"
+
+
+def test_only_real_memory_held_by_others_blocks_a_gpu():
+    def readings(*sizes):
+        return [GpuReading(str(n), "", 0, 4 << 30, None, 0, (GpuProcess(7, size),)) for n, size in enumerate(sizes)]
+
+    foreign, settings = ForeignUse(), GpuSettings(quiet_period_s=3600)
+    foreign.observe(readings(1 << 20, 2 << 30, 2 << 30, None), [Gpu("2")], settings)
+    assert list(foreign.problems()) == ["1", "3"]
+    assert "process 7 holds 2.0 GiB" in foreign.problems()["1"]
+    foreign.observe(readings(0, 0), [], settings)
+    foreign.observe(readings(0, 0, 0, 0), [], GpuSettings(quiet_period_s=0))
+    assert foreign.problems() == {"1": "someone else has just used it"}
