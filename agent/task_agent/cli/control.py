@@ -5,7 +5,7 @@ import click
 from task_agent.cli.output import say
 from task_agent.host.paths import Paths
 from task_agent.ipc.client import Client
-from task_agent.model.messages import Drain, Interrupt, Reload
+from task_agent.model.messages import Drain, Reload
 
 
 @click.command()
@@ -20,7 +20,12 @@ def reload() -> None:
 @click.option("--interrupt", is_flag=True, help="For a shutdown: stop running tasks too, as interrupted, and wait.")
 def drain(wait: bool, interrupt: bool) -> None:
     """Start no more tasks until `resume`. Those that run go on."""
-    Client(Paths.find()).call(Interrupt() if interrupt else Drain(draining=True, wait=wait), timeout_s=None)
+    if interrupt:
+        from task_agent.supervisor.launch import interrupt_tasks
+
+        interrupt_tasks(Paths.find())
+    else:
+        Client(Paths.find()).call(Drain(draining=True, wait=wait), timeout_s=None)
     say("drained; `task-agent resume` starts tasks again")
 
 

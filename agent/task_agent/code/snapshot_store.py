@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msgspec import msgpack
 
-from task_agent.code import gitdir
+from task_agent.code.gitdir import create, fill, git, initialize
 from task_agent.host.files import inside, remove_tree, sync_folder
 from task_agent.host.paths import Paths
 from task_agent.host.setup import Setup
@@ -37,7 +37,7 @@ def receive_snapshot(paths: Paths, snapshot: Snapshot, packs: Sequence[str], bui
 
 
 def _add_packs(store: Path, packs: Sequence[Path]) -> None:
-    def git(*arguments: str, stdin: int = subprocess.DEVNULL) -> None:
+    def in_store(*arguments: str, stdin: int = subprocess.DEVNULL) -> None:
         env = {"PATH": os.environ.get("PATH", os.defpath), "GIT_DIR": str(store), "GIT_CONFIG_NOSYSTEM": "1"}
         done = subprocess.run(["git", *arguments], env=env, stdin=stdin, capture_output=True, check=False)
         if done.returncode:
@@ -47,14 +47,14 @@ def _add_packs(store: Path, packs: Sequence[Path]) -> None:
     if not (store / "HEAD").exists():
         for leftover in ("objects", "refs", "info"):
             remove_tree(store / leftover)
-        gitdir.initialize(store, bare=True)
+        initialize(store, bare=True)
         for written in (store / "HEAD", store / "config", store / "objects", store, store.parent, store.parent.parent):
             sync_folder(written)
     for pack in packs:
         with open(os.open(pack, os.O_RDONLY | os.O_NOFOLLOW), "rb") as given:
-            git("index-pack", "--stdin", stdin=given.fileno())
+            in_store("index-pack", "--stdin", stdin=given.fileno())
     if len(list(store.glob("objects/pack/*.pack"))) > MAX_PACKS:
-        git("repack", "--geometric=2", "-d", "-n", "-q")  # which keeps every object, though no ref names one
+        in_store("repack", "--geometric=2", "-d", "-n", "-q")  # which keeps every object, though no ref names one
     sync_folder(store / "objects/pack")
 
 
@@ -64,7 +64,7 @@ def checkout_snapshot(snapshot: Snapshot, target: Path, setup: Setup) -> None:
     try:
         with setup.lock(store / "lock", "a snapshot that is being stored", shared=True):
             shallow, origin = snapshot.shallow, snapshot.origin
-            gitdir.create(
+            create(
                 target,
                 store,
                 head=snapshot.head,
@@ -73,9 +73,9 @@ def checkout_snapshot(snapshot: Snapshot, target: Path, setup: Setup) -> None:
                 origin=origin,
                 shallow=shallow,
             )
-        gitdir.fill(target, snapshot.tree, setup, verbatim=True)
+        fill(target, snapshot.tree, setup, verbatim=True)
         if snapshot.head:
-            gitdir.git(setup, target, "read-tree", "--reset", snapshot.head)
+            git(setup, target, "read-tree", "--reset", snapshot.head)
             setup.record(commit=snapshot.head)
         else:
             remove_tree(target / ".git")

@@ -44,6 +44,7 @@ class Workers:
         self._advance = advance
         self._circus = CircusControl(paths)
         self._on_demand: set[str] = set()  # the queues whose workers are worth keeping for a while
+        self.others: dict[str, list[str]] = {}  # further processes for circus to keep, by name
         self._kept: list[str] | None = None
         self._socket = new_socket(zmq.ROUTER)
         self._socket.router_handover = True  # a restarted worker has its predecessor's name
@@ -77,9 +78,10 @@ class Workers:
             lingers = worker.used_at and now - worker.used_at < ON_DEMAND_IDLE_S
             if not (worker.standing or name in busy or lingers):
                 del self.by_name[name]
-        if self._kept != list(self.by_name):
-            self._kept = list(self.by_name)
-            self._circus.keep({name: command("task_agent.worker", os.getppid(), name) for name in self._kept})
+        if self._kept != [*self.by_name, *self.others]:
+            self._kept = [*self.by_name, *self.others]
+            commands = {name: command("task_agent.worker", os.getppid(), name) for name in self.by_name}
+            self._circus.keep(commands | self.others)
 
     def problem(self, queue: str, worker: str | None = None) -> str:
         """Why a queue's attempts cannot be given to that worker, or to any, just now."""

@@ -67,7 +67,7 @@ class Client:
             time.sleep(0.01)  # the dispatcher is starting
 
     def _refuse(self) -> None:
-        raise Unreachable("the daemon is not running", "start it with: task-agent daemon --detached")
+        raise Unreachable("the daemon is not running", f"start it with: {self.paths.start_command}")
 
 
 def _reply_type(request: Request[Any]) -> Any:

@@ -1,6 +1,8 @@
 """Typed settings: agent.conf, and one QueueSettings for each queue."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
 
 from task_agent.model.git_settings import GitSettings
 from task_agent.model.package_settings import PackageSettings
@@ -58,7 +60,7 @@ class DiskSettings(Section, frozen=True):
 
 
 class MetricsSettings(Section, frozen=True):
-    port: Positive | None = None
+    port: Annotated[int, Meta(ge=1, le=65535)] | None = None
     address: str = "127.0.0.1"
 
 
