@@ -1,26 +1,41 @@
-"""`daemon`."""
+"""`daemon`: the daemon itself, or with clearml-agent's flags one profile of it."""
 
 import os
+import re
+import sys
+from typing import Any
 
 import click
 
+from task_agent.cli.clearml_flags import daemon_flags, read_command_line, switch, words
+from task_agent.cli.compat import CompatCommand
 from task_agent.cli.output import say
 from task_agent.host.paths import Paths
+from task_agent.host.profile_marks import abandon, live_marks
 from task_agent.ipc.sockets import supervisor_pid
-from task_agent.model.errors import TaskAgentError
+from task_agent.model.errors import InvalidSpec, TaskAgentError
 from task_agent.supervisor.launch import start_detached, stop_daemon
 
 
-@click.command()
-@click.option("--detached", "-d", is_flag=True, help="Run in the background.")
-@click.option("--stop", is_flag=True, help="Stop the daemon. Its tasks go on, and the next one adopts them.")
-def daemon(detached: bool, stop: bool) -> None:
-    """Run the supervisor, the dispatcher and the workers."""
+@click.command(cls=CompatCommand)
+@switch("--detached", "-d", help="Run in the background.")
+@words("--stop", metavar="[WORKER_ID...]", help="Stop the daemon, or the workers that ids or flags name. Tasks go on.")
+@daemon_flags
+@switch("--foreground", help="Print the output of the queues' tasks too.")
+@switch("--status", help="Print the schedule, and whether this worker is running.")
+def daemon(detached: bool, stop: list[str] | None, foreground: bool, status: bool, **flags: Any) -> None:
+    """Run the supervisor, the dispatcher and the workers.
+
+    With --queue or another of clearml-agent's flags, serve a ClearML server's queues. Each such command adds its
+    queues to the one daemon, which it starts if need be, and the same command with --stop takes them away.
+    """
     paths = Paths.find()
-    if stop:
-        if not stop_daemon(paths):
-            raise TaskAgentError(f"no daemon is running on {paths.state}")
-        say("the daemon has stopped; running tasks go on")
+    if flags["queue"] == []:
+        raise InvalidSpec("--queue names no queue", "write --queue NAME")
+    if stop or status or any(value or value == [] for value in flags.values()):
+        _profile(paths, flags, detached, stop, foreground, status)
+    elif stop is not None:
+        _stop_all(paths)
     elif detached and supervisor_pid(paths) is None:
         start_detached(paths, os.environ)
         say(f"the daemon is running (pid {supervisor_pid(paths)}); its log is {paths.state}/daemon.log")
@@ -28,3 +43,47 @@ def daemon(detached: bool, stop: bool) -> None:
         from task_agent.supervisor.main import run_supervisor
 
         run_supervisor(paths)  # which refuses to be a second one
+
+
+def _profile(
+    paths: Paths, flags: dict[str, Any], detached: bool, stop: list[str] | None, foreground: bool, status: bool
+) -> None:
+    from task_agent.cli import holding, profiles
+
+    if stop is not None:
+        marks = profiles.named(stop, paths) if stop else [profiles.matching(read_command_line(flags, paths), paths)]
+        for mark in marks:
+            holding.end_profile(paths, mark.profile)
+            say(f"the worker {mark.profile} has stopped; running tasks go on")
+    elif status:
+        profiles.print_schedule(read_command_line(flags, paths), paths)
+    else:
+        held = not detached or holding.in_systemd_unit()
+        if held and flags["git_pass"]:
+            _start_again_without(flags["git_pass"])
+        mark, queues, descriptor = profiles.add_profile(read_command_line(flags, paths), paths, held)
+        if held:
+            if detached:
+                holding.leave_terminal()
+            holding.hold(paths, mark.profile, queues, descriptor, show_logs=foreground)
+
+
+def _start_again_without(git_pass: str) -> None:
+    """Every user of the machine can read a command line, and this one stays for weeks."""
+    argv = "\0".join(sys.orig_argv)
+    hidden = re.sub(rf"(\0--git-p\w*[=\0]){re.escape(git_pass)}(?=\0|$)", r"\1", argv)
+    if hidden != argv:
+        os.execve(sys.executable, hidden.split("\0"), {**os.environ, "CLEARML_AGENT_GIT_PASS": git_pass})
+
+
+def _stop_all(paths: Paths) -> None:
+    if supervisor_pid(paths) is None:
+        raise TaskAgentError(f"no daemon is running on {paths.state}")
+    marks = live_marks(paths)
+    for mark in marks:
+        if mark.held:  # or its command would start the daemon again
+            abandon(paths, mark.profile)
+    stop_daemon(paths)
+    say("the daemon has stopped; running tasks go on")
+    for worker in sorted({mark.worker for mark in marks if not mark.held}):
+        say(f"the worker {worker} returns with the daemon, unless you run: task-agent daemon --stop {worker}")

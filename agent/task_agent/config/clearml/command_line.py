@@ -6,13 +6,14 @@ import socket
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from task_agent.config.clearml.conf import Conf, read_conf
+from task_agent.config.clearml.conf import Conf, holds_value, read_conf
 from task_agent.config.clearml.translate import translate
 from task_agent.config.clearml.tree import Tree, put
 from task_agent.config.hocon import merge
 from task_agent.model.errors import InvalidSpec
 
 UNLIMITED_SERVICES = 1000
+_FOR_THE_AGENT = ("CLEARML_AGENT__", "CLEARML_AGENT_GIT_", "TRAINS_AGENT_GIT_")
 
 
 @dataclass(frozen=True)
@@ -48,13 +49,18 @@ class CommandLine:
         if flags.dynamic_gpus and flags.services_mode is not None:
             raise InvalidSpec("--dynamic-gpus and --services-mode are both given", "run a daemon command for each")
         self.flags = flags
+        self._environment = dict(environment)
         self.backend = "docker" if flags.docker is not None else "podman" if flags.podman is not None else None
         self.conf = _with_flags(read_conf(flags.config_file, environment), flags)
         self.gpus = self._choose_gpus(machine_gpus)
         if flags.dynamic_gpus and not self.gpus:
             raise InvalidSpec("--dynamic-gpus has no GPUs to hand out", "name them, as in --gpus 0-3")
         # By the queue's name on the server; "" is the server's default queue.
-        self.wanted = dict(self._gpus_wanted(text) for text in flags.queue or [""])
+        self._wanted = dict(self._gpus_wanted(text) for text in flags.queue or [""])
+
+    @property
+    def queue_names(self) -> tuple[str, ...]:
+        return tuple(name or "default" for name in self._wanted)
 
     def worker_id(self, cpu_slot: int = 0) -> str:
         """As clearml-agent derives it, so that `--stop ID` and the web UI know the same names."""
@@ -68,7 +74,7 @@ class CommandLine:
     def own_keys(self, cpu_worker: str) -> dict[str, Tree]:
         """For each queue of the server, the keys that say how it is served."""
         queues = {}
-        for position, (name, (least, most)) in enumerate(self.wanted.items()):
+        for position, (name, (least, most)) in enumerate(self._wanted.items()):
             keys: Tree = {"source": "clearml", "clearml": {"queue": name} if name else {"default_queue": True}}
             if self.flags.dynamic_gpus:
                 keys.update(gpu_pool=list(self.gpus), gpus_per_task=least)
@@ -85,7 +91,7 @@ class CommandLine:
             if self.flags.services_mode is not None:
                 keys["clearml"]["services"] = True
                 keys["slots"] = _services(self.flags.services_mode)
-            queues[name] = keys
+            queues[name or "default"] = keys
         return queues
 
     def shared_keys(self) -> Tree:
@@ -98,6 +104,10 @@ class CommandLine:
         if self.flags.dynamic_gpus and "worker_id" in keys["clearml"]:  # each group needs an id of its own
             keys["clearml"]["worker_name"] = keys["clearml"].pop("worker_id")
         return keys
+
+    def inherited(self) -> dict[str, str]:
+        """The environment of its tasks: the command's own, less what is addressed to the agent and may hold logins."""
+        return {name: value for name, value in self._environment.items() if not name.startswith(_FOR_THE_AGENT)}
 
     def _choose_gpus(self, machine_gpus: Callable[[], Sequence[str]]) -> tuple[str, ...]:
         flags, environment = self.flags, self.conf.environment
@@ -128,13 +138,13 @@ class CommandLine:
 
 def _with_flags(conf: Conf, flags: Flags) -> Conf:
     """Flags outrank the keys that say the same."""
-    container = [word for word in flags.docker or flags.podman or () if word]
+    image, *arguments = flags.docker or flags.podman or [""]  # the first word may hold arguments too
+    arguments = [word if holds_value(word) else shlex.quote(word) for word in arguments]
     overrides = {
         "agent.git_user": flags.git_user,
         "agent.git_pass": flags.git_pass,
         "agent.standalone_mode": flags.standalone_mode,
-        # The first word may hold image and arguments together.
-        "agent.default_docker.image": container and f"{container[0]} {shlex.join(container[1:])}",
+        "agent.default_docker.image": image and " ".join([image, *arguments]),
     }
     for key, value in overrides.items():
         if value:

@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Mapping
+from datetime import timedelta
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -92,8 +93,7 @@ class Conf:
         try:
             if isinstance(text := self.value(key), str):
                 return shlex.split(text)
-            split = (shlex.split(item) if re.match(r"\s*-[\w-]+\s", item) else [item] for item in self.items(key))
-            return [word for words in split for word in words]
+            return [word for item in self.items(key) for word in (shlex.split(item) if holds_value(item) else [item])]
         except ValueError as error:
             raise self.invalid(key, str(error).lower(), "close each quote") from error
 
@@ -117,7 +117,11 @@ class Conf:
         """The `environment` section, unless it is switched off."""
         if not self.switch("CLEARML_AGENT_ENABLE_ENV_CONFIG_SECTION", self.switch("agent.apply_environment", True)):
             return {}
-        return {name: "" if value is None else str(value) for name, value in self.section("environment").items()}
+        exported = self.section("environment")
+        for name, value in exported.items():
+            if isinstance(value, timedelta | dict):
+                raise self.invalid(f"environment.{name}", "expected text", "put name and value in double quotes")
+        return {name: "" if value is None else str(value) for name, value in exported.items()}
 
     def invalid(self, key: str, problem: str, hint: str) -> InvalidConfig:
         variable = next((name for name in VARIABLES if VARIABLES[name] == key and self.value(name)), None)
@@ -125,16 +129,25 @@ class Conf:
         return InvalidConfig(f"{where}: {problem}", hint)
 
 
+def holds_value(argument: str) -> bool:
+    """Whether it is a flag and its value in one piece, like "--env A=1"."""
+    return bool(re.match(r"\s*-[\w-]+\s", argument))
+
+
+def config_files(file: str | None, environment: Mapping[str, str]) -> list[Path]:
+    """The one that is named, whether or not it exists; else those in the home folder."""
+    outer = Conf({}, environment)
+    if named := file or outer.text("CLEARML_CONFIG_FILE"):
+        return [Path(outer.expand(named)).absolute()]
+    return [path for name in HOME_FILES if (path := Path(outer.expand(name))).exists()]
+
+
 def read_conf(file: str | None, environment: Mapping[str, str], file_wins: bool = False) -> Conf:
     """Files, then CLEARML_AGENT__* variables, then the named ones.
 
     `file_wins` is for a queue that names its own file: the daemon's variables then only fill in what that lacks.
     """
-    outer = Conf({}, environment)
-    if named := file or outer.text("CLEARML_CONFIG_FILE"):
-        files = [Path(outer.expand(named)).absolute()]
-    else:
-        files = [path for name in HOME_FILES if (path := Path(outer.expand(name))).exists()]
+    files = config_files(file, environment)
     written: Tree = reduce(merge, map(read_hocon, files), {})
     if old_name := get(written, "api.host"):
         written["api"].setdefault("api_server", old_name)

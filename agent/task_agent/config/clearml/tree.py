@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from task_agent.model.secrets import HIDDEN, hide
+
 Tree = dict[str, Any]
 
 
@@ -29,3 +31,15 @@ def leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
             yield from leaves(value, f"{prefix}{name}.")
         else:
             yield prefix + name, value
+
+
+def masked(tree: Mapping[str, Any]) -> Tree:
+    """Fit to show. What a `files` section holds is secret too, whatever it looks like."""
+
+    def without_contents(section: Mapping[str, Any]) -> Tree:
+        return {
+            name: HIDDEN if name == "contents" else without_contents(value) if isinstance(value, Mapping) else value
+            for name, value in section.items()
+        }
+
+    return without_contents(hide(tree))
