@@ -9,7 +9,8 @@ _SECTIONS = {
     "": "api sdk agent environment files task_agent logging env",
     "api.": """api_server web_server files_server credentials auth_token verify_certificate http auth version
         default_version public_ip_ping public_ip_service_urls""",
-    "sdk.": "storage metrics network aws google azure log development dataset apply_environment apply_files",
+    "sdk.": """storage metrics network aws google azure log development dataset apply_environment apply_files
+        docker_apply_environment_from_vault""",
     "agent.": """abort_callback_max_timeout apply_environment apply_files bootstrap cpu_only crash_on_exception
         cuda_version cudnn_version custom_build_script debug default_docker default_python disable_agent_update_check
         disable_ssh_mount disable_task_docker_override docker_allow_host_environ docker_apply_environment_from_vault

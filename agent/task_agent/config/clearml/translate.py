@@ -3,7 +3,7 @@
 import logging
 import os
 from datetime import timedelta
-from functools import reduce
+from functools import cache, reduce
 
 from task_agent.config.clearml.conf import SWITCHES, Conf, read_conf
 from task_agent.config.clearml.containers import ENGINES, container_keys
@@ -57,7 +57,12 @@ def translate(conf: Conf, backend: str | None) -> Tree:
 
 def warn_of_stray_keys(conf: Conf) -> None:
     for warning in stray_keys(conf.tree):
-        logging.getLogger(__name__).warning("warning: %s: %s", conf.origin, warning)
+        _warn_once(f"warning: {conf.origin}: {warning}")
+
+
+@cache
+def _warn_once(text: str) -> None:
+    logging.getLogger(__name__).warning(text)
 
 
 def sdk_config(conf: Conf) -> Tree:
