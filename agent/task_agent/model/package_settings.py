@@ -41,7 +41,7 @@ class PackageSettings(Section, frozen=True):
     index_url: str = ""
     extra_index_urls: tuple[str, ...] = ()
     find_links: tuple[str, ...] = ()
-    index_strategy: Literal["first-index", "unsafe-best-match"] = "first-index"
+    index_strategy: Literal["auto", "first-index", "unsafe-first-match", "unsafe-best-match"] = "auto"
     uv_arguments: tuple[str, ...] = ()  # for `uv pip install`
     pip_arguments: tuple[str, ...] = ()  # for `pip install`; with these, `auto` means pip
 

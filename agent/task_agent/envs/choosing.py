@@ -1,0 +1,141 @@
+"""Which of a task's possible lists of requirements counts."""
+
+import hashlib
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from task_agent.envs.context import Job
+from task_agent.envs.notes import key_of, remembered
+from task_agent.envs.portable.orders import bare, name_of
+from task_agent.envs.requirements import Reader, Wanted, parse, read_text
+from task_agent.host.files import inside
+from task_agent.model.errors import InvalidSpec, TaskAgentError
+
+_LOCKS = ("uv.lock", "poetry.lock", "pylock.toml")
+_FILES = (*_LOCKS, "requirements.txt", "pyproject.toml")
+_REPEATED_BY_SDK = ("clearml", "trains", "nbconvert", "ipython")
+_INLINE = re.compile(r"^# /// script\s*$((?:\n#(?: .*|\r)?)*?)\n# ///\s*$", re.MULTILINE)
+
+
+def choose(job: Job) -> list[Wanted]:
+    """Nothing; or the list that wins; or a frozen list and the original to fall back to."""
+    asked, source = job.spec.requirements, job.queue.packages.source
+    if source == "none":
+        return []
+    if source in (*_FILES, "script"):
+        if wanted := _inline(job) if source == "script" else _from_files(job, (source,)):
+            return [wanted]
+        hint = "add it to the task's code, or change packages.source for the queue"
+        raise InvalidSpec(f"the queue takes requirements from {source}, and the task has none there", hint)
+    if asked.packages or asked.file:
+        return [_from_options(job)]
+    if source == "project" and (wanted := _from_files(job, (*_LOCKS, "pyproject.toml"))):
+        return [wanted]
+    recorded, original = (asked.recorded or "").strip(), (asked.original or "").strip()
+    if source == "original" and original:
+        return [_recorded(job, original, "the task's original list")]
+    if source != "repository" and recorded:
+        lists = [_recorded(job, recorded, "the task's recorded list")]
+        if original and original != recorded:
+            with suppress(InvalidSpec):  # what is only kept in reserve must not fail the task
+                lists.append(_recorded(job, original, "the task's original list"))
+        return lists
+    wanted = _inline(job) or _from_files(job, _FILES)
+    return [wanted] if wanted else []
+
+
+def folders(job: Job) -> list[Path]:
+    """Where the project's own files are looked for, nearest to the script first."""
+    script = _script(job)
+    starts = [script.parent, job.cwd] if script else [job.cwd]
+    found = {folder for start in starts for folder in (start, *start.parents) if folder.is_relative_to(job.root)}
+    return sorted(found | {job.root}, key=lambda folder: (-len(folder.parts), folder != starts[0]))
+
+
+def _script(job: Job) -> Path | None:
+    command = job.spec.command
+    path = Path(os.path.normpath(job.cwd / command.args[0])) if command.kind == "python" and command.args else None
+    return path if path and os.path.isfile(path) else None
+
+
+def _from_options(job: Job) -> Wanted:
+    asked = job.spec.requirements
+    source = " and ".join(filter(None, [asked.file, "--package" * bool(asked.packages)]))
+    wanted = parse("\n".join(asked.packages), "--package", job.root, job.setup.environment, job.cwd)
+    if asked.file:
+        path = inside(job.root, asked.file, "the requirements file")
+        if path.name in (*_LOCKS, "pyproject.toml") and path.is_file():
+            return _over(_project(job, path), wanted, source)
+        return _over(_requirements_file(job, path), wanted, source)
+    return wanted
+
+
+def _recorded(job: Job, text: str, source: str) -> Wanted:
+    wanted = parse(text, source, job.root, job.setup.environment)
+    last = {name_of(line): line for line in wanted.lines}
+    wanted.lines = [
+        line for line in wanted.lines if name_of(line) not in _REPEATED_BY_SDK or line == last[name_of(line)]
+    ]
+    # It may name only what the script imports. The repository knows which versions of the rest go with those.
+    with suppress(TaskAgentError):
+        if own := _from_files(job, _FILES):
+            pins = (
+                re.sub(r"\[.*?\]", "", bare(line))
+                for line in own.lines + own.constraints + own.hints
+                if "@" not in line
+            )
+            wanted.hints = [pin for pin in pins if name_of(pin) not in {*last, "", pin}]
+    return wanted
+
+
+def _inline(job: Job) -> Wanted | None:
+    script = _script(job)
+    if not script or not (block := _INLINE.search(read_text(script))):
+        return None
+    return _project(job, script, re.sub(r"(?m)^# ?", "", block[1]).replace("\r", ""))
+
+
+def _from_files(job: Job, names: tuple[str, ...]) -> Wanted | None:
+    places = folders(job)
+    for path in filter(Path.is_file, (folder / name for folder in places for name in names)):
+        if path.name == "requirements.txt":
+            files = [file for folder in reversed(places) if (file := folder / path.name).is_file()]
+            wanted, *nearer = (_requirements_file(job, file) for file in files)
+            for other in nearer:
+                wanted = _over(wanted, other, f"{wanted.source} and {other.source}")
+            return wanted
+        wanted = _project(job, path)
+        if path.name in _LOCKS or wanted.lines or wanted.local:
+            return wanted
+    return None
+
+
+def _requirements_file(job: Job, path: Path) -> Wanted:
+    reader = Reader(Wanted(os.path.relpath(path, job.root)), job.root, job.setup.environment)
+    reader.read_file(path)
+    return reader.wanted
+
+
+def _project(job: Job, path: Path, script_metadata: str = "") -> Wanted:
+    from task_agent.envs.projects import read_project
+
+    if path.name not in _LOCKS:
+        return read_project(job, path, script_metadata)
+    # Reading a lock takes long enough to be worth doing once.
+    files = filter(Path.is_file, [path, path.with_name("pyproject.toml")])
+    digests = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
+    key = key_of(os.path.relpath(path, job.root), digests, job.queue.packages.extras, job.queue.packages.groups)
+    return remembered(job.setup.paths.cache, key, Wanted, lambda: read_project(job, path))
+
+
+def _over(wanted: Wanted, other: Wanted, source: str) -> Wanted:
+    """Both lists, with the other's lines in place of those for the same packages."""
+    named = set(map(name_of, other.lines)) - {""}
+    wanted.lines = [line for line in wanted.lines if name_of(line) not in named]
+    wanted.constraints = [line for line in wanted.constraints if name_of(line) not in named]
+    for field in ("lines", "local", "options", "constraints", "optional", "remarks"):
+        getattr(wanted, field).extend(getattr(other, field))
+    wanted.source = source
+    return wanted

@@ -1,0 +1,97 @@
+"""A whole environment with no agent present: in a pod, a cluster job, or an image that is being built."""
+
+import fcntl
+import hashlib
+import itertools
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from . import pythons, sealing, venvs
+from .building import Builder, Built, install_local, plans_of
+from .installer import Installer, Tools, find_uv
+from .orders import Method, Plan, say
+
+_KEPT_UNUSED_S = 30 * 24 * 3600
+
+
+def build_alone(orders: "dict[str, Any]", bundle: Path, code: str, folder: str, mode: str = "") -> None:
+    """Leaves activate.sh and facts.json in `folder`."""
+    root, python, method = Path(os.path.abspath(folder)), pythons.describe(), Method(*orders["method"])
+    plans, origins = plans_of(orders, bundle)
+    root.mkdir(parents=True, exist_ok=True)
+    os.chdir(code)
+    need, accepted = orders["need"]
+    other = [] if pythons.fits(python.version, accepted) else [f"Python {python.version} is used in place of {need}"]
+    if orders["as_is"]:
+        _activate(root, Path(sys.executable), python.version, python.packages, other)
+        return
+    with tempfile.TemporaryDirectory() as work:
+        cache = os.environ.get("TASK_AGENT_ENV_CACHE")
+        # Hard links would let the task change a cache that others share.
+        tools = Tools(find_uv(), "", Path(work), "copy")
+        if mode == "--globally":
+            os.environ.update(UV_BREAK_SYSTEM_PACKAGES="1", PIP_BREAK_SYSTEM_PACKAGES="1")
+            builder = Builder(None, python, False, method, tools)
+            built = builder.build(plans, origins)
+            installer = Installer(None, python, [], method, tools)
+        else:
+            builder = Builder(root / "base", python, orders["on_own_packages"], method, tools)
+            if cache:
+                key = json.dumps([orders["key"], python, os.environ.get("TASK_AGENT_IMAGE_ID")])
+                base, built = _kept(
+                    Path(cache, "envs", hashlib.sha256(key.encode()).hexdigest()[:24]), builder, plans, origins
+                )
+            else:
+                base, built = root / "base", builder.build(plans, origins)
+            shutil.rmtree(root / "layer", ignore_errors=True)
+            venvs.create_layer(root / "layer", python, base, venvs.Exports(*built.exports))
+            installer = Installer(root / "layer", python, [str(base / python.site), *builder.below], method, tools)
+        install_local(installer, plans[built.plan])
+    packages = built.packages + plans[built.plan].local
+    _activate(root, Path(installer.python), python.version, packages, other + built.substitutions)
+
+
+def _kept(stem: Path, builder: Builder, plans: "list[Plan]", origins: "dict[str, str]") -> "tuple[Path, Built]":
+    """Nobody checks it after use here, so it is checked before. One that has changed may be in use, and stays."""
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    with open(f"{stem}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        bases = (Path(f"{stem}-{number}") for number in itertools.count())
+        base = next(base for base in bases if not (sealing.sealed_at(base) and sealing.changes(base)))
+        if sealing.sealed_at(base):
+            say("reusing the environment that an earlier task built")
+            os.utime(base / sealing.NOTES)
+            return base, Built(*json.loads((base / "built.json").read_text()))
+        for notes in stem.parent.glob("*/" + sealing.NOTES):
+            if notes.stat().st_mtime < time.time() - _KEPT_UNUSED_S:
+                subprocess.run(["sh", "-c", 'chmod -R u+w "$0"; rm -rf "$0"', str(notes.parent)])
+        builder.root = base
+        built = builder.build(plans, origins)
+        (base / "built.json").write_text(json.dumps(built))
+        sealing.seal(base)
+        return base, built
+
+
+def _activate(root: Path, python: Path, version: str, packages: "list[str]", substitutions: "list[str]") -> None:
+    for substitution in substitutions:
+        say(substitution)
+    facts = {"python": version, "packages": packages, "substitutions": substitutions}
+    (root / "facts.json").write_text(json.dumps(facts))
+    path = shlex.quote(str(python.parent))
+    if not os.path.exists(python.parent / "python") or not python.samefile(python.parent / "python"):
+        # A script, not a link: through a link, an interpreter would not find its own virtual environment.
+        (root / "python").write_text(f'#!/bin/sh\nexec {shlex.quote(str(python))} "$@"\n', "utf-8")
+        (root / "python").chmod(0o755)
+        path = f"{shlex.quote(str(root))}:{path}"
+    text = f'export PATH={path}:"$PATH"\n'
+    if (python.parent.parent / "pyvenv.cfg").exists():
+        text += f"export VIRTUAL_ENV={shlex.quote(str(python.parent.parent))}\n"
+    (root / "activate.sh").write_text(text, "utf-8")

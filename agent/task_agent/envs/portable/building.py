@@ -1,0 +1,195 @@
+"""Filling a base from a plan, and a layer from the repository."""
+
+import json
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from . import dists, pytorch, venvs
+from .indexes import file_url
+from .installer import Installer, Refused, Tools
+from .orders import IN_BUNDLE, Failure, Interpreter, Method, Plan, bare, canonical, name_of, say
+
+# What packages that are built without isolation import in their setup.py, besides PyTorch.
+_BUILD_NEEDS = {"flash-attn": ["ninja", "packaging", "psutil"], "apex": ["ninja", "packaging"]}
+
+
+class Built(NamedTuple):
+    plan: int  # which of the plans it holds
+    packages: "list[str]"
+    substitutions: "list[str]"
+    exports: venvs.Exports
+
+
+class Builder:
+    def __init__(
+        self, root: "Path | None", python: Interpreter, on_own_packages: bool, method: Method, tools: Tools
+    ) -> None:
+        """With no `root`, it installs into the running interpreter's own folders."""
+        self.root, self.python, self.on_own_packages = root, python, on_own_packages
+        self.below = python.sites if on_own_packages else []
+        self.method, self.tools = method, tools
+        self.substitutions: list[str] = []
+
+    def build(self, plans: "list[Plan]", origins: "dict[str, str]") -> Built:
+        """A second plan is the original of a frozen first. `origins` tells where checked-out requirements came from."""
+        number = 0
+        try:
+            site = self._build(plans[0])
+        except Refused:
+            if len(plans) == 1:
+                raise
+            say("WARNING: the frozen list cannot be installed here; trying the task's original list")
+            number, self.substitutions = 1, []
+            site = self._build(plans[1])
+            self.substitutions.append("the frozen list cannot be installed here, so the task's original list was used")
+        own = dists.installed([site])
+        frozen = {name: dist.frozen() for name, dist in {**dists.installed(self.below), **own}.items()}
+        urls = {file_url(path): origin for path, origin in origins.items()}
+        for name, dist in own.items():
+            url = dist.origin().get("url", "")
+            if url in urls:
+                frozen[name] = f"{name} @ {urls[url]}"
+            elif name in plans[number].dropped or (url + "/").startswith(_local_urls(plans[number])):
+                dist.remove()
+                del frozen[name]
+        exports = venvs.exports_of(self.root, self.python, self.on_own_packages) if self.root else venvs.Exports({}, {})
+        return Built(number, sorted(map(dists.without_login, frozen.values())), self.substitutions, exports)
+
+    def _build(self, plan: Plan) -> Path:
+        """Returns the folder that holds the packages."""
+        installer = self._begin()
+        plan = self._keep_own_builds(plan, installer)
+        self._install(pytorch.adapt(plan, installer, self.substitutions), installer)
+        torch = dists.installed([installer.site]).get("torch")
+        if torch and pytorch.unfit(torch, self.method):
+            other = pytorch.adapt(plan, installer, self.substitutions, instead_of=torch)
+            if other != plan:
+                installer = self._begin()
+                self._install(other, installer)
+                torch = dists.installed([installer.site]).get("torch")
+        if not torch and "torch" in map(name_of, plan.lines):
+            torch = installer.below.get("torch")
+        problem = torch and pytorch.unfit(torch, self.method)
+        if problem and not self.method.allow_cpu_torch:
+            raise Failure(
+                problem,
+                "pin a version that has a build for this driver, point packages.torch_index at an index with one, "
+                "or set packages.allow_cpu_torch = true for the queue",
+            )
+        if problem:
+            say(problem)
+        return installer.site
+
+    def _begin(self) -> Installer:
+        if self.root:
+            self.root.mkdir(exist_ok=True)
+            for child in self.root.iterdir():  # the root itself may be a mount
+                child.unlink() if child.is_symlink() or child.is_file() else shutil.rmtree(child)
+            venvs.create(self.root, self.python, [*self.below, str(self.root / "lent")])
+            venvs.lend_pip(self.root / "lent", self.tools.spare_pip)
+        return Installer(self.root, self.python, self.below, self.method, self.tools)
+
+    def _keep_own_builds(self, plan: Plan, installer: Installer) -> Plan:
+        """An image's own build of a pinned version stands for it, as 2.1.0a0+b5021ba does for 2.1.0+cu118."""
+        lines = []
+        for line in plan.lines:
+            pin, own = re.match(r"[^=@;]+==([\d.]*\d)([^\s;,*]*)($|[\s;])", line), installer.below.get(name_of(line))
+            if pin and own and "+" in pin.group(2) + own.version and own.version != pin.group(1) + pin.group(2):
+                release = re.match(r"[\d.]*\d", own.version)
+                if release and release.group() == pin.group(1) and not pytorch.unfit(own, self.method):
+                    self.substitutions.append(f"{line} is met by {own.version}, which is already there")
+                    line = line[: pin.start(1)] + own.version + bare(line[pin.end(2) :])
+            lines.append(line)
+        return plan._replace(lines=lines)
+
+    def _install(self, plan: Plan, installer: Installer) -> None:
+        """Each refusal is met by the next of the remedies, until none is left."""
+        apart: list[str] = []
+        while True:
+            needs = [
+                need for line in plan.late for need in ["setuptools", "wheel", *_BUILD_NEEDS.get(name_of(line), [])]
+            ]
+            try:
+                installer.install(plan, plan.lines + plan.optional + plan.local + needs)
+                break
+            except Refused as refusal:
+                culprit = _needs_the_others(refusal, plan.lines + plan.local)
+                if plan.optional:
+                    apart, plan = plan.optional, plan._replace(optional=[])
+                elif culprit in plan.local:  # it is built in the layer
+                    local = [line for line in plan.local if line != culprit]
+                    plan = plan._replace(local=local, lines=[*plan.lines, "setuptools", "wheel"])
+                elif culprit:
+                    say(f"{culprit} imports other packages while it is built; building it after them")
+                    plan = plan._replace(
+                        lines=[line for line in plan.lines if line != culprit], late=[*plan.late, culprit]
+                    )
+                elif plan.hints:
+                    say("the repository's pins do not fit the task's list; going on without them")
+                    plan = plan._replace(hints=[])
+                elif not installer.fall_back_to_pip(refusal):
+                    raise
+        present = dists.installed([installer.site, *self.below])
+        # What follows must not move what is there.
+        plan = plan._replace(constraints=plan.constraints + [bare(line) for line in plan.lines if _is_pin(line)])
+        for line in apart:
+            try:
+                installer.install(plan, [line])
+            except Refused:
+                self.substitutions.append(f"{line} is optional and cannot be installed here, so it was left out")
+        against = " ".join(present[name].frozen() for name in ("torch", "tensorflow", "numpy") if name in present)
+        for line in plan.late:
+            name = name_of(line) or "unnamed"
+            variables = {**self.method.build_variables.get(name, {}), "TASK_AGENT_BUILT_AGAINST": against}
+            installer.install(plan, [line], {name: variables})
+
+
+def install_local(installer: Installer, plan: Plan) -> None:
+    """Whatever they need and the base lacks comes with them."""
+    plan = plan._replace(hints=[])
+    try:
+        installer.install(plan, plan.local)
+    except Refused as refusal:
+        if not _needs_the_others(refusal, plan.local):
+            if not installer.fall_back_to_pip(refusal):
+                raise
+            installer.install(plan, plan.local)
+            return
+        say("the repository's packages import others while they are built; building them without isolation")
+        installer.install(plan, plan.local, {})
+
+
+def _needs_the_others(refusal: Refused, lines: "list[str]") -> str:
+    """The line whose isolated build failed on an import, if that is what happened."""
+    failed = re.search(r"Failed to (?:download and )?build\s+`([^`]+)`", refusal.output)
+    if failed and "No module named" in refusal.output:
+        name, _, url = " ".join(failed.group(1).split()).rpartition(" @ ")
+        for line in lines:
+            named = name_of(line) and name_of(line) == canonical(name or name_of(url))
+            if named or url == (_local_url(line) or line):
+                return line
+    return ""
+
+
+def _local_url(line: str) -> str:
+    with suppress(IndexError):
+        return file_url(re.findall(r"^(?:-e )?([./][^;[]*)", line)[0].strip())
+    return ""
+
+
+def _local_urls(plan: Plan) -> "tuple[str, ...]":
+    return tuple(_local_url(line) + "/" for line in plan.local)
+
+
+def _is_pin(line: str) -> bool:
+    return bool(re.match(r"[\w.-]+==", line))
+
+
+def plans_of(orders: "dict[str, Any]", bundle: Path) -> "tuple[list[Plan], dict[str, str]]":
+    """The plans and their origins, with the bundle's place filled in where they refer to files in it."""
+    text = json.dumps(orders["plans"]).replace(IN_BUNDLE, bundle.as_uri())
+    origins = {str(bundle / path): origin for path, origin in orders["origins"].items()}
+    return [Plan(*plan) for plan in json.loads(text)], origins

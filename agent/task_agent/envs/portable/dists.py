@@ -1,0 +1,91 @@
+"""Installed packages, as their metadata folders tell."""
+
+import csv
+import json
+import os
+import re
+import shutil
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Iterable, Iterator, NamedTuple
+
+from .orders import canonical
+
+_VALID_VERSION = re.compile(
+    r"(\d+!)?\d+(\.\d+)*((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?(\+[a-zA-Z0-9]+([._-][a-zA-Z0-9]+)*)?"
+)
+
+
+class Dist(NamedTuple):
+    name: str
+    version: str
+    info: Path
+    metadata: Path
+
+    def origin(self) -> "dict[str, Any]":
+        """Where it came from, if not from an index."""
+        path = self.info / "direct_url.json"
+        return dict(json.loads(path.read_text("utf-8"))) if path.is_file() else {}
+
+    def files(self) -> "list[str]":
+        record = self.info / "RECORD"
+        rows = csv.reader(record.read_text("utf-8", "replace").splitlines() if record.is_file() else [])
+        return [os.path.normpath(os.path.join(self.info.parent, row[0])) for row in rows if row]
+
+    def frozen(self) -> str:
+        origin = self.origin()
+        url = origin.get("url", "")
+        if "vcs_info" in origin:
+            url = "{vcs}+{0}@{commit_id}".format(url, **origin["vcs_info"])
+        elif not url.startswith("http"):
+            return f"{self.name}=={self.version}"
+        subdirectory = "#subdirectory=" + origin["subdirectory"] if origin.get("subdirectory") else ""
+        return f"{self.name} @ {url}{subdirectory}"
+
+    def remove(self) -> None:
+        for path in self.files():
+            with suppress(FileNotFoundError):
+                os.unlink(path)
+            with suppress(OSError):  # an empty folder would still be importable
+                os.removedirs(os.path.dirname(path))
+        shutil.rmtree(self.info, ignore_errors=True)
+
+
+def installed(sites: "Iterable[str | Path]") -> "dict[str, Dist]":
+    """By name. The first folder that has a package wins, as it does for `import`."""
+    found: dict[str, Dist] = {}
+    for site in sites:
+        for info in sorted(Path(site).glob("*.*-info")):
+            metadata = next(filter(Path.is_file, (info / "METADATA", info / "PKG-INFO", info)), None)
+            text = metadata.read_text("utf-8", "replace") if metadata else ""
+            name, version = (re.search(rf"^{field}: *(\S+)", text, re.MULTILINE) for field in ("Name", "Version"))
+            if metadata and name and version:
+                key = canonical(name.group(1))
+                found.setdefault(key, Dist(key, version.group(1), info, metadata))
+    return found
+
+
+@contextmanager
+def shown_to_uv(below: "dict[str, Dist]", site: Path) -> Iterator[None]:
+    """uv looks in one folder only, so the packages below get stand-ins there: metadata that owns no file."""
+    own = installed([site])
+    markers = []
+    for dist in below.values():
+        if dist.name not in own and _VALID_VERSION.fullmatch(dist.version):
+            info = site / f"{dist.name.replace('-', '_')}-{dist.version}.dist-info"
+            info.mkdir()
+            shutil.copyfile(dist.metadata, info / "METADATA")
+            if "vcs_info" in dist.origin():
+                shutil.copyfile(dist.info / "direct_url.json", info / "direct_url.json")
+            markers.append(info / "STAND-IN")
+            markers[-1].touch()
+            (info / "RECORD").write_text("".join(f"{info.name}/{name},,\n" for name in [*os.listdir(info), "RECORD"]))
+    try:
+        yield
+    finally:
+        for marker in filter(Path.exists, markers):
+            shutil.rmtree(marker.parent)
+
+
+def without_login(line: str) -> str:
+    return re.sub(r"(?<=://)(?!git@)[^/\s]*@", "", line)

@@ -1,0 +1,58 @@
+"""The command line: `VERB BUNDLE [ARGUMENTS]`. It reads BUNDLE/orders.json and writes BUNDLE/answer.json."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from . import pythons
+from .alone import build_alone
+from .building import Builder, install_local, plans_of
+from .installer import Installer, Tools, find_uv
+from .orders import Failure, Interpreter, Method, NetworkFailure, Plan, say
+
+
+def main(verb: str, bundle: str, *arguments: str) -> None:
+    orders = json.loads(Path(bundle, "orders.json").read_text("utf-8"))
+    try:
+        if "requests" in orders:
+            _switch_interpreter(orders, [bundle, verb, bundle, *arguments])
+        if verb == "alone":
+            build_alone(orders, Path(bundle), *arguments)
+            return
+        answer = {"probe": _probe, "base": _base, "local": _local}[verb](orders, Path(bundle))
+    except Failure as failure:
+        if verb == "alone":
+            say(failure.message + ("\nhint: " + failure.hint if failure.hint else ""))
+            sys.exit(1)
+        answer = {"error": failure.message, "hint": failure.hint, "network": isinstance(failure, NetworkFailure)}
+    Path(bundle, "answer.json").write_text(json.dumps(answer))
+
+
+def _switch_interpreter(orders: "dict[str, Any]", arguments: "list[str]") -> None:
+    if os.environ.pop("TASK_AGENT_SWITCHED", None):
+        return
+    python = pythons.choose(dict(orders["requests"]), find_uv(), orders["downloads"])
+    if python != sys.executable:
+        os.execve(python, [python, "-EB", *arguments], {**os.environ, "TASK_AGENT_SWITCHED": "1"})
+
+
+def _probe(orders: "dict[str, Any]", bundle: Path) -> Any:
+    return pythons.describe()
+
+
+def _base(orders: "dict[str, Any]", bundle: Path) -> Any:
+    os.chdir(orders["code"])
+    tools = Tools(find_uv(), orders["spare_pip"], bundle, orders["link_mode"])
+    python, method = Interpreter(*orders["python"]), Method(*orders["method"])
+    builder = Builder(Path(orders["root"]), python, orders["on_own_packages"], method, tools)
+    return builder.build(*plans_of(orders, bundle))
+
+
+def _local(orders: "dict[str, Any]", bundle: Path) -> Any:
+    os.chdir(orders["code"])
+    tools = Tools(find_uv(), "", bundle, "copy")  # a layer is writable, so it shares no file with the cache
+    python, method = Interpreter(*orders["python"]), Method(*orders["method"])
+    install_local(Installer(Path(orders["root"]), python, orders["below"], method, tools), Plan(*orders["plan"]))
+    return []

@@ -1,0 +1,75 @@
+"""What the program is told, and how it answers. All of it travels as JSON."""
+
+import re
+import sys
+from typing import NamedTuple
+
+IN_BUNDLE = "file://{bundle}"  # in a plan: the folder that holds the program, wherever that is by then
+
+
+class Plan(NamedTuple):
+    """One list of packages. Every item is a line of a requirements file; paths are relative to the code's root."""
+
+    lines: "list[str]"
+    options: "list[str]"
+    constraints: "list[str]"
+    hints: "list[str]"  # constraints that give way if they conflict
+    optional: "list[str]"
+    late: "list[str]"  # built after the rest, without isolation
+    local: "list[str]"  # the repository's own packages: the base gets their dependencies, and the layer gets them
+    dropped: "list[str]"  # names to leave out, even as dependencies
+    complete: bool  # the lines pin every dependency, so what the packages themselves ask for gives way
+
+
+class Method(NamedTuple):
+    """How to install: the queue's settings, and the worker's GPU."""
+
+    installer: str
+    index_strategy: str
+    uv_arguments: "list[str]"
+    pip_arguments: "list[str]"
+    build_variables: "dict[str, dict[str, str]]"
+    torch_index: str
+    gpu: bool
+    cuda_version: str  # empty: ask the driver
+    allow_cpu_torch: bool
+
+
+class Interpreter(NamedTuple):
+    version: str
+    executable: str  # outside any virtual environment
+    started_as: str
+    prefix: str
+    site: str  # where a virtual environment keeps its packages, relative to its root
+    sites: "list[str]"  # the folders of its own packages
+    packages: "list[str]"  # those, frozen
+
+
+class Failure(Exception):
+    def __init__(self, message: str, hint: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.hint = hint
+
+
+class NetworkFailure(Failure):
+    """Says nothing about the list, so nothing else is tried in its place."""
+
+
+def say(text: str) -> None:
+    print("task-agent: " + text, file=sys.stderr, flush=True)
+
+
+def canonical(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def name_of(line: str) -> str:
+    """The package that a requirement line names; empty for a path or a bare URL."""
+    match = re.match(r"([A-Za-z0-9][\w.-]*)\s*($|[\s\[=<>!~@;])", line)
+    return canonical(match.group(1)) if match else ""
+
+
+def bare(line: str) -> str:
+    """Without its hashes and other options."""
+    return line.partition(" --")[0]

@@ -1,0 +1,78 @@
+"""Runs tasks on this machine, each in a virtual environment of its own."""
+
+import os
+from pathlib import Path
+
+import msgspec
+
+from task_agent import envs
+from task_agent.backend import Check, Job, PrepareFailed, Section
+from task_agent_backends.process import Launch, ProcessBackend
+
+
+class VenvSettings(Section, frozen=True):
+    base: str = ""  # an environment's folder or interpreter, which is never changed
+    build_script: str = ""  # shell text that may provide the environment instead
+
+
+class _Built(msgspec.Struct):
+    binary: str
+    entry_point: str = ""
+    working_dir: str = ""
+
+
+class VenvBackend(ProcessBackend[VenvSettings]):
+    Options = VenvSettings
+
+    def probe(self, thorough: bool = False) -> list[Check]:
+        if not (python := self._foundation()):
+            return []
+        there = os.access(python, os.X_OK)
+        detail = str(python) if there else f"there is no interpreter at {python}"
+        return [Check("venv.base", there, detail, "" if there else "correct venv.base in the queue's file")]
+
+    def prepare(self, job: Job) -> Launch:
+        if self.options.build_script and (launch := self._scripted(job)):
+            return launch
+        environment = envs.prepare(job, self._foundation())
+        path = job.setup.environment.get("PATH", os.defpath)
+        return Launch(job.spec.command.argv(environment.python), environment.variables(path))
+
+    def destroy(self, attempt: str) -> None:
+        super().destroy(attempt)
+        envs.release(self.context.paths, self.context.folder(attempt))
+
+    def _foundation(self) -> Path | None:
+        base = Path(self.options.base).expanduser()
+        if not self.options.base:
+            return None
+        return (
+            next(filter(Path.exists, (base / "bin/python", base / "bin/python3")), base / "bin/python")
+            if base.is_dir()
+            else base
+        )
+
+    def _scripted(self, job: Job) -> Launch | None:
+        """None if the script leaves the environment to the agent."""
+        command, output = job.spec.command, job.folder.private / "build.json"
+        variables = {
+            "TASK_AGENT_CODE_DIR": str(job.root),
+            "TASK_AGENT_ENV_DIR": str(job.folder.layer),
+            "TASK_AGENT_ENTRY_POINT": command.args[0],
+            "TASK_AGENT_WORKING_DIR": str(job.cwd),
+            "TASK_AGENT_BUILD_OUTPUT": str(output),
+        }
+        output.unlink(missing_ok=True)
+        argv = ["/bin/sh", "-ec", self.options.build_script]
+        if code := job.setup.run(argv, cwd=job.root, env=job.setup.environment | variables, check=False).code:
+            raise PrepareFailed(f"venv.build_script exited with code {code}; its output is above")
+        try:
+            built = msgspec.json.decode(output.read_bytes(), type=_Built)
+        except (FileNotFoundError, msgspec.DecodeError):
+            job.setup.say("venv.build_script named no interpreter, so the environment is built as usual")
+            return None
+        job.setup.say(f"venv.build_script provides the environment: {built.binary}")
+        command = msgspec.structs.replace(command, args=(built.entry_point or command.args[0], *command.args[1:]))
+        enter = ["env", f"--chdir={job.root / built.working_dir}", "--"] if built.working_dir else []
+        path = os.pathsep.join(filter(None, [os.path.dirname(built.binary), job.setup.environment.get("PATH")]))
+        return Launch([*enter, *command.argv(built.binary)], {"PATH": path})
