@@ -14,7 +14,7 @@ from task_agent.host.paths import Paths
 from task_agent.host.profile_marks import abandon, live_marks
 from task_agent.ipc.sockets import supervisor_pid
 from task_agent.model.errors import InvalidSpec, TaskAgentError
-from task_agent.supervisor.launch import start_detached, stop_daemon
+from task_agent.supervisor.launch import start_detached, stop_daemon, take_charge
 
 
 @click.command(cls=CompatCommand)
@@ -79,6 +79,7 @@ def _start_again_without(git_pass: str) -> None:
 def _stop_all(paths: Paths) -> None:
     if supervisor_pid(paths) is None:
         raise TaskAgentError(f"no daemon is running on {paths.state}")
+    take_charge(paths, "stop")
     marks = live_marks(paths)
     for mark in marks:
         if mark.held:  # or its command would start the daemon again

@@ -13,7 +13,8 @@ from task_agent.config.hocon import merge
 from task_agent.model.errors import InvalidSpec
 
 UNLIMITED_SERVICES = 1000
-_FOR_THE_AGENT = ("CLEARML_AGENT__", "CLEARML_AGENT_GIT_", "TRAINS_AGENT_GIT_")
+_NOT_FOR_TASKS = ("CLEARML_AGENT__", "CLEARML_AGENT_GIT_", "TRAINS_AGENT_GIT_")  # these may hold logins
+_NOT_FOR_TASKS += ("CLEARML_PROC_MASTER_ID", "TRAINS_PROC_MASTER_ID")  # the SDK would take a task for a subprocess
 
 
 @dataclass(frozen=True)
@@ -106,8 +107,8 @@ class CommandLine:
         return keys
 
     def inherited(self) -> dict[str, str]:
-        """The environment of its tasks: the command's own, less what is addressed to the agent and may hold logins."""
-        return {name: value for name, value in self._environment.items() if not name.startswith(_FOR_THE_AGENT)}
+        """The environment of its tasks."""
+        return {name: value for name, value in self._environment.items() if not name.startswith(_NOT_FOR_TASKS)}
 
     def _choose_gpus(self, machine_gpus: Callable[[], Sequence[str]]) -> tuple[str, ...]:
         flags, environment = self.flags, self.conf.environment

@@ -103,10 +103,12 @@ class Conf:
             raise self.invalid(key, "expected a section", f"write {key} {{ name: value }}")
         return value
 
-    def path(self, key: str, default: str = "") -> str:
-        """Absolute, since the daemon's working folder is another."""
-        text = self.text(key, default)
-        return text and str(Path(self.expand(text)).absolute())
+    def path(self, key: str) -> str:
+        return self.absolute(self.text(key))
+
+    def absolute(self, path: str) -> str:
+        """The daemon's working folder, home and variables may be others."""
+        return path and str(Path(self.expand(path)).absolute())
 
     def expand(self, text: str) -> str:
         """Replaces `~`, `$NAME` and `${NAME}`. An unknown name stays as it is."""
@@ -138,7 +140,7 @@ def config_files(file: str | None, environment: Mapping[str, str]) -> list[Path]
     """The one that is named, whether or not it exists; else those in the home folder."""
     outer = Conf({}, environment)
     if named := file or outer.text("CLEARML_CONFIG_FILE"):
-        return [Path(outer.expand(named)).absolute()]
+        return [Path(outer.absolute(named))]
     return [path for name in HOME_FILES if (path := Path(outer.expand(name))).exists()]
 
 

@@ -13,18 +13,16 @@ _OPENCV_LIBRARIES = ("libsm6", "libxext6", "libxrender-dev", "libglib2.0-0")
 _TEMPLATE = re.compile(r"\$\{CLEARML_(TASK\.|USER|CONFIG\.|PROVIDERS_INFO|QUEUE_|PROJECT_|WORKER_ID)")
 
 
-def container_keys(conf: Conf, files: dict[str, str]) -> Tree:
-    """`files` maps paths in the container to this machine's."""
+def container_keys(conf: Conf, files: list[str]) -> Tree:
+    """`files` has the paths of the `files` section, as written."""
     if conf.value(key := "agent.docker_args_allowed_port_range"):
         raise conf.invalid(key, "ports are never remapped", "remove it, and give each task a port of its own")
-    image, *with_image = conf.words("agent.default_docker.image") or [STOCK_IMAGE]
+    image, *image_arguments = _arguments(conf, "agent.default_docker.image") or [STOCK_IMAGE]
     labels = [f"--label={label}" for label in conf.words("CLEARML_AGENT_EXTRA_DOCKER_LABELS")]
     has_own_cache = conf.text(cache := "sdk.storage.cache.default_base_dir", _STOCK_CACHE) != _STOCK_CACHE
     options: Tree = {
         "image": image,
-        "image_arguments": _arguments(conf, "agent.default_docker.image")[1:]
-        if with_image
-        else _arguments(conf, "agent.default_docker.arguments"),
+        "image_arguments": image_arguments or _arguments(conf, "agent.default_docker.arguments"),
         "arguments": [*_arguments(conf, "agent.extra_docker_arguments"), *labels],
         "setup_script": _setup_script(conf),
         "ignore_task_image": conf.switch("agent.disable_task_docker_override"),
@@ -40,13 +38,19 @@ def container_keys(conf: Conf, files: dict[str, str]) -> Tree:
         "gpus_through": conf.switch("CLEARML_DOCKER_SKIP_GPUS_FLAG") and "environment",
         "python": conf.text("LOCAL_PYTHON"),
         "host_paths": _host_paths(conf),
-        "files": files,
+        "files": {_in_container(conf, path): conf.absolute(path) for path in files},
         "caches": {"CLEARML_CACHE_DIR": conf.path(cache) if has_own_cache else ""},
     }
     options = {name: value for name, value in options.items() if value}
     if not conf.switch("agent.docker_args_extra_precedes_task", True):
         options["protect_arguments"] = []
     return options
+
+
+def _in_container(conf: Conf, path: str) -> str:
+    """The home folder is the container's own."""
+    below_home = re.fullmatch(r"(?:~|\$HOME|\$\{HOME\})/(.*)", path)
+    return f"~/{conf.expand(below_home[1])}" if below_home else conf.absolute(path)
 
 
 def _arguments(conf: Conf, key: str) -> list[str]:

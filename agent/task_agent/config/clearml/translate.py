@@ -41,16 +41,9 @@ def translate(conf: Conf, backend: str | None) -> Tree:
             raise conf.invalid(name, "this is not supported", f"unset it, and {instead}")
     own = conf.section("task_agent")
     backend = backend or own.get("backend") or ("conda" if manager(conf) == "conda" else None)
-    config = sdk_config(conf)
-    keys: Tree = {"clearml": {**_source_keys(conf), "config": config}, "environment": conf.exported()}
+    keys: Tree = {"clearml": {**_source_keys(conf), "config": sdk_config(conf)}, "environment": conf.exported()}
     if backend in ENGINES:
-        files = {
-            conf.expand(entry["path"]) if not entry["path"].startswith("~/") else entry["path"]: written["path"]
-            for entry, written in zip(_files(conf).values(), config.get("files", {}).values(), strict=True)
-        }
-        if isinstance(bundle := Server.of(config).verify, str):
-            files[bundle] = bundle
-        keys[backend] = container_keys(conf, files)
+        keys[backend] = container_keys(conf, [entry["path"] for entry in _files(conf).values()])
     packages = package_keys(conf, backend or "venv", in_image=backend in (*ENGINES, "kubernetes"))
     return reduce(merge, (keys, git_keys(conf), packages, own, {"backend": backend} if backend else {}))
 
@@ -77,9 +70,7 @@ def sdk_config(conf: Conf) -> Tree:
             raise conf.invalid(key, f"there is no file {verify}", "name a bundle of CA certificates, or write true")
         put(config, key, verify)
     if files := _files(conf):
-        config["files"] = {
-            name: {**entry, "path": os.path.abspath(conf.expand(entry["path"]))} for name, entry in files.items()
-        }
+        config["files"] = {name: {**entry, "path": conf.absolute(entry["path"])} for name, entry in files.items()}
     Server.of(config)
     return config
 
