@@ -13,8 +13,14 @@ from task_agent.config.hocon import merge
 from task_agent.model.errors import InvalidSpec
 
 UNLIMITED_SERVICES = 1000
-_NOT_FOR_TASKS = ("CLEARML_AGENT__", "CLEARML_AGENT_GIT_", "TRAINS_AGENT_GIT_")  # these may hold logins
-_NOT_FOR_TASKS += ("CLEARML_PROC_MASTER_ID", "TRAINS_PROC_MASTER_ID")  # the SDK would take a task for a subprocess
+# These may hold git logins; and with PROC_MASTER_ID the SDK would take a task for a subprocess.
+_NOT_FOR_TASKS = (
+    "CLEARML_AGENT__",
+    "CLEARML_AGENT_GIT_",
+    "TRAINS_AGENT_GIT_",
+    "CLEARML_PROC_MASTER",
+    "TRAINS_PROC_MASTER",
+)
 
 
 @dataclass(frozen=True)
