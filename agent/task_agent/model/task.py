@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from task_agent.model.errors import InvalidSpec
+
 
 class Value(Struct, frozen=True, omit_defaults=True):
     """Base of everything that is stored or sent."""
@@ -85,3 +87,14 @@ class TaskSpec(Value, frozen=True):
     timeout_s: float | None = None
     retries: int | None = None
     left_behind: tuple[str, ...] = ()  # some git-ignored paths that the snapshot omits
+
+    def check(self) -> None:
+        """Refuses what no process could be given."""
+        if not self.command.args:
+            raise InvalidSpec("the task has no command", "name a script, a module or a program")
+        for name in self.environment:
+            if not name or "=" in name:
+                raise InvalidSpec(f"{name!r} cannot be a variable's name", "write it as NAME=value")
+        texts = (*self.command.args, *self.environment, *self.environment.values(), self.workdir, *self.python_path)
+        if any("\0" in text for text in texts):
+            raise InvalidSpec("the task's command, folder or variables hold a NUL character", "remove it")

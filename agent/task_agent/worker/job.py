@@ -44,6 +44,7 @@ def make_job(attempt: Attempt, setup: Setup) -> Job:
     """Puts the code in place. Safe to repeat until the command has started."""
     spec, folder = attempt.spec, setup.folder
     assert spec
+    spec.check()
     folder.create()
     add_secrets(folder, secrets_in(setup.environment))
     setup.environment.update(git_environment(attempt.queue.git, setup))

@@ -1,0 +1,86 @@
+"""Malformed requests and tasks fail alone."""
+
+import msgspec
+import pytest
+import zmq
+
+from task_agent.host.paths import Paths
+from task_agent.ipc.client import Client
+from task_agent.ipc.sockets import control_socket, endpoint, new_socket
+from task_agent.model.messages import PROTOCOL, Submit
+from task_agent.model.task import Command, TaskSpec
+from tests.support.waiting import wait_for
+
+
+@pytest.fixture
+def paths(agent):
+    agent("daemon", "--detached")
+    return Paths(agent.config, agent.state, agent.state / "cache")
+
+
+def test_a_malformed_message_gets_an_error_and_the_daemon_goes_on(agent, paths):
+    pid = agent.json("status")["dispatcher"]["pid"]
+    with new_socket(zmq.DEALER) as socket:
+        socket.connect(endpoint(control_socket(paths)))
+        socket.send(b"one frame")
+        bodies = (b"\xc1", b"", msgspec.msgpack.encode({"type": "Nope"}), msgspec.msgpack.encode({"type": "Abort"}))
+        for protocol, body in (*((PROTOCOL, body) for body in bodies), (b"999", b"")):
+            socket.send_multipart([protocol, b"id", body])
+            _, _, kind, reply = socket.recv_multipart()
+            assert (kind, "restart the daemon" in msgspec.msgpack.decode(reply)[1]) == (b"error", True)
+    assert agent.json("status")["dispatcher"]["pid"] == pid
+
+
+def test_paths_that_lead_out_of_a_tasks_folder_fail_that_task_alone(agent, paths):
+    outside, true = agent.root / "outside", Command("program", ("true",))
+    outside.mkdir()
+    specs = [
+        TaskSpec("t", true, workdir="../../../.."),
+        TaskSpec("t", true, workdir=str(outside)),
+        TaskSpec("t", true, files={f"{outside}/made": b""}),
+        TaskSpec("t", true, files={"../made": b""}),
+        TaskSpec("t", true, links={"a": str(outside), "a/made": str(outside)}),
+        TaskSpec("t", true, environment={"A=B": "\0"}),
+        TaskSpec("t", Command("program", ())),
+        TaskSpec("t", Command("program", ("echo", "\0"))),
+    ]
+    for number, spec in enumerate(specs):
+        [task] = Client(paths).call(Submit(f"token{number}", spec)).ids
+        ended = agent.wait(task)
+        assert ended["state"] == "failed"
+        assert "traceback" not in ended["message"]
+    assert list(outside.iterdir()) == []
+    agent("run", "true")
+
+
+def test_a_repeated_submit_is_one_task(agent, paths):
+    request = Submit("token", TaskSpec("t", Command("program", ("true",))))
+    assert Client(paths).call(request) == Client(paths).call(request)
+    assert len(agent.json("ls")) == 1
+
+
+def plugin(agent, source):
+    (agent.root / "odd-1.dist-info").mkdir()
+    (agent.root / "odd-1.dist-info/METADATA").write_text("Metadata-Version: 2.1\nName: odd\nVersion: 1\n")
+    (agent.root / "odd-1.dist-info/entry_points.txt").write_text("[task_agent.backends]\nodd = odd:Odd\n")
+    (agent.root / "odd.py").write_text(source)
+    agent.env["PYTHONPATH"] = str(agent.root)
+    agent.queue("default", "")
+    agent.queue("odd", "backend = odd\nodd.key = 1")
+
+
+def test_a_broken_plugin_disables_only_its_queues(agent):
+    plugin(agent, "import missing_sdk\n")
+    agent("daemon", "--detached")
+    assert "missing_sdk" in agent.show(agent.submit("-q", "odd", "true"))["waiting"]
+    agent("run", "true")
+
+
+def test_a_worker_that_cannot_start_backs_off(agent):
+    (agent.state / "internal/worker cpu.lock").mkdir(parents=True)
+    task = agent.submit("true")
+    failures = agent.state / "internal/worker cpu.failures"
+    wait_for(lambda: failures.exists() and failures.stat().st_size >= 3, "the back-off to grow")
+    assert "is starting" in agent.show(task)["waiting"]
+    (agent.state / "internal/worker cpu.lock").rmdir()
+    agent("wait", task)
