@@ -5,6 +5,7 @@ import pty
 import signal
 import socket
 import subprocess
+import sys
 import termios
 from pathlib import Path
 
@@ -231,3 +232,20 @@ def test_init_does_not_show_a_block_that_is_pasted_into_a_terminal(agent, clearm
     assert f"API server URL [{clearml.config['api']['api_server']}]" in shown
     assert clearml.config["api"]["credentials"]["secret_key"] not in shown
     assert read_hocon(file) == clearml.config
+
+
+def test_a_build_script_or_a_skip_variable_replaces_the_install(agent, clearml):
+    own = agent.root / "own env"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", own], check=True)
+    (next(own.glob("lib/*/site-packages")) / "mine.py").write_text("WHERE = 'own'")
+    script = {"binary": "python3.1", "requirements": {"pip": "no-such-package"}}
+    task = clearml.create("import mine; print(mine.WHERE)", script)
+    skip = {"CLEARML_AGENT_SKIP_PYTHON_ENV_INSTALL": "1", "PATH": f"{own}/bin:{agent.env['PATH']}"}
+    assert agent("execute", "--id", task, env={**agent.env, **skip}).stdout == "own\n"
+
+    output = f'{{"binary": "{own}/bin/python", "entry_point": "%s", "working_dir": "%s"}}'
+    arguments = '"$CLEARML_GIT_ROOT/$CLEARML_TASK_SCRIPT_ENTRY" "$CLEARML_GIT_ROOT"'
+    build = agent.write("my build.sh", f"#!/bin/sh\nprintf '{output}' {arguments} >\"$CLEARML_CUSTOM_BUILD_OUTPUT\"\n")
+    build.chmod(0o755)
+    clearml.write_config(agent.home / "clearml.conf", f'agent.custom_build_script: "{build}"')
+    assert agent("execute", "--id", task).stdout == "own\n"

@@ -30,8 +30,9 @@ class PastedCommand(CompatCommand):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         flags: list[str] = []
         for arg in args:
+            is_line = re.match(r"(\S*-agent|daemon|--[\w-]+)\s", arg) and not {"--docker", "--podman"} & {*flags}
             try:
-                flags += shlex.split(arg) if re.match(r"(\S*-agent|daemon|--[\w-]+)\s", arg) and not flags else [arg]
+                flags += shlex.split(arg) if is_line else [arg]
             except ValueError as error:
                 raise click.UsageError(f"the quoted command line cannot be read: {error}", ctx) from error
         if "--" in flags:
