@@ -6,6 +6,7 @@ The fixture `clearml` is the stand-in, or the real server whose clearml.conf TAS
 
 import json
 import os
+import shlex
 import subprocess
 import uuid
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ import pytest
 from task_agent.config.clearml.server import Server
 from task_agent.sources.clearml.api import Api
 from tests.rigs.clearml_server import KEY, SECRET, StandIn
+from tests.support.gates import SCRIPT
 from tests.support.netns import Namespace, entered
 from tests.support.rigs import cached, python_tools
 from tests.support.waiting import wait_for
@@ -53,6 +55,10 @@ class Clearml:
         section = f'clearml {{ config_file = "{config}", queue = "{self.queue_name}" }}'
         agent.queue(name, f"source = clearml\n{section}\n{text}\n")
 
+    def start(self, agent, text=""):
+        self.serve(agent, text)
+        agent("daemon", "--detached")
+
     def create_queue(self, name):
         return self.call("queues.create", name=name)["id"]
 
@@ -67,6 +73,12 @@ class Clearml:
 
     def submit(self, source="", script=None, queue=None, **fields):
         return self.enqueue(self.create(source, script, **fields), queue)
+
+    def submit_gated(self, gates, name, queue=None):
+        """A task of `gates`, which prints "begun", and "ended" once it is released."""
+        entry_point = shlex.join(["gate.sh", SCRIPT, str(gates.folder), name])
+        script = {"binary": "sh", "entry_point": entry_point}
+        return self.submit('exec sh -c "$@"', script, queue, name=name)
 
     def task(self, task):
         return self.call("tasks.get_by_id", task=task)["task"]
@@ -98,7 +110,7 @@ class Clearml:
 
     def wait_for_output(self, task, text):
         def seen():
-            ended, log = self.status(task) in ENDED, self.log(task)
+            ended, log = self.status(task) in ENDED, self.log(task)  # the final status follows the last line
             assert text in log or not ended, f"the task ended without printing {text!r}:\n{log}"
             return text in log
 

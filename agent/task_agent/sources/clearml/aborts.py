@@ -3,6 +3,7 @@
 import threading
 import time
 
+from task_agent.config.clearml.options import ClearmlOptions
 from task_agent.model.attempt import Attempt, Reason, Stop
 from task_agent.sources.clearml.status import CLAIM_KEY, Status
 from task_agent.sources.contract import SourceContext
@@ -11,9 +12,9 @@ STOP_REQUESTED = "stopped on the ClearML server"
 UPLOADS_S = 10.0  # after its callback the SDK finishes uploading, waits two seconds, and kills itself
 
 
-def abort_reason(status: Status, attempt: Attempt) -> str:
+def abort_reason(status: Status, taken: bool) -> str:
     """Empty if it may run on. A script that has marked its own task completed may."""
-    if status.taken_from(attempt):
+    if taken:
         return "another agent has taken the task over"
     if status.stop_requested:
         return STOP_REQUESTED
@@ -29,26 +30,29 @@ class Watch:
     The link's thread and the run's both call it.
     """
 
-    def __init__(self, context: SourceContext, attempt: Attempt, callback_limit_s: float) -> None:
+    def __init__(self, context: SourceContext, attempt: Attempt, options: ClearmlOptions) -> None:
         self.status: Status | None = None
         self.abort: str = attempt.source_state.get("abort", "")
+        self.taken = False  # by another agent
         self.silenced = False  # the task on the server is gone, wiped or another's: nothing more is written to it
         self._stop_at: float = attempt.source_state.get("stop_at", 0.0)
         self._stopped = False
-        self._context, self._callback_limit_s = context, callback_limit_s
+        self._context, self._options = context, options
         self._lock = threading.Lock()
 
     def see(self, status: Status, attempt: Attempt) -> None:
         with self._lock:
             self.status = status
             marked = attempt.spec is not None and CLAIM_KEY in status.runtime
-            self.silenced |= not (marked or status.open) or status.taken_from(attempt)
+            # A pinned task may run on several machines at once: `execute` is how each rank of a job starts.
+            taken = status.taken_from(attempt) and not (self._options.task and attempt.spec)
+            self.taken, self.silenced = taken, self.silenced or taken or not (marked or status.open)
             if attempt.outcome:
                 return
             wait_s = self._callback_s(status) if attempt.progress.started_at and not self.silenced else 0
             if self.abort:
                 self._stop_at = min(self._stop_at, time.time() + wait_s)
-            elif why := abort_reason(status, attempt):
+            elif why := abort_reason(status, taken):
                 self.abort, self._stop_at = why, time.time() + wait_s
                 if wait_s:
                     self._context.save(attempt.id, {"abort": why, "stop_at": self._stop_at})
@@ -66,4 +70,4 @@ class Watch:
             return 0
         if status.runtime.get("_abort_callback_completed"):
             return UPLOADS_S
-        return min(timeout_s + status.number("_abort_poll_freq"), self._callback_limit_s)
+        return min(timeout_s + status.number("_abort_poll_freq"), self._options.abort_callback_limit_s)

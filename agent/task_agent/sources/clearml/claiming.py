@@ -9,6 +9,7 @@ import logging
 import time
 from contextlib import suppress
 
+from task_agent.config.clearml.options import ClearmlOptions
 from task_agent.model.errors import InvalidSpec
 from task_agent.sources.clearml.api import Api, Json, NotSent, Rejected, ServerError, backoff_s
 from task_agent.sources.clearml.queues import Turn, is_waiting
@@ -66,16 +67,19 @@ def _start(api: Api, entry: Json, claim: str, worker: str, deadline: float) -> b
     return True
 
 
-def start_pinned(api: Api, task: str, claim: str, worker: str, require_queue: bool) -> None:
-    status = read_status(api, task)
+def start_pinned(api: Api, options: ClearmlOptions, claim: str, worker: str) -> None:
+    status = read_status(api, task := options.task)
     if status.name == "deleted":
         raise InvalidSpec(f"the ClearML server {api.server.api} has no task {task}", "check the id")
-    if require_queue and status.name != "queued" and status.reason != claim:
+    if options.require_queue and status.name != "queued" and status.reason != claim:
         raise InvalidSpec(f"task {task} is {status.name}, not queued", "enqueue it, or leave out --require-queue")
     if status.name == "queued":
         with suppress(Rejected):
             api.call("queues.remove_task", queue=status.queue, task=task)
-    api.call("tasks.started", task=task, force=True, status_reason=claim, status_message=f"on {worker}")
+    if options.report:
+        api.call("tasks.started", task=task, force=True, status_reason=claim, status_message=f"on {worker}")
+    elif status.name != "in_progress":  # whoever reports it may have started it already
+        api.call("tasks.started", task=task, force=True)
 
 
 def requeue(api: Api, task: str, queue: str, why: str, force: bool, front: bool) -> None:

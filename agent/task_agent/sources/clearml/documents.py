@@ -90,8 +90,7 @@ def read_document(
         code = Repository(url, *refs, patch=diff.removesuffix(b"\n") + b"\n" if is_patch else b"")
     elif is_patch:
         raise InvalidSpec("the task has uncommitted changes, but no repository to apply them to", EDIT)
-    else:
-        workdir = "."
+    workdir = _below_root(workdir, "working folder") if code else "."
     if diff.strip() and not is_patch:
         if code is None:
             saved_as = posixpath.basename(saved_as)
@@ -146,7 +145,7 @@ def _entry_point(script: _Script, shell: str) -> tuple[list[str], str, str]:
         text = entry[2:].strip()
         is_quoted = text[0] == text[-1] in "'\"" and len(_split(text, "entry point")) == 1
         args = _split(entry, "entry point") if entry[1] == "m" or is_quoted else ["-c", text]
-        return args, _below_root(workdir, "working folder"), saved_as or untitled
+        return args, workdir, saved_as or untitled
     if not workdir and (both := re.fullmatch(r"([^\s:]+):(\S+)", entry)):
         entry, workdir = both.groups()
     if not (entry or script.diff.strip()):
@@ -154,7 +153,7 @@ def _entry_point(script: _Script, shell: str) -> tuple[list[str], str, str]:
     # "train.py --config base.py" is a file and its arguments; "my train.py" is one file.
     is_one_file = _SCRIPT_NAME.search(entry) and not any(map(_SCRIPT_NAME.search, entry.split()[:-1]))
     file, *arguments = [entry] if is_one_file else _split(entry, "entry point") or [untitled]
-    return [_as_file(file), *arguments], _below_root(workdir, "working folder"), file
+    return [_as_file(file), *arguments], workdir, file
 
 
 def _as_file(name: str) -> str:

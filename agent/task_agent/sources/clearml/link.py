@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from task_agent.sources.clearml.run import Run
 
 FAST_S, EASED_S = 0.1, 1.0  # between polls
-ACTIVE_S = 300.0  # how long polling stays fast after something has happened
+ACTIVE_S = 180.0  # how long polling stays fast after something has happened
 MAX_BUSY_SHARE = 0.25  # of the time is spent waiting for a slow server
 MAX_UPLOADS_PER_S = 20
 FIND_AGAIN_S = 5.0
@@ -40,7 +40,7 @@ class Link:
         self.queues: Mapping[str, ServerQueue] = {}
         self._missing: Mapping[str, str] = {}
         self._problem = ""
-        self._active_at, self._find_at, self._latency_s = time.monotonic(), 0.0, 0.0
+        self._active_at, self._find_at, self._latency_s = -ACTIVE_S, 0.0, 0.0
         self._wake, self._recovered = threading.Event(), threading.Condition()
         self._lock = threading.Lock()
         threading.Thread(target=self._main, name="clearml polls", daemon=True).start()

@@ -45,7 +45,7 @@ class Run:
         """`turn` is its place among the pops of its queue. A pinned task has none, nor one found after a restart."""
         self.link, self.attempt, self.worker, self.turn = link, attempt, worker, turn
         self.options = options
-        self.watch = Watch(context, attempt, self.options.abort_callback_limit_s)
+        self.watch = Watch(context, attempt, options)
         self._context = context
         self._folder = AttemptFolder.of(context.paths, attempt.id)
         resumed = not self.is_claiming
@@ -55,7 +55,7 @@ class Run:
         self._written, self._waiting = Facts(), ""
         self._ping_at = self._ship_at = 0.0
         self._internal_errors: Counter[str] = Counter()
-        self._given_up: dict[str, str] = {} if self.options.report else {"the log": ""}
+        self._given_up: dict[str, str] = {}
         self._thread = threading.Thread(target=self._main, name=f"clearml {attempt.id}", daemon=True)
 
     def start(self) -> None:
@@ -144,16 +144,18 @@ class Run:
         if attempt.stop:
             return Outcome(attempt.stop.reason, attempt.stop.message)
         if self.options.task:
-            claiming.start_pinned(api, attempt.task, claim_of(attempt), self.worker, self.options.require_queue)
+            claiming.start_pinned(api, self.options, claim_of(attempt), self.worker)
         document = api.call("tasks.get_by_id", task=attempt.task)["task"]
         self._name = str(document.get("name"))
-        if why := abort_reason(Status.of(document), attempt):
+        status = Status.of(document)
+        if why := abort_reason(status, taken=status.taken_from(attempt) and not self.options.task):
             return Outcome(Reason.ABORTED, why)
         spec = read_document(document, self.options, sdk.launcher(private), api.download)
-        runtime = marked_runtime(document.get("runtime") or {}, attempt)
-        api.call("tasks.edit", task=attempt.task, force=True, runtime=runtime)
+        if self.options.report:
+            runtime = marked_runtime(document.get("runtime") or {}, attempt)
+            api.call("tasks.edit", task=attempt.task, force=True, runtime=runtime)
         self._folder.create()
-        return sdk.equip(spec, private, api, self.options, attempt.task, self.worker)
+        return sdk.equip(spec, private, api, self.options, attempt, self.worker)
 
     @contextmanager
     def _patience(self, what: str) -> Iterator[None]:
@@ -217,7 +219,7 @@ class Run:
         self._written = attempt.progress.facts
 
     def _may_send(self, what: str) -> bool:
-        return what not in self._given_up and not self.watch.silenced
+        return self.options.report and what not in self._given_up and not self.watch.silenced
 
     def _send(self, what: str, send: Callable[[], object]) -> None:
         """What the server refuses for good does not hold up the rest. The final status tells of it."""
@@ -233,7 +235,7 @@ class Run:
         attempt, api, status = self.attempt, self.link.api, self._look()
         assert attempt.outcome
         outcome = results.true_outcome(attempt.outcome, self.watch.abort, status)
-        if not status.open or status.taken_from(attempt) or not self.options.report:
+        if not status.open or self.watch.taken or not self.options.report:
             return outcome
         said = outcome.message.partition("\nhint: ")[0] or outcome.state
         message = self._masked(f"{said} (on {self.worker}){''.join(self._given_up.values())}")[:2000]

@@ -9,6 +9,8 @@ from msgspec.structs import replace
 
 from task_agent.config.clearml.options import ClearmlOptions
 from task_agent.host.files import write_whole
+from task_agent.host.processes import inherited_environment
+from task_agent.model.attempt import Attempt
 from task_agent.model.task import TaskSpec
 from task_agent.sources.clearml.api import Api
 
@@ -19,7 +21,7 @@ def launcher(private: Path) -> Path:
     return private / "launch.py"
 
 
-def equip(spec: TaskSpec, private: Path, api: Api, options: ClearmlOptions, task: str, worker: str) -> TaskSpec:
+def equip(spec: TaskSpec, private: Path, api: Api, options: ClearmlOptions, attempt: Attempt, worker: str) -> TaskSpec:
     """Writes the task's private files, and adds their names to its environment."""
     server, hooks, config_file = api.server, private / "python", private / "clearml.conf"
     hooks.mkdir(exist_ok=True)
@@ -35,7 +37,7 @@ def equip(spec: TaskSpec, private: Path, api: Api, options: ClearmlOptions, task
     # The SDK's parser knows no \u escapes.
     write_whole(config_file, json.dumps(config, ensure_ascii=False, indent=2).encode(), durable=False)
 
-    given = {"TASK_ID": task, "WORKER_ID": worker, "CONFIG_FILE": str(config_file), "LOG_TASK_TO_BACKEND": "0"}
+    given = {"TASK_ID": attempt.task, "WORKER_ID": worker, "CONFIG_FILE": str(config_file), "LOG_TASK_TO_BACKEND": "0"}
     given |= {"API_HOST": server.api, "WEB_HOST": server.web, "FILES_HOST": server.files}
     environment = {f"{prefix}_{name}": value for name, value in given.items() for prefix in ("CLEARML", "TRAINS")}
     if options.services:
@@ -43,8 +45,9 @@ def equip(spec: TaskSpec, private: Path, api: Api, options: ClearmlOptions, task
     # What the daemon has inherited may be for another server, or another task. To the SDK, empty is unset.
     own = {"API_ACCESS_KEY": server.access_key, "API_SECRET_KEY": server.secret_key}
     own |= dict.fromkeys(("AUTH_TOKEN", "API_HOST_VERIFY_CERT", "PROC_MASTER_ID"), "")
+    inherited = inherited_environment(attempt.queue.inherited)
     for name, value in own.items():
-        environment |= {key: value for key in (f"CLEARML_{name}", f"TRAINS_{name}") if key in os.environ}
+        environment |= {key: value for key in (f"CLEARML_{name}", f"TRAINS_{name}") if key in inherited}
     if not server.secret_key:
         environment["CLEARML_AUTH_TOKEN"] = api.token
     return replace(

@@ -1,0 +1,217 @@
+"""The real SDK, on the submitter's side and inside tasks. These run against a real server too."""
+
+import json
+import subprocess
+import textwrap
+
+import pytest
+
+from tests.rigs.clearml import SDK, isolated_server, sdk_tools, stock_agent, wheels
+from tests.support.agent import Agent
+from tests.support.waiting import wait_for
+
+pytestmark = pytest.mark.xdist_group("clearml-sdk")
+NEEDS_SDK = {"requirements": {"pip": SDK}}
+INIT = "import signal, sys, time\nfrom clearml import Task\n"
+ATTACH = "task = Task.init('tests', 'ignored')\n"
+WAIT = "print('ready')\nfor _ in range(10**5): time.sleep(0.1)\n"
+
+
+class Site:
+    """A server, an agent that serves two of its queues, and a user's repository."""
+
+    def __init__(self, clearml, agent):
+        self.clearml, self.agent = clearml, agent
+        agent.env["PIP_FIND_LINKS"] = str(wheels("sdk", SDK, "nbconvert", "ipython"))
+        self.services = f"{clearml.queue_name}-services"
+        services = f'clearml {{ queue = "{self.services}", create_queue = true, services = true }}'
+        clearml.serve(agent, f"slots = 2, cpu_worker = services, {services}", name="services")
+        clearml.start(agent, "slots = 8, stop_grace = 1h")
+        self.config = clearml.write_config(agent.home / "clearml.conf")
+        self.git("init", "-qb", "main")
+        self.git("remote", "add", "origin", f"file://{agent.project}")
+
+    def git(self, *arguments):
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.org"]
+        subprocess.run(["git", "-C", self.agent.project, *identity, *arguments], check=True)
+
+    def commit(self, name, source):
+        self.agent.write(name, textwrap.dedent(source))
+        self.git("add", name)
+        self.git("commit", "-qm", name)
+
+    def user(self, program, *arguments):
+        """Runs one of the SDK's programs, and returns its output."""
+        command = [*self.clearml.prefix, sdk_tools() / "bin" / program, *arguments]
+        done = subprocess.run(command, cwd=self.agent.project, env=self.agent.env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    def completed(self, task):
+        wait_for(lambda: self.clearml.status(task) not in ("queued", "in_progress"), "its end", timeout_s=240)
+        assert self.clearml.status(task) == "completed", self.clearml.log(task)
+        return self.clearml.log(task)
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    with isolated_server() as clearml, Agent(tmp_path_factory.mktemp("sdk")) as agent:
+        yield Site(clearml, agent)
+
+
+def printed_id(output):
+    return next(line.split()[1] for line in output.splitlines() if line.startswith("id "))
+
+
+def test_execute_remotely_then_a_clone_with_edited_parameters(site):
+    clearml = site.clearml
+    site.commit("value.py", "VALUE = 1\n")
+    site.commit(
+        "train.py",
+        f"""
+        import argparse
+        from clearml import OutputModel, Task
+        from value import VALUE
+        task = Task.init("tests", "remote", output_uri=True, reuse_last_task_id=False)
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--lr", type=float, default=0.1)
+        args = parser.parse_args()
+        print("id", task.id, flush=True)
+        task.execute_remotely("{clearml.queue_name}")
+        print("trained with", args.lr, VALUE)
+        task.get_logger().report_scalar("loss", "train", args.lr, 1)
+        task.upload_artifact("result", {{"lr": args.lr}})
+        open("model.pt", "w").write("weights")
+        OutputModel(task).update_weights("model.pt", auto_delete_file=False)
+        """,
+    )
+    site.agent.write("value.py", "VALUE = 2\n")
+    task = printed_id(site.user("python", "train.py", "--lr", "0.5"))
+    site.git("checkout", "value.py")
+    cloning = f"""
+        from clearml import Task
+        clone = Task.clone("{task}")
+        clone.set_parameter("Args/lr", 0.9)
+        Task.enqueue(clone, "{clearml.queue_name}")
+        print("id", clone.id)
+    """
+    clone = printed_id(site.user("python", "-c", textwrap.dedent(cloning)))
+    assert site.completed(task).count("trained with 0.5 2\n") == 1
+    assert "trained with 0.9 2\n" in site.completed(clone)
+
+    reading = f"""
+        from clearml import Task
+        task = Task.get_task("{clone}")
+        print(task.artifacts["result"].get(), open(task.models["output"][0].get_local_copy()).read())
+    """
+    assert "{'lr': 0.9} weights" in site.user("python", "-c", textwrap.dedent(reading))
+    scalars = clearml.call("events.get_task_events", task=clone, event_type="training_stats_scalar")["events"]
+    assert [event["value"] for event in scalars if event["metric"] == "loss"] == [0.9]
+    assert SDK in clearml.task(task)["script"]["requirements"]["pip"]
+
+
+def test_clearml_task_an_oversized_diff_and_a_notebook(site):
+    clearml = site.clearml
+    site.commit(
+        "plain.py",
+        """\
+        from __future__ import annotations
+        import argparse
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--epochs", type=int, default=1)
+        print("epochs", parser.parse_args().epochs)
+        """,
+    )
+    command = f"--project tests --name cli --repo file://{site.agent.project} --branch main --script plain.py"
+    output = site.user(
+        "clearml-task", *f"{command} --args epochs=7 --packages {SDK}".split(), "--queue", clearml.queue_name
+    )
+    from_cli = output.partition("New task created id=")[2].split()[0]
+
+    cell = {"cell_type": "code", "id": "a", "metadata": {}, "outputs": [], "execution_count": None}
+    cells = [{**cell, "source": "%env WORD=notebook\nimport os\nprint('from a', os.environ['WORD'])"}]
+    text = json.dumps({"nbformat": 4, "nbformat_minor": 5, "metadata": {}, "cells": cells})
+    notebook = clearml.submit(text, {"entry_point": "analysis.ipynb"})
+
+    site.commit("data.txt", "")
+    remotely = f"print('id', task.id, flush=True)\ntask.execute_remotely('{clearml.queue_name}')\n"
+    big = "task = Task.init('tests', 'big', reuse_last_task_id=False)\n"
+    site.commit("big.py", INIT + big + remotely + "print('lines', len(open('data.txt').readlines()))\n")
+    site.agent.write("data.txt", "0123456789\n" * 60_000)
+    oversized = printed_id(site.user("python", "big.py"))
+    site.git("checkout", "data.txt")
+    assert clearml.task(oversized)["script"]["diff"].startswith("# WARNING")
+
+    assert "epochs 7\n" in site.completed(from_cli)
+    assert "from a notebook\n" in site.completed(notebook)
+    assert "lines 60000\n" in site.completed(oversized)
+
+
+def test_stopping_tasks_that_use_the_sdk(site):
+    """The queue's grace is an hour, so none of these is ended by SIGKILL."""
+    clearml = site.clearml
+    save = "def save(*_):\n    time.sleep(1)\n    task.upload_artifact('checkpoint', 'x', wait_on_upload=True)\n"
+    save += "    print('saved')\n"
+    handle = "signal.signal(signal.SIGTERM, lambda *_: (save(), sys.exit(0)))\n"
+    sources = {
+        "plain": ATTACH,
+        "callback": ATTACH + save + "task.register_abort_callback(save, callback_execution_timeout=600)\n",
+        "handler": ATTACH + save + handle,
+        "early handler": "def save(): print('saved')\n" + handle + ATTACH,
+    }
+    tasks = {name: clearml.submit(INIT + source + WAIT, NEEDS_SDK, name=name) for name, source in sources.items()}
+    for task in tasks.values():
+        clearml.wait_for_output(task, "ready\n")
+        clearml.call("tasks.stop", task=task)
+    for name, task in tasks.items():
+        document, log = clearml.wait(task), clearml.log(task)
+        assert (document["status"], site.agent.wait(task)["reason"]) == ("stopped", "aborted"), log
+        assert ("saved\n" in log) == (name != "plain"), log
+        assert bool(document["execution"]["artifacts"]) == (name in ("callback", "handler"))
+    assert site.agent.show(tasks["plain"])["exit_code"] == 143
+
+
+def test_a_pipeline_controller_on_a_services_queue(site):
+    clearml = site.clearml
+    site.commit(
+        "pipeline.py",
+        f"""
+        from clearml import PipelineController
+
+        def double(value):
+            print("doubled to", 2 * value)
+            return 2 * value
+
+        pipeline = PipelineController("pipeline", "tests", pool_frequency=0.01, packages=["{SDK}"])
+        pipeline.set_default_execution_queue("{clearml.queue_name}")
+        pipeline.add_function_step("one", double, {{"value": 3}}, ["value"], packages=["{SDK}"])
+        pipeline.add_function_step("two", double, {{"value": "${{one.value}}"}}, ["value"], packages=["{SDK}"])
+        print("id", pipeline.id, flush=True)
+        pipeline.start("{site.services}")
+        """,
+    )
+    controller = printed_id(site.user("python", "pipeline.py"))
+    wait_for(
+        lambda: any(w["id"].endswith(f":service:{controller}") for w in clearml.call("workers.get_all")["workers"])
+    )
+    site.completed(controller)
+    steps = clearml.call("tasks.get_all", parent=controller, search_hidden=True, only_fields=["id", "name"])["tasks"]
+    assert "doubled to 12\n" in site.completed(next(step["id"] for step in steps if step["name"] == "two"))
+
+
+def test_clearml_agent_itself_works_against_the_stand_in(agent, clearml):
+    config = clearml.write_config(agent.home / "clearml.conf", "agent.disable_agent_update_check = true")
+    environment = {**agent.env, "CLEARML_CONFIG_FILE": str(config), "CLEARML_AGENT_QUEUE_POLL_FREQ_SEC": "0.25"}
+    environment |= {"CLEARML_AGENT_SKIP_PYTHON_ENV_INSTALL": "1", "TMPDIR": str(agent.home)}
+    command = [*clearml.prefix, stock_agent(), "daemon", "--cpu-only", "--foreground", "--queue", clearml.queue_name]
+    done, stopped = clearml.submit("print(6 * 7)"), clearml.submit("import time\nprint('x' * 9)\ntime.sleep(1000)")
+    with subprocess.Popen(command, env=environment, cwd=agent.home):
+        try:
+            assert clearml.wait(done)["status_reason"] == "worker execution done"
+            wait_for(lambda: "\n42\n" in f"\n{clearml.log(done)}")
+            clearml.wait_for_output(stopped, "x" * 9)
+            assert [worker["task"]["id"] for worker in clearml.workers().values()] == [stopped]
+            assert clearml.call("tasks.stop", task=stopped)["fields"]["status_message"] == "stopping"
+            assert clearml.wait(stopped)["status_reason"] == "task was stopped by tasks.stop"
+        finally:
+            agent.kill_all()
