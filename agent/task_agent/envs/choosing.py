@@ -39,6 +39,8 @@ def choose(job: Job) -> list[Wanted]:
     if source != "repository" and recorded:
         lists = [_recorded(job, recorded, "the task's recorded list")]
         if original and original != recorded:
+            # An agent froze it, so these versions have run together, whatever they say of each other.
+            lists[0].complete = True
             with suppress(InvalidSpec):  # what is only kept in reserve must not fail the task
                 lists.append(_recorded(job, original, "the task's original list"))
         return lists

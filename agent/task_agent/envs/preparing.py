@@ -147,7 +147,7 @@ class _Build:
         place = (
             self._runner and self._runner.identity,
             found.identity,
-            self._own_packages and (python.sites, found.stamps),
+            self._own_packages and (python.sites, python.packages),
         )
         key = key_of(place, None if self._planned.empty else self._shape())
         refresh_s = job.queue.packages.refresh_s if self._planned.moves else None

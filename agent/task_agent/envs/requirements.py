@@ -19,7 +19,9 @@ _SHORT = {"-r": "--requirement", "-c": "--constraint", "-e": "--editable", "-i":
 _INDEX_OPTIONS = ("--index-url", "--extra-index-url", "--find-links", "--trusted-host", "--no-binary", "--only-binary")
 _OPTION = re.compile(r"(--[\w-]+|-\w)[=\s]*(.*)")
 _URL = re.compile(r"(?:([\w.-]+)\s*(\[[^]]*\])?\s*@\s*)?((?:[a-z+]+://|git\+git@|file:)\S+?);?(?:\s+;?\s*(.*))?")
-_PATH = re.compile(r"((?:[.~]|[^\s=<>!@;\[]*/|\S+\.(?=whl|tar\.gz|zip))[^;\[]*)(\[[^]]*\])?\s*(?:;\s*(.*))?")
+_PATH = re.compile(
+    r"((?:[.~]|[^\s=<>!@;\[]*/|\S+\.(?=(?:whl|tar\.gz|zip)(?:$|[\s;\[])))[^;\[]*)(\[[^]]*\])?\s*(?:;\s*(.*))?"
+)
 _OLD_SPECIFIER = re.compile(r"[\w.-]+(\[[^]]*\])?(\s*,?\s*([<>]=?|[=!~]=)\s*[\w.*+-]+)+")
 _CONDA_ONLY = {"python", "cudatoolkit", "cpuonly", "pytorch-cuda", "pytorch-mutex"}
 

@@ -78,7 +78,7 @@ class Installer:
         arguments += ["--no-build-isolation"] * (variables is not None)
         if self.with_uv:
             if plan.complete:
-                pins = [bare(line) for line in plan.lines if name_of(line)]
+                pins = [bare(line) for line in plan.lines if re.match(r"[^;]+(==| @ )", line)]
                 arguments += ["--overrides", self._file("overrides", pins)] * bool(pins)
             arguments += ["--excludes", self._file("excludes", plan.dropped)] * bool(plan.dropped)
             arguments += self.method.uv_arguments

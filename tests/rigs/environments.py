@@ -1,0 +1,159 @@
+"""Environments built as a worker builds them, with real installers and packages that are made on the spot."""
+
+import http.server
+import io
+import os
+import subprocess
+import sys
+import tarfile
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from task_agent import envs
+from task_agent.backend import Job
+from task_agent.host.attempt_folder import AttemptFolder
+from task_agent.host.files import remove_tree
+from task_agent.host.paths import Paths
+from task_agent.host.setup import Setup
+from task_agent.model.attempt import Gpu
+from task_agent.model.logs import Part
+from task_agent.model.package_settings import PackageSettings
+from task_agent.model.settings import QueueSettings
+from task_agent.model.task import Command, Requirements, TaskSpec
+from tests.support import wheels
+
+# A build backend that needs no index. BUILD.py runs at build time, and what it leaves in `text` is the module.
+_BACKEND = f"""{Path(wheels.__file__).read_text()}
+import os, pathlib
+_build = build_wheel
+
+def build_wheel(folder, config_settings=None, metadata_directory=None, editable=False):
+    scope = dict(os=os)
+    exec(pathlib.Path("BUILD.py").read_text(), scope)
+    name = scope["name"]
+    files = {{name + ".pth": os.path.abspath("src")}} if editable else {{name + ".py": scope["text"]}}
+    return _build(pathlib.Path(folder), name, files=files, requires=scope["requires"]).name
+
+def build_editable(folder, config_settings=None, metadata_directory=None):
+    return build_wheel(folder, editable=True)
+"""
+BUILD_SYSTEM = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
+
+
+def project_files(name, text="VERSION = '1.0'", requires=(), at_build=""):
+    return {
+        "pyproject.toml": f"{BUILD_SYSTEM}# {requires}\n",
+        "backend.py": _BACKEND,
+        "BUILD.py": f"name, text, requires = {(name, text, requires)!r}\n{at_build}\n",
+        f"src/{name}.py": text,
+    }
+
+
+def build_sdist(folder, name, **options):
+    with tarfile.open(folder / f"{name}-1.0.tar.gz", "w:gz") as archive:
+        for path, text in project_files(name, **options).items():
+            member = tarfile.TarInfo(f"{name}-1.0/{path}")
+            member.size = len(text.encode())
+            archive.addfile(member, io.BytesIO(text.encode()))
+
+
+def write_files(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(text.encode() if isinstance(text, str) else text)
+
+
+def user_environment(folder, *wheel_files):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    install = [envs.uv_path(), "pip", "install", "-q", "--no-cache", "--no-index", "--no-deps", "-p", folder]
+    subprocess.run([*install, *wheel_files], check=True)
+    return folder / "bin/python"
+
+
+@contextmanager
+def serve(folder):
+    """A web server on loopback. Yields its address and the paths that it was asked for."""
+    asked = []
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def log_request(self, *args):
+            asked.append(self.path)
+
+        def log_message(self, *args):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), lambda *args: Handler(*args, directory=folder)) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", asked
+        finally:
+            server.shutdown()
+
+
+class Machine:
+    """Packages come from `wheels` alone, unless a test changes `variables`."""
+
+    def __init__(self, root):
+        self.root, self.wheels, self.jobs = root, root / "wheels", 0
+        self.paths = Paths(root / "config", root / "state", root / "cache")
+        self.paths.create()
+        self.wheels.mkdir()
+        self.variables = {"PATH": "/usr/bin:/bin", "HOME": str(root), "UV_PYTHON_DOWNLOADS": "never"}
+        self.variables.update(PIP_CONFIG_FILE=os.devnull, PIP_NO_INDEX="1", PIP_FIND_LINKS=str(self.wheels))
+
+    def wheel(self, *args, **options):
+        return wheels.build_wheel(self.wheels, *args, **options)
+
+    def job(self, files=(), *, queue=(), gpu=False, script="main.py", workdir=".", **requirements):
+        self.jobs += 1
+        folder = AttemptFolder.of(self.paths, f"{self.jobs}.1")
+        folder.create()
+        (folder.code / workdir).mkdir(parents=True)
+        write_files(folder.code, dict(files))
+        spec = TaskSpec("test", Command("python", (script,)), requirements=Requirements(**requirements))
+        settings = QueueSettings(name="test", packages=msgspec.convert(dict(queue), PackageSettings))
+        setup = Setup(self.paths, folder, {})
+        setup.environment = dict(self.variables)
+        gpus = (Gpu("0"),) * gpu
+        return Job(f"{self.jobs}.1", spec, settings, gpus, folder, folder.code, folder.code / workdir, {}, setup)
+
+    def prepare(self, *args, foundation=None, **options):
+        job = self.job(*args, **options)
+        try:
+            return Prepared(job, envs.prepare(job, foundation))
+        finally:
+            print(log_of(job))  # shown if the test fails
+
+
+def log_of(job):
+    log = job.folder.log(Part.SETUP)
+    return log.read_text() if log.exists() else ""
+
+
+class Prepared:
+    def __init__(self, job, environment):
+        self.job, self.environment, self.facts, self.log = job, environment, job.setup.facts, log_of(job)
+        self.base = environment.mounts[-2].path
+
+    def sh(self, command):
+        variables = self.job.setup.environment
+        variables = {**variables, **self.environment.variables(variables["PATH"])}
+        done = subprocess.run(
+            command, shell=isinstance(command, str), cwd=self.job.cwd, env=variables, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout.strip()
+
+    def python(self, code):
+        return self.sh([self.environment.python, "-c", code])
+
+    def version(self, module):
+        code = f"try:\n import {module}\n print({module}.VERSION)\nexcept ImportError: pass"
+        return self.python(code) or None
+
+    def end(self):
+        envs.release(self.job.setup.paths, self.job.folder)
+        remove_tree(self.job.folder.private)

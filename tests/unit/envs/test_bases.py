@@ -1,0 +1,177 @@
+"""Sharing bases between tasks, and keeping each task's changes to itself."""
+
+import os
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from task_agent import envs
+from task_agent.host.files import remove_tree, walk
+from task_agent.model.errors import PrepareFailed
+from tests.rigs.environments import Machine, Prepared, user_environment
+from tests.support.rigs import needs
+from tests.support.waiting import wait_for
+
+TOOL = {
+    "tool.py": "import sys\nVERSION = '1.0'\ndef main():\n    print(sys.prefix)\n",
+    "tool-1.0.data/scripts/native": "#!/bin/sh\necho native\n",
+    "tool-1.0.data/data/share/tool/template": "old",
+    "tool.pth": "import os; os.environ['PTH_RAN'] = '1'\n",
+}
+EDIT = "import os, toy; os.chmod(toy.__file__, 0o644); open(toy.__file__, 'a').write('VERSION = 666')"
+
+
+def test_a_second_task_reuses_the_base_and_starts_no_process(machine, monkeypatch):
+    machine.wheel("toy", requires=["below"])
+    machine.wheel("below")
+    first = machine.prepare({"requirements.txt": "toy"})
+    assert "packages from requirements.txt: building" in first.log
+    assert (first.facts.packages, first.facts.environment_reused) == (("below==1.0", "toy==1.0"), False)
+    wait_for(lambda: (first.base / ".notes/compiled").exists(), "bytecode")
+    assert list(first.base.glob("lib/*/site-packages/toy/__pycache__/*.pyc"))
+    assert not any(entry.stat().st_mode & 0o222 for entry in walk(first.base / "lib", skip=("__pycache__",)))
+    first.end()
+    with monkeypatch.context() as patched:
+        patched.delattr(subprocess, "Popen")
+        second = machine.prepare(packages=("Toy",))
+    assert (second.base, second.facts.environment_reused, second.version("below")) == (first.base, True, "1.0")
+    assert second.log.count("\n") == 1
+
+    machine.wheel("more")
+    third = machine.prepare(packages=("toy", "more"))
+    for pattern in ("toy/__init__.py", "toy/__pycache__/*.pyc"):
+        [mine], [theirs] = (base.glob(f"lib/*/site-packages/{pattern}") for base in (third.base, first.base))
+        assert mine.samefile(theirs)
+
+
+def test_eight_tasks_share_one_build(machine):
+    machine.wheel("toy")
+    jobs = [machine.job(packages=("toy",)) for _ in range(8)]
+    with ThreadPoolExecutor(8) as pool:
+        prepared = list(pool.map(lambda job: Prepared(job, envs.prepare(job)), jobs))
+    assert sorted(one.facts.environment_reused for one in prepared) == [False] + [True] * 7
+    assert len({one.base for one in prepared}) == 1
+
+
+@pytest.mark.parametrize("below", ["base", "user's environment"])
+def test_the_layer_has_what_is_below_and_keeps_what_pip_installs(tmp_path, below):
+    (root := tmp_path / "a café").mkdir()
+    machine = Machine(root)
+    machine.variables["PIP_FIND_LINKS"] = machine.wheels.as_uri()
+    wheel = machine.wheel("tool", files=TOOL, scripts={"tool": "tool:main"})
+    foundation = user_environment(root / "own", wheel) if below != "base" else None
+    task = machine.prepare(packages=("tool==1.0",), foundation=foundation)
+    assert task.sh("tool") == str(task.job.folder.layer) == task.sh("echo $VIRTUAL_ENV")
+    assert task.sh('"$VIRTUAL_ENV/bin/native"; cat "$VIRTUAL_ENV/share/tool/template"') == "native\nold"
+    assert task.python("import os; print(os.environ['PTH_RAN'])") == "1"
+    newer = {
+        name.replace("1.0", "2.0"): text.replace("1.0", "2.0").replace("old", "new") for name, text in TOOL.items()
+    }
+    machine.wheel("tool", "2.0", files=newer, scripts={"tool": "tool:main"})
+    assert task.sh('pip install -q tool==2.0 && cat "$VIRTUAL_ENV/share/tool/template"') == "new"
+    assert task.version("tool") == "2.0"
+    task.end()
+    later = machine.prepare(packages=("tool==1.0",), foundation=foundation)
+    assert (later.facts.environment_reused, later.version("tool")) == (True, "1.0")
+    assert later.sh('cat "$VIRTUAL_ENV/share/tool/template"') == "old"
+
+
+def test_no_requirements_need_no_index_and_see_nothing_of_the_agent(machine):
+    machine.variables = {"PATH": "/usr/bin:/bin", "PIP_INDEX_URL": "http://127.0.0.1:1/simple"}
+    task = machine.prepare()
+    assert task.facts.packages == ()
+    assert (
+        task.python("import importlib.util as u; print(u.find_spec('msgspec'), u.find_spec('task_agent'))")
+        == "None None"
+    )
+    assert task.sh("python -m pip --version").startswith("pip ")
+
+
+@pytest.mark.parametrize("how", ["ends", "still runs", "its worker dies"])
+def test_an_edit_reaches_no_later_task(machine, how):
+    if how == "still runs":
+        needs(root=True)
+    for name in ("toy", "other", "third"):
+        machine.wheel(name)
+    sibling = machine.prepare(packages=("toy", "other"))
+    sibling.end()
+    vandal = machine.prepare(packages=("toy",))
+    vandal.python(EDIT)
+    assert vandal.version("toy") == "666"
+    if how == "ends":
+        vandal.end()
+        assert not vandal.base.exists()
+    elif how == "its worker dies":
+        remove_tree(vandal.job.folder.private)
+    for packages in [("toy", "third"), ("toy", "other"), ("toy",)]:
+        assert machine.prepare(packages=packages).version("toy") == "1.0"
+    if how == "still runs":
+        assert vandal.version("toy") == "666"
+
+
+def test_a_file_that_a_task_adds_reaches_no_later_task(machine):
+    machine.wheel("toy")
+    first = machine.prepare(packages=("toy",))
+    first.python("import os, toy; os.chmod(toy.__path__[0], 0o755); open(toy.__path__[0] + '/added.py', 'w')")
+    first.end()
+    assert (
+        machine.prepare(packages=("toy",)).python("import os, toy; print('added.py' in os.listdir(*toy.__path__))")
+        == "False"
+    )
+
+
+def test_damage_repairs_itself(machine):
+    machine.wheel("toy")
+    first = machine.prepare(packages=("toy",))
+    first.end()
+    [package] = first.base.glob("lib/*/site-packages/toy")
+    package.parent.chmod(0o755)
+    remove_tree(package)
+    for archive in machine.paths.cache.glob("uv/*/archive-v*/*"):
+        remove_tree(archive)
+    assert machine.prepare(packages=("toy",)).version("toy") == "1.0"
+
+
+def test_unpinned_names_are_resolved_again_after_refresh(machine):
+    machine.wheel("toy")
+    running, pinned = machine.prepare(packages=("toy",)), machine.prepare(packages=("toy==1.0",))
+    machine.wheel("toy", "2.0")
+    assert machine.prepare(packages=("toy",)).version("toy") == "1.0"
+    assert machine.prepare(packages=("toy",), queue={"refresh": 0}).version("toy") == "2.0"
+    assert machine.prepare(packages=("toy",)).version("toy") == "2.0"
+    assert running.version("toy") == "1.0"
+    assert machine.prepare(packages=("toy==1.0",), queue={"refresh": 0}).base == pinned.base
+
+
+def test_a_failed_build_leaves_nothing_behind(machine):
+    with pytest.raises(PrepareFailed, match="could not install"):
+        machine.prepare(packages=("toy",))
+    assert not [name for name in os.listdir(machine.paths.cache / "envs") if "." not in name]
+    machine.wheel("toy")
+    assert machine.prepare(packages=("toy",)).version("toy") == "1.0"
+
+
+def test_a_users_environment_is_built_upon_and_never_changed(machine):
+    (own := machine.root / "own-wheels").mkdir()
+    for wheel in (machine.wheel("kept", "1.0+site"), machine.wheel("old")):
+        wheel.rename(own / wheel.name)
+    python = user_environment(machine.root / "own", *own.iterdir())
+    before = {entry.path for entry in walk(python.parents[1], skip=("__pycache__",))}
+    machine.wheel("old", "2.0")
+    machine.wheel("top", requires=["kept", "old>=2"])
+    task = machine.prepare(packages=("top", "kept==1.0+other"), foundation=python)
+    assert task.facts.packages == ("kept==1.0+site", "old==2.0", "top==1.0")
+    assert task.facts.substitutions == ("kept==1.0+other is met by 1.0+site, which is already there",)
+    assert (task.version("kept"), task.version("old")) == ("1.0+site", "2.0")
+    assert not list(task.base.glob("lib/*/site-packages/kept*"))
+    assert {entry.path for entry in walk(python.parents[1], skip=("__pycache__",))} == before
+
+    activated = machine.prepare(activated=str(python))
+    assert "activated environment" in activated.log
+    assert activated.version("old") == "1.0"
+    assert machine.prepare({"requirements.txt": "old"}, activated=str(python)).version("kept") is None
+    subprocess.run([envs.uv_path(), "pip", "uninstall", "-q", "--no-cache", "-p", python, "old"], check=True)
+    assert machine.prepare(activated=str(python)).facts.packages == ("kept==1.0+site",)
+    with pytest.raises(PrepareFailed, match=r"asks for Python 3\.7, and the environment at"):
+        machine.prepare(python="3.7", foundation=python)

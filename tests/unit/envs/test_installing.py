@@ -1,0 +1,344 @@
+"""What gets installed, from where, and by which installer."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from task_agent import envs
+from task_agent.model.errors import PrepareFailed
+from tests.rigs.environments import build_sdist, project_files, serve, user_environment, write_files
+from tests.support.rigs import conda_tools
+from tests.support.wheels import build_wheel
+
+PYPROJECT = '[project]\nname = "p"\nversion = "1"\nrequires-python = ">=3.8"\ndependencies = [{}]\n'
+
+
+def run_uv(machine, *args):
+    index = ["--no-index", "--find-links", machine.wheels, "--no-cache", "--python", sys.executable, "-q"]
+    subprocess.run([envs.uv_path(), *args, *index], cwd=machine.root, check=True)
+
+
+def commit(folder, files):
+    write_files(folder, files)
+    git = ["git", "-C", folder, "-c", "user.name=t", "-c", "user.email=t@example.org"]
+    for args in (["init", "-qb", "main"], ["add", "."], ["commit", "-qm", "Work"]):
+        subprocess.run([*git, *args], check=True)
+    return subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
+
+
+@pytest.fixture
+def toys(machine):
+    machine.wheel("toy", requires=["below"])
+    machine.wheel("below")
+    return lambda: (machine.wheel("toy", "2.0", requires=["below"]), machine.wheel("below", "2.0"))
+
+
+@pytest.fixture
+def web(machine):
+    (machine.root / "web").mkdir()
+    machine.variables = {name: value for name, value in machine.variables.items() if not name.startswith("PIP_")}
+    machine.variables.update(PIP_CONFIG_FILE=str(machine.root / "pip.conf"), PIP_RETRIES="0")
+    with serve(machine.root / "web") as (url, asked):
+        (machine.root / "pip.conf").write_text(
+            f"\ufeff[global]\r\nindex-url = {url}/main\r\nextra-index-url = {url}/0\n"
+        )
+        machine.variables["PIP_CONSTRAINT"] = os.devnull
+        machine.variables["PIP_FIND_LINKS"] = str(machine.root / "missing")
+        machine.asked = asked
+        yield url
+
+
+def publish(machine, index, name, version="1.0", **options):
+    return build_wheel(machine.root / "web" / index / name, name, version, **options)
+
+
+@pytest.mark.parametrize("lock", ["uv.lock", "pylock.toml", "poetry.lock"])
+def test_a_lock_file_is_obeyed(machine, toys, lock):
+    (machine.root / "pyproject.toml").write_text(PYPROJECT.format('"toy"'))
+    if lock == "poetry.lock":
+        (machine.root / lock).write_text(
+            "".join(f'[[package]]\nname = "{n}"\nversion = "1.0"\n' for n in ("toy", "below"))
+        )
+    else:
+        run_uv(machine, *(["lock"] if lock == "uv.lock" else ["pip", "compile", "pyproject.toml", "-o", lock]))
+    toys()
+    files = {name: (machine.root / name).read_text() for name in ("pyproject.toml", lock)}
+    task = machine.prepare(files)
+    assert f"packages from {lock}" in task.log
+    assert (task.version("toy"), task.version("below")) == ("1.0", "1.0")
+    assert machine.prepare(files).facts.environment_reused
+    if lock != "pylock.toml":
+        stale = machine.prepare({**files, "pyproject.toml": PYPROJECT.format('"toy>=2"')})
+        assert "out of date for toy" in stale.log
+        assert (stale.version("toy"), stale.version("below")) == ("2.0", "1.0")
+
+
+def test_the_repositorys_packages_go_into_the_layer_and_their_dependencies_into_the_base(machine, toys):
+    for text in ("VERSION = 'first'", "VERSION = 'second'"):
+        files = {"requirements.txt": "-e .\n./sub dir", **project_files("own", text, ["toy", "sub"])}
+        files |= {f"sub dir/{path}": text for path, text in project_files("sub", text).items()}
+        task = machine.prepare(files)
+        assert task.version("own") == task.version("sub") == text.split("'")[1]
+        assert task.python("import toy; print(toy.__file__)").startswith(str(task.base))
+        assert not list(task.base.glob("lib/*/site-packages/[os][wu][nb]*"))
+    assert task.facts.environment_reused
+    assert task.facts.packages == ("below==1.0", "toy==1.0", "-e .", "./sub dir")
+
+
+def test_a_git_branch_is_resolved_each_time(machine):
+    for version in ("1", "2"):
+        files = {f"d/{path}": text for path, text in project_files("dep", f"VERSION = {version}").items()}
+        head = commit(machine.root / "dep", files)
+        line = f"git+file://{machine.root}/dep@main#egg=dep&subdirectory=d"
+        task = machine.prepare(packages=(line,))
+        assert task.version("dep") == version
+        assert task.facts.packages == (f"dep @ git+file://{machine.root}/dep@{head}#subdirectory=d",)
+    assert machine.prepare(packages=(line,)).facts.environment_reused
+
+
+def test_a_frozen_list_gives_way_to_the_original_only_if_it_cannot_be_resolved(machine, web):
+    publish(machine, "main", "toy", requires=["below<1"])
+    publish(machine, "main", "below", "0.5")
+    publish(machine, "main", "below")
+    for _ in range(2):
+        task = machine.prepare(recorded="toy==0.1\nbelow==1.0", original="toy")
+        assert task.version("toy") == "1.0"
+        assert "original list" in task.facts.substitutions[0]
+    conflicting = machine.prepare(recorded="toy==1.0\nbelow==1.0", original="toy")
+    assert (conflicting.version("below"), conflicting.facts.substitutions) == ("1.0", ())
+    with pytest.raises(PrepareFailed, match="check the network"):
+        machine.prepare(recorded="-i http://127.0.0.1:1/simple\ntoy==0.1", original="toy")
+
+
+def test_the_repositorys_pins_constrain_what_the_recorded_list_omits(machine, toys):
+    toys()
+    machine.wheel("picky", requires=["below>=2"])
+    files = {"requirements.txt": "toy==1.0\nbelow==1.0\nunused==5"}
+    assert machine.prepare(files, recorded="toy == 2.0").facts.packages == ("below==1.0", "toy==2.0")
+    assert machine.prepare(files, recorded="picky").facts.packages == ("below==2.0", "picky==1.0")
+
+
+@pytest.mark.parametrize("installer", ["uv", "pip"])
+def test_dropped_and_optional_packages(machine, toys, installer):
+    queue = {"drop": ["below"], "optional": ["absent", "toy"], "installer": installer}
+    task = machine.prepare(packages=("toy", "absent"), queue=queue)
+    assert (task.facts.packages, task.version("below")) == (("toy==1.0",), None)
+    assert "absent is optional" in task.facts.substitutions[0]
+
+
+def test_a_list_that_only_pip_takes_gets_pip(machine):
+    machine.wheel("toy")
+    task = machine.prepare({"requirements.txt": "--prefer-bin  # pip takes an option by its beginning\ntoy"})
+    assert "trying pip" in task.log
+    assert task.version("toy") == "1.0"
+
+
+def test_a_wrong_hash_is_refused(machine):
+    machine.wheel("toy")
+    with pytest.raises(PrepareFailed):
+        machine.prepare(packages=(f"toy==1.0 --hash=sha256:{'0' * 64}",))
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_a_package_that_needs_others_at_build_time(machine, named):
+    for name in ("setuptools", "wheel", "numpy"):
+        machine.wheel(name)
+    machine.wheel("numpy", "2.0")
+    build = 'import numpy\ntext = f\'VERSION = "{numpy.VERSION} {os.environ.get("ARCH")}"\''
+    build_sdist(machine.wheels, "kernel", at_build=build.replace('("ARCH")', "(chr(65))"))
+    queue = {"build_last": ["kernel"] * named, "build_variables": {"Kernel": {"A": "sm80"}}}
+    for numpy in ("1.0", "2.0"):
+        task = machine.prepare(packages=("kernel", f"numpy=={numpy}"), queue=queue)
+        assert task.version("kernel") == f"{numpy} sm80"
+    assert machine.prepare(packages=("kernel", "numpy==2.0"), queue=queue).facts.environment_reused
+
+
+def test_indexes(machine, web):
+    publish(machine, "main", "toy", "2.0")
+    publish(machine, "private", "toy")
+    publish(machine, "0", "toy", "0.1")
+    assert machine.prepare(packages=("toy==2.0",)).version("toy") == "2.0"
+    (machine.root / "pip.conf").write_text(f"[install]\nindex_url = {web}/main\n")
+    queue = {"extra_index_urls": [f"{web}/private"]}
+    assert machine.prepare(packages=("toy",), queue=queue).version("toy") == "1.0"
+    with pytest.raises(PrepareFailed, match="unsafe-best-match"):
+        machine.prepare(packages=("toy==2.0",), queue=queue)
+    assert (
+        machine.prepare(packages=("toy",), queue={**queue, "index_strategy": "unsafe-best-match"}).version("toy")
+        == "2.0"
+    )
+
+
+def test_an_index_password_is_in_no_command_line_and_no_record(machine, web):
+    look = "import pathlib\ntext = repr([path.read_bytes() for path in pathlib.Path('/proc').glob(f'{os.getppid()}/cmdline')])"
+    (folder := machine.root / "web/private/toy").mkdir(parents=True)
+    build_sdist(folder, "toy", at_build=look + "\ntext = 'VERSION = ' + text")
+    task = machine.prepare(recorded=f"--extra-index-url {web.replace('//', '//me:CANARY123456@')}/private\ntoy")
+    assert "pip" in task.version("toy")
+    assert "CANARY" not in task.version("toy") + str(task.facts) + task.log
+    assert subprocess.run(["grep", "-rq", "CANARY", machine.paths.cache]).returncode == 1
+    assert "CANARY123456" in task.job.folder.secrets.read_text()
+
+
+def test_an_earlier_environment_serves_while_the_index_is_down(machine):
+    publish(machine, "main", "toy")
+    del machine.variables["PIP_NO_INDEX"]
+    machine.variables["PIP_RETRIES"] = "0"
+    with serve(machine.root / "web") as (url, _):
+        queue = {"index_url": f"{url}/main", "refresh": 0}
+        machine.prepare(packages=("toy",), queue=queue)
+    assert "using the earlier environment" in machine.prepare(packages=("toy",), queue=queue).log
+
+
+def torch(machine, index, version, cuda, name="torch", **options):
+    files = {f"{name}/__init__.py": f"VERSION = {version!r}\n", f"{name}/version.py": f"cuda: object = {cuda!r}\n"}
+    publish(machine, index, name, version, files=files, **options)
+
+
+class TestPytorch:
+    @pytest.fixture
+    def prepare(self, machine, web):
+        for flavour, cuda in {"cpu": None, "cu113": "11.3", "cu115": "11.5", "cu121": "12.1"}.items():
+            torch(machine, f"whl/{flavour}", f"1.11.0+{flavour}", cuda)
+            torch(machine, f"whl/{flavour}", f"0.12.0+{flavour}", cuda, "torchvision", requires=["torch==1.11.0"])
+        torch(machine, "whl/cu117", "1.11.0+cu117", "11.7", tag="cp38-cp38-linux_s390x")
+        torch(machine, "main", "1.11.0", "12.1")
+        publish(machine, "whl/cu115", "common", "0.1")
+        publish(machine, "main", "common")
+
+        def prepare(*packages, gpu=True, **queue):
+            queue = {"torch_index": web + "/whl/{flavour}", "cuda_version": "11.7", **queue}
+            return machine.prepare(packages=packages, gpu=gpu, queue=queue)
+
+        return prepare
+
+    def test_the_newest_flavour_that_has_the_version_for_this_platform(self, machine, prepare):
+        torch(machine, "main", "9.0", "12.1")
+        task = prepare("torch==1.11.0", "torchvision", "common")
+        assert task.facts.packages == ("common==1.0", "torch==1.11.0+cu115", "torchvision==0.12.0+cu115")
+        assert task.facts.substitutions == ()
+        assert prepare("torch").version("torch") == "1.11.0+cu115"
+
+    def test_a_pinned_flavour_is_kept_if_it_can_run(self, prepare):
+        assert prepare("torch==1.11.0+cu113").facts.substitutions == ()
+        task = prepare("torch==1.11.0+cu121", "nvidia-cublas-cu12==12.1")
+        assert task.facts.substitutions == ("torch==1.11.0+cu121 is installed as 1.11.0+cu115, this worker's flavour",)
+        assert prepare("torch==1.11.0+cu121", gpu=False).version("torch") == "1.11.0+cpu"
+
+    def test_torch_as_a_dependency(self, machine, prepare):
+        publish(machine, "main", "lightning", requires=["torch"])
+        assert prepare("lightning").version("torch") == "1.11.0+cu115"
+
+    def test_the_lists_own_torch_index_serves_only_torch(self, prepare, web):
+        task = prepare(f"--extra-index-url {web}/whl/cu115", "torch", "common", torch_index="auto")
+        assert (task.version("torch"), task.version("common")) == ("1.11.0+cu115", "1.0")
+
+    def test_behind_a_mirror(self, machine, prepare):
+        torch(machine, "main", "2.0+cpu", None)
+        with pytest.raises(PrepareFailed, match=r"torch 2\.0\+cpu is a CPU build"):
+            prepare("torch==2.0", torch_index="auto")
+        assert prepare("torch==2.0", torch_index="auto", allow_cpu_torch=True).version("torch") == "2.0+cpu"
+        torch(machine, "main", "2.0+cu115", "11.5")
+        torch(machine, "main", "2.0+cu121", "12.1")
+        assert prepare("torch==2.0", torch_index="auto").version("torch") == "2.0+cu115"
+        assert not [path for path in machine.asked if path.startswith("/whl")]
+
+
+class TestPythons:
+    @pytest.fixture
+    def old(self, machine):
+        machine.variables["PATH"] += f":{conda_tools('python3.7', 'python=3.7')}/bin"
+
+    def test_an_old_interpreter_gets_pip(self, machine, old):
+        machine.wheel("toy", scripts={"toy": "sys:exit"})
+        task = machine.prepare(packages=("toy",), python="3.7")
+        assert task.python("import sys, toy; print(sys.version_info[:2])") == "(3, 7)"
+        assert "Successfully installed toy" in task.log
+        assert task.facts.python.startswith("3.7.")
+        script = '# /// script\n# requires-python = "<3.8"\n# ///\n'
+        assert machine.prepare({"main.py": script}).facts.python.startswith("3.7.")
+        assert machine.prepare({".python-version": "3.7.1\n"}).facts.python.startswith("3.7.")
+        assert machine.prepare(queue={"python": "3.7"}).facts.python.startswith("3.7.")
+
+    def test_a_missing_version(self, machine):
+        own = "{}.{}.{}".format(*sys.version_info)
+        with pytest.raises(PrepareFailed, match=rf"Python 3\.99 is not installed.*there is .*{own}"):
+            machine.prepare(python="3.99")
+        task = machine.prepare(python="3.99", queue={"python_mismatch": "fallback"})
+        assert task.facts.substitutions[0].startswith(f"Python {own} is used in place of 3.99")
+
+    def test_uv_provides_it(self, machine):
+        """A list of downloads and an archive of our own stand in for the public ones."""
+        prefix = conda_tools("python3.7", "python=3.7")
+        version = subprocess.check_output([prefix / "bin/python", "-V"], text=True).split()[1]
+        archive = machine.root / "python.tar"
+        parts = [
+            "bin/python3.7",
+            "bin/python3",
+            "lib/python3.7",
+            *(str(p.relative_to(prefix)) for p in prefix.glob("lib/lib[zf]*")),
+        ]
+        subprocess.run(
+            [
+                "tar",
+                "cf",
+                archive,
+                "-C",
+                prefix,
+                "--exclude=__pycache__",
+                "--exclude=site-packages/*",
+                "--transform=s,^,python/,S",
+                *parts,
+            ],
+            check=True,
+        )
+        major, minor, patch = map(int, version.split("."))
+        download = {"name": "cpython", "arch": {"family": os.uname().machine}, "os": "linux", "libc": "gnu"}
+        download |= {"major": major, "minor": minor, "patch": patch, "url": archive.as_uri()}
+        (machine.root / "downloads.json").write_text(json.dumps({"only": download}))
+        del machine.variables["UV_PYTHON_DOWNLOADS"]
+        machine.variables["UV_PYTHON_DOWNLOADS_JSON_URL"] = str(machine.root / "downloads.json")
+        task = machine.prepare(python="3.7")
+        assert task.python("import sys; print(sys.base_prefix)").startswith(str(machine.paths.cache / "python"))
+
+
+class TestBundle:
+    def build(self, machine, job, *args, image=False, **variables):
+        """In another place, as in a pod."""
+        wants_uv = envs.bundle(job, job.folder.scratch, image=image, gpus=False)
+        bundle, folder = job.folder.scratch.rename(job.folder.path / "moved here"), job.folder.path / "built"
+        script = 'sh "$1/build.sh" "$2" "$3" $4 && . "$3/activate.sh" && python -c "import toy; print(toy.__file__)"'
+        argv = ["sh", "-c", script, "sh", bundle, job.root, folder, *args]
+        done = subprocess.run(argv, env=machine.variables | variables, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return wants_uv, done, json.loads((folder / "facts.json").read_text())
+
+    @pytest.mark.parametrize("uv", [envs.uv_path(), "none"], ids=["uv", "pip"])
+    def test_it_builds_with_no_agent(self, machine, uv):
+        machine.wheel("toy")
+        head = commit(machine.root / "dep", project_files("dep"))
+        files = {"requirements.txt": f"toy\n-e .\ngit+file://{machine.root}/dep", **project_files("own")}
+        wants_uv, _, facts = self.build(machine, machine.job(files), TASK_AGENT_UV=uv, TASK_AGENT_PYTHON=sys.executable)
+        assert wants_uv
+        assert facts["packages"] == [f"dep @ git+file://{machine.root}/dep@{head}", "toy==1.0", "-e ."]
+
+    def test_a_volume_keeps_bases_that_are_unchanged(self, machine):
+        machine.wheel("toy")
+        variables = {"TASK_AGENT_UV": envs.uv_path(), "TASK_AGENT_ENV_CACHE": str(machine.root / "volume")}
+        first, second = (self.build(machine, machine.job(packages=("toy",)), **variables)[1] for _ in range(2))
+        assert (second.stdout, "reusing" in second.stderr) == (first.stdout, True)
+        os.utime(first.stdout.strip(), (0, 0))
+        assert self.build(machine, machine.job(packages=("toy",)), **variables)[1].stdout != first.stdout
+
+    def test_an_images_own_python(self, machine):
+        python = user_environment(machine.root / "image", machine.wheel("toy"))
+        variables = {"PATH": f"{python.parent}:/usr/bin:/bin", "TASK_AGENT_UV": envs.uv_path()}
+        wants_uv, _, facts = self.build(machine, machine.job(), image=True, **variables)
+        assert (wants_uv, facts["packages"]) == (False, ["toy==1.0"])
+        machine.wheel("toy", "2.0")
+        _, done, facts = self.build(machine, machine.job(packages=("toy>1",)), "--globally", **variables)
+        assert done.stdout.startswith(str(machine.root / "image"))
+        assert facts["packages"] == ["toy==2.0"]
