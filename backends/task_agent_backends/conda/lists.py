@@ -1,0 +1,168 @@
+"""What a task wants from conda, and what it leaves to pip."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from task_agent.backend import InvalidSpec, Job
+from task_agent.envs.choosing import folders
+from task_agent.envs.requirements import read_text
+from task_agent.host.files import inside
+from task_agent.model.task import Requirements
+
+_FILES = ("environment.yml", "environment.yaml")
+_SPEC = re.compile(r"(?:[^\s\[]+::)?(\w[\w.-]*)\s*([=<>!~\s\[].*)?")
+_RECORDED_BY_RELEASE = ("python", "cudatoolkit", "cuda-toolkit")  # as 11.3 for 11.3.1
+_CONDA_BLOCK = re.compile(r"^# *conda packages\s*$(.*?)(?=^# *pip packages|\Z)", re.I | re.M | re.S)
+
+
+class _File(msgspec.Struct):
+    channels: list[str] | None = None
+    dependencies: list[str | dict[str, list[str] | None]] | None = None
+    variables: dict[str, str] | None = None
+
+
+class CondaList(NamedTuple):
+    source: str
+    asked: Requirements  # the task's, without what conda provides
+    specs: tuple[str, ...] = ()
+    channels: tuple[str, ...] = ()
+    variables: dict[str, str] = {}
+    pip: tuple[str, ...] = ()  # a file's `pip:` section, if that is the list that counts
+    folder: Path | None = None  # where the paths in `pip` start
+
+
+def name_of(spec: str) -> str:
+    if not (match := _SPEC.fullmatch(spec)) or not spec.isprintable() or spec.startswith("-"):
+        raise InvalidSpec(f"{spec!r} is not a conda package", "write it as conda takes it, such as numpy=2.1")
+    return match[1].lower()
+
+
+def version_of(spec: str) -> str:
+    """What follows the name."""
+    return (match[2] or "").strip() if (match := _SPEC.fullmatch(spec)) else ""
+
+
+def choose(job: Job, python: str) -> list[CondaList]:
+    """The list that counts, then those to fall back to if it was frozen elsewhere. `python` is for markers."""
+    asked, source = job.spec.requirements, job.queue.packages.source
+    nothing = CondaList("", asked)
+    if source == "none":
+        return [nothing]
+    if asked.file and asked.file.endswith((".yml", ".yaml")):
+        path = inside(job.root, asked.file, "the environment file")
+        return [_from_file(job, path, replace(asked, file=None, recorded=None, original=None))]
+    lists = []
+    if source in ("auto", "project"):
+        if asked.conda_export:
+            lists.append(_from_export(asked))
+        block = _CONDA_BLOCK.search(asked.recorded or "")
+        if specs := _recorded_specs(asked.conda or (block[1] if block else ""), python):
+            lists.append(CondaList("the task's recorded conda list", _without(asked, specs), specs))
+    if lists:
+        return [*lists, nothing] if asked.recorded else lists
+    for path in (folder / name for folder in folders(job) for name in _FILES):
+        if path.is_file():
+            return [_from_file(job, path, asked)]
+    return [nothing]
+
+
+def _from_file(job: Job, path: Path, asked: Requirements) -> CondaList:
+    import yaml
+
+    name = os.path.relpath(path, job.root)
+    try:
+        # This loader leaves every value as text, so that 3.10 stays 3.10.
+        found = _from_data(yaml.load(read_text(path), yaml.BaseLoader), name, asked)
+    except OSError as error:
+        raise InvalidSpec(
+            f"cannot read {name}: {error.strerror}", "check the path, and that git has the file"
+        ) from error
+    except yaml.YAMLError as error:
+        raise InvalidSpec(f"{name} is not valid YAML: {error}") from error
+    has_own_list = asked.file or (asked.recorded and job.queue.packages.source == "auto")
+    is_open = job.queue.packages.source in ("auto", "project", "repository")
+    return found._replace(pip=found.pip if is_open and not has_own_list else (), folder=path.parent)
+
+
+def _from_export(asked: Requirements) -> CondaList:
+    source = "the task's exported conda environment"
+    try:
+        found = _from_data(msgspec.json.decode(asked.conda_export or ""), source, asked)
+    except msgspec.DecodeError as error:
+        raise InvalidSpec(f"{source} is not valid JSON: {error}", "clear conda_env_json in the task") from error
+    # The recorded list says where a package from git came from, which the export does not.
+    return found._replace(asked=_without(asked, found.specs), pip=() if asked.recorded else found.pip)
+
+
+def _from_data(data: Any, source: str, asked: Requirements) -> CondaList:
+    def emptied(value: Any) -> Any:
+        """YAML gives "" for a key with nothing under it."""
+        if isinstance(value, list):
+            return [emptied(item) for item in value if item != ""]
+        return {key: emptied(item) for key, item in value.items() if item != ""} if isinstance(value, dict) else value
+
+    try:
+        file = msgspec.convert(emptied(data or {}), _File)
+    except msgspec.ValidationError as error:
+        raise InvalidSpec(f"{source} is not a conda environment: {error}") from error
+    items = file.dependencies or []
+    return CondaList(
+        source,
+        asked,
+        specs=tuple(item.strip() for item in items if isinstance(item, str)),
+        channels=tuple(channel for channel in file.channels or [] if channel != "nodefaults"),
+        variables=file.variables or {},
+        pip=tuple(line for item in items if isinstance(item, dict) for line in item.get("pip") or []),
+    )
+
+
+def _recorded_specs(text: str, python: str) -> tuple[str, ...]:
+    """ClearML writes conda's packages in pip's syntax. What only pip can install is in its pip list too."""
+    markers = {"python_version": ".".join(python.split(".")[:2]), "python_full_version": python}
+    specs = []
+    for line in filter(None, (line.partition("#")[0].strip() for line in text.splitlines())):
+        if "://" in line or line.startswith(("-", ".", "/")):
+            continue
+        if requirement := _requirement(line):
+            if requirement.url or (requirement.marker and not requirement.marker.evaluate(markers)):
+                continue
+            line = requirement.name + re.sub(r"\+[\w.]+", "", str(requirement.specifier))
+        name, version = name_of(line), re.sub(r"(?<=[=<>])\s+", "", version_of(line))
+        if name in _RECORDED_BY_RELEASE and version.startswith("=="):
+            line = name + version[1:]
+        elif version.startswith("=="):
+            line = name + version
+        specs.append(f"py{line}" if name == "torch" else line)
+    return tuple(specs)
+
+
+def _without(asked: Requirements, specs: tuple[str, ...]) -> Requirements:
+    """The pip list repeats conda's. A line with another version was edited, or means another package, and stays."""
+    versions = {canonicalize_name(name_of(spec)): version_of(spec).lstrip("=").partition("=")[0] for spec in specs}
+    if (pytorch := canonicalize_name("pytorch")) in versions:
+        versions[canonicalize_name("torch")] = versions[pytorch]
+
+    def repeats(line: str) -> bool:
+        pin = re.fullmatch(r"\s*(\w[\w.-]*)\s*(?:==\s*([^\s+;#]+)[^\s;#]*)?\s*(?:#.*)?", line)
+        version = versions.get(canonicalize_name(pin[1])) if pin else None
+        return pin is not None and version is not None and pin[2] in (None, version)
+
+    def rest(text: str | None) -> str | None:
+        # Never empty, which would mean that the task has no list.
+        return text and "\n".join("#" if repeats(line) else line for line in text.splitlines())
+
+    return replace(asked, recorded=rest(asked.recorded), original=rest(asked.original))
+
+
+def _requirement(line: str) -> Requirement | None:
+    try:
+        return Requirement(line)
+    except InvalidRequirement:  # conda's own syntax, or a version such as 2025b
+        return None
