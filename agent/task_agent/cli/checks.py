@@ -4,7 +4,7 @@ import os
 import pwd
 import shutil
 import subprocess
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -19,10 +19,11 @@ from task_agent.backend.loading import make_backend
 from task_agent.config.loading import load_settings
 from task_agent.dispatcher.core import Profiles
 from task_agent.dispatcher.gpu_watch import survey
-from task_agent.dispatcher.placement import place_all
+from task_agent.dispatcher.placement import Machine, Placement, place_all
 from task_agent.dispatcher.store import Store
-from task_agent.host.account import become_daemons_user
+from task_agent.host.account import become_daemons_user, is_daemons_user
 from task_agent.host.disk import short_of_room
+from task_agent.host.gpus import driver_version
 from task_agent.host.paths import Paths
 from task_agent.host.plugins import load_plugin
 from task_agent.ipc.client import Client
@@ -33,32 +34,41 @@ from task_agent.model.settings import AgentSettings, MetricsSettings, QueueSetti
 from task_agent.model.units import format_size
 
 ANSWER_WITHIN_S = 15.0
+_DRIVER_FIX = "sudo apt install nvidia-driver (Ubuntu: sudo ubuntu-drivers install); after a driver upgrade, reboot"
 
 
 def examine(paths: Paths) -> Iterator[Check]:
     if not become_daemons_user(paths):
-        yield from _guarded("daemon", partial(_daemon, paths))
+        yield from _daemon(paths)
         yield Check("the rest", True, "not checked, as that needs the service's rights: sudo task-agent doctor")
         return
     _adopt_environment(paths)
     yield (permissions := _permissions(paths))
     if not permissions.ok:
         return
-    yield from _guarded("git", _git)
+    yield _git()
     try:
         settings = load_settings(paths.config)
         profiles = Store(paths.internal, read_only=True).recall("profiles", Profiles) or {}
     except TaskAgentError as error:
         yield Check("configuration", False, error.message, error.hint or "correct that, then: task-agent config check")
-    else:
-        queues = [*settings.queues.values(), *(queue for profile in profiles.values() for queue in profile)]
-        yield Check("configuration", True, f"{paths.config}, with the queues {', '.join(q.name for q in queues)}")
-        yield _disk(paths, settings.agent)
-        yield from _gpus(paths, settings.agent, queues)
-        yield from _plugins(paths, queues)
-        if settings.agent.metrics.port and supervisor_pid(paths):
-            yield _metrics(paths, settings.agent.metrics)
-    yield from _guarded("daemon", partial(_daemon, paths))
+        return
+    queues = [*settings.queues.values(), *(queue for profile in profiles.values() for queue in profile)]
+    yield Check("configuration", True, f"{paths.config}, with the queues {', '.join(q.name for q in queues)}")
+    yield _disk(paths, settings.agent)
+    yield _gpus(machine := survey(settings.agent.gpus))
+    explained: set[str] = set()  # queues that have had their failure, so that one cause makes one line
+    for check, names in _probe_plugins(paths, queues).items():
+        explained.update(() if check.ok else names)
+        yield replace(check, subject=f"{check.subject} (queue {', '.join(names)})")
+    for name, placement in place_all(queues, machine).items():
+        if name not in explained and (problem := _lacks_gpus(placement, machine)):
+            explained.add(name)
+            fix = f"name GPUs that `nvidia-smi -L` lists in {paths.config}/queues.d, then: task-agent reload"
+            yield Check(f"queue {name}", False, problem, _DRIVER_FIX if machine.expects_gpus else fix)
+    yield from _daemon(paths, explained)
+    if settings.agent.metrics.port and supervisor_pid(paths):
+        yield _metrics(paths, settings.agent.metrics)
 
 
 def _guarded(subject: str, probe: Callable[[], Iterable[Check]]) -> list[Check]:
@@ -101,16 +111,14 @@ def _permissions(paths: Paths) -> Check:
     return Check("permissions", True, f"{paths.state} is writable, and closed to others")
 
 
-def _git() -> Iterator[Check]:
+def _git() -> Check:
     if not shutil.which("git"):
-        yield Check("git", False, "it is not on the daemon's PATH", "sudo apt install git")
-        return
+        return Check("git", False, "it is not on the daemon's PATH", "sudo apt install git")
     result = subprocess.run(["git", "--version"], capture_output=True, text=True, cwd="/")
-    lfs = "with LFS" if shutil.which("git-lfs") else "without LFS (sudo apt install git-lfs)"
     if result.returncode:
-        yield Check("git", False, result.stderr.strip(), "sudo apt install --reinstall git")
-    else:
-        yield Check("git", True, f"{result.stdout.strip().removeprefix('git ')}, {lfs}")
+        return Check("git", False, result.stderr.strip(), "sudo apt install --reinstall git")
+    lfs = "with LFS" if shutil.which("git-lfs") else "without LFS (sudo apt install git-lfs)"
+    return Check("git", True, f"{result.stdout.strip().removeprefix('git ')}, {lfs}")
 
 
 def _disk(paths: Paths, agent: AgentSettings) -> Check:
@@ -124,25 +132,23 @@ def _disk(paths: Paths, agent: AgentSettings) -> Check:
     return Check("disk", True, detail)
 
 
-def _gpus(paths: Paths, agent: AgentSettings, queues: Sequence[QueueSettings]) -> Iterator[Check]:
-    machine = survey(agent.gpus)
+def _gpus(machine: Machine) -> Check:
     if machine.expects_gpus:
-        fix = "sudo apt install nvidia-driver (Ubuntu: sudo ubuntu-drivers install), or after a driver upgrade: reboot"
-        yield Check("GPUs", False, f"there is an NVIDIA card, but {machine.no_gpus}", fix)
-    else:
-        found = ", ".join(f"{gpu.id} ({gpu.name or 'declared, not detected'})" for gpu in machine.gpus)
-        yield Check("GPUs", True, found or "none; tasks run on the CPU")
-    for name, placement in place_all(queues, machine).items():
-        groups = placement.queue.gpu_groups
-        missing = [] if groups == "auto" else [g for g in groups if not all(map(machine.find, g.split(",")))]
-        if placement.problem or (missing and not placement.cluster):
-            problem = placement.problem or f"this machine lacks a GPU of the group {missing[0]}"
-            fix = f"correct its file in {paths.config}/queues.d (`nvidia-smi -L` lists GPUs), then: task-agent reload"
-            yield Check(f"queue {name}", False, problem, fix)
+        return Check("GPUs", False, f"there is an NVIDIA card, but {machine.no_gpus}", _DRIVER_FIX)
+    found = ", ".join(f"{gpu.id} ({gpu.name or 'declared, not detected'})" for gpu in machine.gpus)
+    driver = f"; driver {version}" if (version := driver_version()) else ""
+    return Check("GPUs", True, (found or "none; tasks run on the CPU") + driver)
 
 
-def _plugins(paths: Paths, queues: Sequence[QueueSettings]) -> Iterator[Check]:
-    """Side by side, since each may wait for a server. Queues that get the same answer share a line."""
+def _lacks_gpus(placement: Placement, machine: Machine) -> str:
+    """The daemon makes do with the groups that are there, which would hide a typing error in another."""
+    groups = () if placement.cluster or placement.queue.gpu_groups == "auto" else placement.queue.gpu_groups
+    missing = [name for group in groups for name in group.split(",") if not machine.find(name)]
+    return placement.problem or (f"this machine has no GPU {missing[0]}" if missing else "")
+
+
+def _probe_plugins(paths: Paths, queues: Sequence[QueueSettings]) -> dict[Check, list[str]]:
+    """Each answer, with the queues that got it. The probes run side by side, since each may wait for a server."""
 
     def probe_backend(queue: QueueSettings) -> list[Check]:
         return make_backend(queue, paths).probe(thorough=True)
@@ -161,8 +167,7 @@ def _plugins(paths: Paths, queues: Sequence[QueueSettings]) -> Iterator[Check]:
         for answer, names in running:
             for check in answer.result():
                 affected.setdefault(check, []).extend(names)
-    for check, names in affected.items():
-        yield replace(check, subject=f"{check.subject} (queue {', '.join(names)})")
+    return affected
 
 
 def _metrics(paths: Paths, metrics: MetricsSettings) -> Check:
@@ -177,7 +182,7 @@ def _metrics(paths: Paths, metrics: MetricsSettings) -> Check:
     return Check("metrics", False, f"the daemon does not listen on {where}", fix)
 
 
-def _daemon(paths: Paths) -> Iterator[Check]:
+def _daemon(paths: Paths, explained: Collection[str] = ()) -> Iterator[Check]:
     log = "journalctl -u task-agent" if paths.under_systemd else f"less {quote(str(paths.state))}/daemon.log"
     restart = f"task-agent daemon --stop; {paths.start_command}"
     restart = "sudo systemctl restart task-agent" if paths.under_systemd else restart
@@ -198,8 +203,7 @@ def _daemon(paths: Paths) -> Iterator[Check]:
     for problem in status.problems:
         yield Check("daemon", False, problem, "mend that, then: task-agent reload")
     for queue in status.queues:
-        if queue.problem and not queue.problem.endswith("is starting"):
-            fix = f"see what `sudo task-agent doctor` says of it; once that passes: {restart}"
-            yield Check(
-                f"queue {queue.name}", False, queue.problem, fix if paths.packaged else fix.replace("sudo ", "")
-            )
+        if queue.problem and queue.name not in explained and not queue.problem.endswith("is starting"):
+            # With the same rights, the probes above have passed: the daemon has yet to see what changed.
+            fix = restart if is_daemons_user(paths) else "sudo task-agent doctor"
+            yield Check(f"queue {queue.name}", False, queue.problem, fix)

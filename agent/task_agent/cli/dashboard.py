@@ -12,7 +12,7 @@ from task_agent.model.attempt import State
 from task_agent.model.settings import GIB
 from task_agent.model.views import GpuView, Status, TaskView, WorkerView
 
-_BARS = "▁▂▃▄▅▆▇█"
+_BARS = "▁▂▃▄▅▆▇"  # a full block would run into the row above
 _WORKER_WIDTH = 20
 
 
@@ -46,7 +46,7 @@ def render(frame: Frame, width: int, height: int) -> RenderableType:
     parts: list[RenderableType] = [_title(status, len(frame.running), queued)]
     parts += [_text(problem, "yellow") for problem in problems[:problem_rows]]
     if status.gpus:
-        history = max(8, min(60, width - 68))
+        history = max(7, min(60, width // 2 - 28))
         columns = [("GPU", 4), ("NAME", 14), ("USE", 4), ("HISTORY", history), ("MEMORY GiB", 17), ("LEASED TO", 0)]
         rows = [_gpu_row(gpu, frame, history) for gpu in status.gpus[:gpu_rows]]
         parts.append(_table(columns, rows, len(status.gpus)))
@@ -55,11 +55,12 @@ def render(frame: Frame, width: int, height: int) -> RenderableType:
         parts.append(_heading("WORKERS", len(status.workers) - sum(map(len, shown)), width))
         for line in shown:
             parts.append(Text(" ", no_wrap=True, overflow="crop").join(map(_worker, line)))
+    last = max(6, width // 2 - 13)
     if frame.running:
-        columns = [("RUNNING", 8), ("NAME", 0), ("QUEUE", 10), ("TIME", 8), ("WORKER", 24)]
+        columns = [("RUNNING", 8), ("NAME", 0), ("QUEUE", 10), ("TIME", 8), ("WORKER", last)]
         parts.append(_table(columns, [_running_row(t, frame.now) for t in frame.running[:running_rows]], wanted[3]))
     if waiting:
-        columns = [("WAITING", 8), ("NAME", 0), ("QUEUE", 10), ("TIME", 8), ("WHY", 24)]
+        columns = [("WAITING", 8), ("NAME", 0), ("QUEUE", 10), ("TIME", 8), ("WHY", last)]
         parts.append(_table(columns, waiting[:waiting_rows], all_waiting))
     return Group(*parts)
 

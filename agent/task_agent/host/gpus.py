@@ -39,6 +39,15 @@ def detect_gpus() -> list[Gpu]:
         ]
 
 
+def driver_version() -> str:
+    """Empty without a driver."""
+    try:
+        with _nvml() as nvml:
+            return str(nvml.nvmlSystemGetDriverVersion())
+    except NoDriver:
+        return ""
+
+
 def has_nvidia_card() -> bool:
     """Whether there is hardware, with or without a driver: a 3D or display controller from NVIDIA on the PCI bus."""
     bus = "/sys/bus/pci/devices"
