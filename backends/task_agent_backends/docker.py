@@ -1,11 +1,157 @@
-"""Runs tasks in containers on Docker."""
+"""Runs tasks in containers on Docker, through its SDK."""
 
-from typing import Any
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
 
-from task_agent.backend import Backend
-from task_agent_backends.containers.options import EngineOptions
+from task_agent.backend import InvalidSpec
+from task_agent.model.attempt import Gpu
+from task_agent_backends.containers.arguments import Mount
+from task_agent_backends.containers.backend import ContainerBackend
+from task_agent_backends.containers.engine import TIMEOUT_S, Engine, Spec
+
+_NOT_OF_THE_HOST = (
+    "image",
+    "entrypoint",
+    "environment",
+    "labels",
+    "user",
+    "hostname",
+    "working_dir",
+    "stop_timeout",
+    "use_config_proxy",
+)
 
 
-class DockerBackend(Backend[EngineOptions, Any]):
-    Options = EngineOptions
-    runs_images = True
+class Docker(Engine):
+    name = "docker"
+    gpu_hint = "install nvidia-container-toolkit and restart Docker"
+
+    def shares_loopback(self) -> bool:
+        with self._asking():
+            return "name=rootless" not in (self.api.info()["SecurityOptions"] or ())
+
+    def _default_host(self) -> str:
+        rootless = f"{os.environ.get('XDG_RUNTIME_DIR') or f'/run/user/{os.getuid()}'}/docker.sock"
+        return os.environ.get("DOCKER_HOST") or f"unix://{rootless if os.path.exists(rootless) else '/run/docker.sock'}"
+
+    def _connect(self) -> Any:
+        from docker import APIClient
+        from docker.errors import DockerException
+
+        try:
+            return APIClient(self.host, timeout=TIMEOUT_S)
+        except DockerException as error:
+            raise ConnectionError from error
+
+    def _version(self) -> str:
+        return str(self.api.version()["Version"])
+
+    def _image(self, name: str) -> Any:
+        return self.api.inspect_image(name)
+
+    def _pull(self, name: str, login: dict[str, str] | None) -> Iterator[Any]:
+        yield from self.api.pull(name, stream=True, decode=True, auth_config=login or {})
+
+    def _create(self, name: str, spec: Spec) -> None:
+        from docker.types import DeviceRequest, Ulimit
+
+        host = dict(spec)
+        config = {key: host.pop(key) for key in _NOT_OF_THE_HOST if key in host}
+        ports: dict[str, list[tuple[str, int | None]]] = {}
+        for port in host.pop("ports", ()):
+            ports.setdefault(f"{port.container}/{port.protocol}", []).append((port.address, port.host))
+        devices = host.pop("devices", ())
+        nodes = [":".join(device) for device in devices if device.source.startswith("/")]
+        requests = []
+        if named := [device.source for device in devices if not device.source.startswith("/")]:
+            if int(self._version().partition(".")[0]) < 25:
+                raise InvalidSpec(f"the device {named[0]} needs CDI, which Docker has from version 25")
+            requests.append(DeviceRequest(driver="cdi", device_ids=named))
+        if gpus := host.pop("gpus", ()):
+            requests.append(DeviceRequest(device_ids=[gpu.uuid or gpu.id for gpu in gpus], capabilities=[["gpu"]]))
+            nodes += _device_nodes(gpus)
+        host |= _mounts(host.pop("mounts", ()))
+        host["ulimits"] = [Ulimit(**limit._asdict()) for limit in host.get("ulimits", ())]
+        host["security_opt"] = [_with_profile(option) for option in host.get("security_opt", ())]
+        self.api.create_container(
+            **config,
+            name=name,
+            stop_signal="SIGTERM",
+            healthcheck={"test": ["NONE"]},
+            ports=[tuple(port.split("/")) for port in ports],
+            host_config=self.api.create_host_config(
+                **host, init=False, port_bindings=ports, devices=nodes, device_requests=requests
+            ),
+        )
+
+    def _start(self, name: str) -> None:
+        self.api.start(name)
+
+    def _inspect(self, name: str) -> Any:
+        return self.api.inspect_container(name)
+
+    def _wait(self, name: str) -> None:
+        self.api.wait(name)
+
+    def _signal(self, name: str, signal: str) -> None:
+        self.api.kill(name, signal)
+
+    def _remove(self, name: str) -> None:
+        self.api.remove_container(name, v=True, force=True)
+
+    def _list(self, prefix: str) -> Any:
+        return self.api.containers(all=True, filters={"name": prefix})
+
+    def _output(self, name: str) -> bytes:
+        return bytes(self.api.logs(name, tail=20))
+
+    def _unpack(self, name: str, archive: IO[bytes]) -> None:
+        self.api.put_archive(name, "/", archive)
+
+    def _commit(self, name: str, repository: str, tag: str, changes: list[str]) -> str:
+        patient = self._connect()
+        patient.timeout = None  # a large layer takes minutes
+        return str(patient.commit(name, repository, tag, changes=changes)["Id"])
+
+
+def _mounts(mounts: Sequence[Mount]) -> dict[str, Any]:
+    """Docker has three forms. Only `binds` takes options, and only `mounts` takes a path with a colon."""
+    from docker.types import Mount as Plain
+
+    forms: dict[str, Any] = {"tmpfs": {}, "binds": [], "mounts": []}
+    for kind, source, target, read_only, options in mounts:
+        modes = ",".join(("ro" if read_only else "rw", *options))
+        if kind == "tmpfs":
+            forms["tmpfs"][target] = modes
+        elif options:
+            forms["binds"].append(f"{source}:{target}:{modes}")
+        else:
+            forms["mounts"].append(Plain(target, source, kind, read_only))
+    return forms
+
+
+def _with_profile(option: str) -> str:
+    """The API takes a seccomp profile's text where the command line takes its path."""
+    if not (match := re.fullmatch(r"seccomp[=:](/.*)", option)):
+        return option
+    try:
+        return f"seccomp={Path(match[1]).read_text()}"
+    except (OSError, UnicodeError) as error:
+        raise InvalidSpec(f"the seccomp profile cannot be read: {error}") from None
+
+
+def _device_nodes(gpus: Sequence[Gpu], root: Path = Path("/")) -> list[str]:
+    """Unless Docker itself knows these nodes, `systemctl daemon-reload` takes them from a running container."""
+    nodes = ["nvidiactl", "nvidia-uvm", "nvidia-uvm-tools"]
+    for information in root.glob("proc/driver/nvidia/gpus/*/information"):
+        facts = dict(re.findall(r"^(.+?):\s*(\S+)", information.read_text(), re.MULTILINE))
+        if facts.get("GPU UUID") in [gpu.uuid for gpu in gpus]:
+            nodes.append(f"nvidia{facts['Device Minor']}")
+    return [f"/dev/{node}" for node in nodes if (root / "dev" / node).exists()]
+
+
+class DockerBackend(ContainerBackend):
+    Adapter = Docker

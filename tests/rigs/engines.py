@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import tarfile
 import tempfile
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -17,6 +17,8 @@ from tests.support.rigs import cached, debian_root, needs
 from tests.support.waiting import wait_for
 
 BASE = "localhost/rig/base:1"
+UID = 61234  # of an ordinary user who may use Docker, and who owns the rootless podman
+AS_USER = ["setpriv", f"--reuid={UID}", f"--regid={UID}", "--clear-groups"]
 UNUSED = ["./usr/share/doc", "./usr/share/locale", "./usr/share/man", "./var/lib/apt/lists/*", "./var/cache", "./dev/*"]
 
 
@@ -136,13 +138,18 @@ class Engine:
 class Docker(Engine):
     backend = "docker"
 
-    def __init__(self, namespace=None, flags=()):
+    def __init__(self, namespace=None, flags=(), gpu_hook=False):
+        """With `gpu_hook`, a program that does nothing stands in for NVIDIA's, so that requests for GPUs succeed."""
         needs("docker", "dockerd", root=True)
         super().__init__(namespace)
         (self.root / "daemon.json").write_text("{}")
+        if gpu_hook:
+            (self.root / "nvidia-container-runtime-hook").write_text("#!/bin/sh\n")
+            (self.root / "nvidia-container-runtime-hook").chmod(0o755)
         self.command = ["/usr/bin/docker", "-H", self.host]
         self.serve = [
-            *(*self.namespace.prefix, "dockerd", "-H", self.host, f"--config-file={self.root}/daemon.json"),
+            *(*self.namespace.prefix, "env", f"PATH={self.root}:{os.environ['PATH']}"),
+            *("dockerd", f"--group={UID}", "-H", self.host, f"--config-file={self.root}/daemon.json"),
             *(f"--data-root={self.root}/data", f"--exec-root={self.root}/x", f"--pidfile={self.root}/pid"),
             *(f"--cgroup-parent=/{self.root.name}", f"--containerd-namespace={self.root.name.strip('_')}x"),
             *("--live-restore", "--iptables=false", *flags),
@@ -185,32 +192,54 @@ network_config_dir = "{root}/run/networks"
 
 
 class RootlessPodman(Podman):
-    """Its user exists only in a mount namespace. `as_user` is the prefix that runs a command as that user.
+    """Its user exists only in a mount namespace, as do two CDI devices that stand in for GPUs and set GPU_0 and GPU_1.
 
     Where users may not open /dev/net/tun, its containers have only the networks `host` and `none`.
     """
 
-    UID = 61234
-
     def _become(self):
-        needs("newuidmap", "slirp4netns", "setpriv")
-        os.chown(self.socket.parent, self.UID, self.UID)
-        added = {
-            "passwd": f"rig:x:{self.UID}:{self.UID}::{self.socket.parent}:/bin/sh\n",
-            "subuid": "rig:300000:65536\n",
-            "subgid": "rig:300000:65536\n",
-        }
-        for name, line in added.items():
-            (self.root / name).write_text(Path("/etc", name).read_text() + line)
-        binds = "".join(f"mount --bind {self.root}/{name} /etc/{name}; " for name in added)
-        self.as_user = [
-            *("unshare", "--mount", "--propagation=slave", "sh", "-ec", f'{binds}exec "$@"', "sh"),
-            *("setpriv", f"--reuid={self.UID}", f"--regid={self.UID}", "--clear-groups"),
-        ]
-        folders = [f"{name}={self.socket.parent}" for name in ("HOME", "XDG_RUNTIME_DIR")]
-        return [*self.as_user, "env", "-i", "PATH=/usr/bin:/usr/sbin", *folders]
+        needs("newuidmap", "slirp4netns")
+        home, etc = self.socket.parent, self.root / "etc"
+        os.chown(home, UID, UID)
+        (etc / "cdi").mkdir(parents=True)
+        gpus = [{"name": number, "containerEdits": {"env": [f"GPU_{number}=given"]}} for number in "01"]
+        (etc / "cdi/gpus.json").write_text(
+            json.dumps({"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": gpus})
+        )
+        (etc / "passwd").write_text(f"root:x:0:0::/root:/bin/sh\nrig:x:{UID}:{UID}::{home}:/bin/sh\n")
+        for name in ("subuid", "subgid"):
+            (etc / name).write_text("rig:300000:65536\n")
+        overlay = f'mount -t overlay -o lowerdir={etc}:/etc overlay /etc; exec "$@"'
+        variables = ["PATH=/usr/bin:/usr/sbin", f"HOME={home}", f"XDG_RUNTIME_DIR={home}"]
+        return ["unshare", "--mount", "sh", "-ec", overlay, "sh", *AS_USER, "env", "-i", *variables]
 
     def _clean(self):
         for record in self.socket.parent.glob("**/tmp/pause.pid"):  # of the process that holds the user namespace
             with suppress(psutil.Error):
                 psutil.Process(int(record.read_text())).kill()
+
+
+@contextmanager
+def registry(engine):
+    """A registry at 127.0.0.1:5000 in the engine's network. It admits `rig` with the password CANARY-registry."""
+    needs("docker-registry")
+    root = engine.root / "registry"
+    root.mkdir(exist_ok=True)
+    (root / "users").write_text("rig:$2b$04$65cl/u5WzIea1X5cCeLRaOzonnH2xOPSe1zYYhnuC16JoFpT6L9Pm\n")
+    config = {
+        "version": "0.1",
+        "storage": {"filesystem": {"rootdirectory": str(root)}},
+        "http": {"addr": "127.0.0.1:5000"},
+    }
+    config["auth"] = {"htpasswd": {"realm": "rig", "path": str(root / "users")}}
+    (root / "config.yml").write_text(json.dumps(config))
+    with (root / "log").open("w") as log:
+        server = subprocess.Popen(
+            [*engine.namespace.prefix, "docker-registry", "serve", root / "config.yml"], stdout=log, stderr=log
+        )
+    try:
+        wait_for(lambda: "listening on" in (root / "log").read_text(), "the registry")
+        yield "127.0.0.1:5000"
+    finally:
+        server.kill()
+        server.wait()

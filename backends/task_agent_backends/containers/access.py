@@ -1,0 +1,90 @@
+"""Sharing folders with a container's user, and taking back what that user wrote."""
+
+import errno
+import os
+import stat
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from task_agent.backend import PrepareFailed
+from task_agent.host.files import walk
+
+# The kernel's form of a POSIX ACL: a version, then (tag, permissions, id) entries in the order of their tags.
+_OWNER, _USER, _GROUP, _MASK, _OTHERS = 0x01, 0x02, 0x04, 0x10, 0x20
+_NO_ID = 0xFFFFFFFF
+_ENTRY = struct.Struct("<HHI")
+
+
+def grant(root: Path, uid: int) -> None:
+    """Gives one more user the owner's rights on the agent's files. Unlike a mode, an ACL opens them to nobody else."""
+    for path in (str(root), *(entry.path for entry in walk(root))):
+        with suppress(FileNotFoundError):
+            status = os.lstat(path)
+            rights = status.st_mode >> 6 & 7
+            if status.st_uid == os.geteuid() and rights & ~status.st_mode & 7:
+                _add_entry(path, "system.posix_acl_access", status.st_mode, uid, rights)
+                if stat.S_ISDIR(status.st_mode):  # keeps new files usable after they were taken back
+                    _add_entry(path, "system.posix_acl_default", status.st_mode, uid, rights)
+
+
+def _add_entry(path: str, attribute: str, mode: int, uid: int, rights: int) -> None:
+    try:
+        entries = {(tag, who): bits for tag, bits, who in _ENTRY.iter_unpack(os.getxattr(path, attribute)[4:])}
+    except OSError:
+        entries = {(_OWNER, _NO_ID): mode >> 6 & 7, (_GROUP, _NO_ID): mode >> 3 & 7, (_OTHERS, _NO_ID): mode & 7}
+    wanted = {(_USER, uid): rights, (_MASK, _NO_ID): rights | mode >> 3 & 7}
+    if wanted.items() <= entries.items():
+        return
+    entries |= wanted
+    packed = b"".join(_ENTRY.pack(tag, bits, who) for (tag, who), bits in sorted(entries.items()))
+    try:
+        os.setxattr(path, attribute, struct.pack("<I", 2) + packed, follow_symlinks=False)
+    except OSError as error:
+        if error.errno != errno.EOPNOTSUPP:
+            raise
+        raise PrepareFailed(
+            f"the image's user cannot be given access to {path}: its file system has no ACLs",
+            f"add --user={os.geteuid()} to the container's arguments, or move the agent's folders",
+        ) from error
+
+
+def foreign(root: Path) -> Iterator[str]:
+    """In a folder of the agent's: the topmost entries that now belong to someone else. Its own become readable."""
+    pending = [str(root)]
+    while pending:
+        path = pending.pop()
+        with suppress(FileNotFoundError):
+            status = os.lstat(path)
+            if status.st_uid != os.geteuid():
+                yield path
+                continue
+            readable = 0o500 if stat.S_ISDIR(status.st_mode) else 0o400
+            if status.st_mode & readable != readable:
+                os.chmod(path, status.st_mode | readable)
+            if stat.S_ISDIR(status.st_mode):
+                pending += (entry.path for entry in os.scandir(path))
+
+
+def written(root: Path, uid: int, since: float) -> Iterator[str]:
+    """In a shared folder, which may be huge: the topmost entries that `uid` has made since then."""
+    pending = [str(root)]
+    while pending:
+        folder = pending.pop()
+        with suppress(OSError):
+            changed = os.stat(folder).st_mtime >= since
+            for entry in list(os.scandir(folder)):
+                status = entry.stat(follow_symlinks=False) if changed else None
+                if status and status.st_uid == uid and status.st_ctime >= since and _all_new(entry, since):
+                    yield entry.path
+                elif entry.is_dir(follow_symlinks=False):
+                    pending.append(entry.path)
+
+
+def _all_new(top: os.DirEntry[str], since: float) -> bool:
+    below = walk(top.path) if top.is_dir(follow_symlinks=False) else ()
+    try:
+        return all(entry.stat(follow_symlinks=False).st_ctime >= since for entry in below)
+    except PermissionError:  # as in what `mkdtemp` makes
+        return True

@@ -1,0 +1,179 @@
+"""The backend for an engine on this machine. The engine is the task's parent, so it needs no shim."""
+
+import dataclasses
+import shlex
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+from msgspec.structs import replace
+
+from task_agent import envs
+from task_agent.backend import (
+    Backend,
+    BackendContext,
+    BackendUnavailable,
+    Check,
+    Exited,
+    Handle,
+    Job,
+    Lost,
+    Reason,
+    Running,
+    Status,
+)
+from task_agent.host.files import write_whole
+from task_agent.host.processes import boot_id
+from task_agent.model.errors import TaskAgentError
+from task_agent.model.logs import Part
+from task_agent_backends.containers.containers import Containers
+from task_agent_backends.containers.control import exports
+from task_agent_backends.containers.engine import KILLED, Engine, Refused, Spec, State
+from task_agent_backends.containers.options import EngineOptions, check_image_name
+from task_agent_backends.containers.sandbox import Sandbox, never_ready
+
+_OUT_OF_MEMORY = "the kernel killed it, or one of its processes, for lack of memory"
+
+
+class Launch(NamedTuple):
+    sandbox: Sandbox
+    spec: Spec
+
+
+class ContainerBackend(Backend[EngineOptions, Launch]):
+    Adapter: ClassVar[type[Engine]]
+    Options = EngineOptions
+    runs_images = True
+    poll_s = 30.0  # the end of a container wakes the worker
+
+    def __init__(self, options: EngineOptions, context: BackendContext) -> None:
+        super().__init__(options, context)
+        self.engine = self.Adapter(options.host)
+        self._containers = Containers(self.engine, context, options.host_paths)
+        self._watched: set[str] = set()
+
+    def probe(self, thorough: bool = False) -> list[Check]:
+        try:
+            return [Check(self.engine.name, True, f"version {self.engine.version()} at {self.engine.host}")]
+        except TaskAgentError as error:
+            return [Check(self.engine.name, False, error.message, error.hint)]
+
+    def prepare(self, job: Job) -> Launch:
+        sandbox = Sandbox(self._containers, self.options, job)
+        job, python = self._steered(dataclasses.replace(job, environment=sandbox.spec["environment"]))
+        if sandbox.scripts and envs.wants_nothing(job):  # then it is the scripts that decide which Python runs
+            found = shlex.quote(python) if python else '"$(command -v python || echo python3)"'
+            words = (found if word == "\0" else shlex.quote(word) for word in job.spec.command.argv("\0"))
+            return Launch(sandbox, sandbox.for_task(f"exec {' '.join(words)}", ()))
+        environment = envs.prepare(job, foundation=Path(python) if python else None, runner=sandbox)
+        argv = job.spec.command.argv(environment.python)
+        body = exports(environment.variables("\0")) + f"exec {shlex.join(argv)}"
+        return Launch(sandbox, sandbox.for_task(body, environment.mounts))
+
+    def start(self, job: Job, prepared: Launch) -> Handle:
+        if handle := self.find(job.attempt):
+            return handle
+        name = self._containers.name(job.attempt)
+        prepared.sandbox.open_log(Part.TASK)
+        self.engine.create(name, prepared.spec)
+        write_whole(job.folder.scratch / "boot", boot_id().encode())
+        prepared.sandbox.start(name)
+        return Handle(self.context.name, job.attempt)
+
+    def find(self, attempt: str) -> Handle | None:
+        name = self._containers.name(attempt)
+        state = self.engine.state(name)
+        if state and state.created:
+            self.engine.remove(name)  # a dead worker's request to start it may still be on its way
+            state = None
+        ran = state or self._containers.control(attempt).record() or self._rebooted(attempt)
+        return Handle(self.context.name, attempt) if ran else None
+
+    def inspect(self, handles: Sequence[Handle]) -> list[Status]:
+        try:
+            return [self._inspect(handle.attempt) for handle in handles]
+        except Refused as error:
+            raise BackendUnavailable(error.message) from error
+
+    def stop(self, handle: Handle, grace_s: float) -> None:
+        with suppress(FileNotFoundError):
+            self._containers.control(handle.attempt).put("stop", b"")
+        try:
+            self.engine.signal(self._containers.name(handle.attempt), "SIGTERM" if grace_s else "SIGKILL")
+        except Refused as error:
+            raise BackendUnavailable(error.message) from error
+
+    def destroy(self, attempt: str) -> None:
+        self._containers.clear(attempt)
+        envs.release(self.context.paths, self.context.folder(attempt))
+
+    def sweep(self, live: Callable[[str], bool]) -> None:
+        self._containers.sweep(live)
+
+    def export(self, job: Job, target: str, globally: bool) -> Path:
+        """For `task-agent build`. Returns where the attempt's folder is in the new image."""
+        from task_agent_backends.containers.export import export
+
+        check_image_name(target)
+        return export(Sandbox(self._containers, self.options, job, needs_server=False), target, globally)
+
+    def _steered(self, job: Job) -> tuple[Job, str]:
+        """The job and interpreter after the two variables by which ClearML's users ask for an image's own Python."""
+        values = [job.environment.get(f"CLEARML_AGENT_SKIP_{name}_INSTALL", "") for name in ("PYTHON_ENV", "PIP_VENV")]
+        no_install, python = ("" if value.lower() in ("0", "false", "no") else value for value in values)
+        if no_install or python:
+            spec = replace(job.spec, requirements=replace(job.spec.requirements, python=None))
+            packages = replace(job.queue.packages, source="none") if no_install else job.queue.packages
+            job = dataclasses.replace(job, spec=spec, queue=replace(job.queue, packages=packages))
+        return job, python if python.startswith("/") else self.options.python
+
+    def _inspect(self, attempt: str) -> Status:
+        name = self._containers.name(attempt)
+        state = self.engine.state(name)
+        if state and not (state.created or state.ended):
+            self._watch(name)
+            return Running()
+        control = self._containers.control(attempt)
+        record, asked = control.record(), (control.path / "stop").exists()
+        state = state or State(created=False, ended=False, code=KILLED, out_of_memory=False)
+        recorded = record.get("exited", "").isdecimal()
+        code = int(record["exited"]) if recorded else state.code
+        if not recorded and self._rebooted(attempt):
+            return Lost("the machine restarted while it ran")
+        if asked:
+            return Exited(code)
+        if code and (state.out_of_memory or "out-of-memory" in record):
+            return Exited(code, Reason.OUT_OF_MEMORY, _OUT_OF_MEMORY)
+        if "told" in record:
+            return Exited(code, Reason.INTERRUPTED, "its container was stopped from outside, as at a shutdown")
+        # On a full disk there is no record either, and then the engine's code is the command's.
+        if not recorded and (not state.ended or code in (KILLED, 255, -1)):
+            return Lost("its container was killed or removed from outside")
+        if "started" not in record:
+            return Exited(None, Reason.SETUP_FAILED, f"its container did not start: {self.engine.output(name)}")
+        if "ready" not in record:
+            return Exited(None, Reason.SETUP_FAILED, never_ready(code))
+        return Exited(code)
+
+    def _rebooted(self, attempt: str) -> bool:
+        boot = self.context.folder(attempt).scratch / "boot"
+        return boot.exists() and boot.read_text() != boot_id()
+
+    def _watch(self, name: str) -> None:
+        def wait() -> None:
+            while True:
+                try:
+                    self.engine.wait(name)
+                    break
+                except TaskAgentError:
+                    self.context.wake()
+                    time.sleep(1)
+            self._watched.discard(name)
+            self.context.wake()
+
+        if name not in self._watched:
+            self._watched.add(name)
+            threading.Thread(target=wait, daemon=True).start()

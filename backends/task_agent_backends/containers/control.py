@@ -1,0 +1,92 @@
+"""The folder through which the agent tells one container what to run, and hears what happened."""
+
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from task_agent.host.attempt_folder import AttemptFolder
+from task_agent.host.files import remove_tree
+from task_agent_backends.containers.arguments import Mount
+
+INSIDE = "/.task-agent"
+# Read now, so that an upgrade under a running worker cannot pair old code with a new script.
+_INIT = Path(__file__).with_name("init.sh").read_bytes()
+# The scripts are sourced, so that what they export stays. One that ends with `exit 0` is followed by the rest.
+_RUN = """\
+_proceed() {{
+    while _step=$((_step + 1)); cd {cwd} || exit; [ -e {inside}/setup-$_step.sh ]; do
+        set -e
+        . {inside}/setup-$_step.sh
+        {{ set +eux; }} 2>/dev/null
+    done
+    trap - EXIT
+    command -v python >/dev/null || ! command -v python3 >/dev/null || PATH=$PATH:{inside}
+    echo ready >>{inside}/record
+{body}
+}}
+_step=0
+trap '[ $? = 0 ] && _proceed' EXIT
+_proceed
+"""
+
+
+class Control(NamedTuple):
+    """The container can only read it, its record aside. Anyone who gets past `scratch` can, whatever their uid."""
+
+    path: Path
+
+    @classmethod
+    def of(cls, folder: AttemptFolder, role: str) -> "Control":
+        return cls(folder.scratch / role)
+
+    def create(self, body: str, cwd: Path | str = "/", scripts: Sequence[str] = ()) -> None:
+        """`body` is the shell code to run after the scripts."""
+        self.path.parent.mkdir(exist_ok=True)
+        self.path.parent.chmod(self.path.parent.stat().st_mode & ~0o077)
+        remove_tree(self.path)
+        self.path.mkdir()
+        self.path.chmod(0o755)
+        self.put("init.sh", _INIT)
+        self.put("run.sh", os.fsencode(_RUN.format(cwd=shlex.quote(str(cwd)), inside=INSIDE, body=body)))
+        for number, script in enumerate(scripts, 1):
+            self.put(f"setup-{number}.sh", os.fsencode(script))
+        self.put("python", b'#!/bin/sh\nexec python3 "$@"\n', 0o755)
+        self.put("record", b"", 0o666)
+        self.put("log", b"", 0o666)
+
+    def put(self, name: str, data: bytes, mode: int = 0o644) -> Path:
+        (self.path / name).write_bytes(data)
+        (self.path / name).chmod(mode)
+        return self.path / name
+
+    def mounts(self, log: Path | None = None) -> list[Mount]:
+        return [
+            Mount("bind", str(self.path), INSIDE, read_only=True),
+            Mount("bind", str(self.path / "record"), f"{INSIDE}/record"),
+            Mount("bind", str(log or self.path / "log"), f"{INSIDE}/log"),
+        ]
+
+    def read(self, name: str) -> str:
+        with suppress(FileNotFoundError), open(self.path / name, errors="replace") as file:
+            return file.read(1 << 20)
+        return ""
+
+    def record(self) -> dict[str, str]:
+        """Each line's first word, and the rest of it."""
+        return dict(line.partition(" ")[::2] for line in self.read("record").splitlines())
+
+
+def command(shell: str = "/bin/sh", entrypoint: Sequence[str] = ()) -> list[str]:
+    """What a container runs to do as its control folder says."""
+    # Only bash can give SIGINT back to a command in the background. With --posix it leaves BASH_ENV for later.
+    first = [shell, "--posix"] if shell.endswith("bash") else [shell]
+    return [*first, f"{INSIDE}/init.sh", *entrypoint, shell, f"{INSIDE}/run.sh"]
+
+
+def exports(variables: Mapping[str, str]) -> str:
+    """Shell code that sets them. A NUL stands for the PATH that the shell has by then."""
+    values = {name: '"$PATH"'.join(map(shlex.quote, value.split("\0"))) for name, value in variables.items()}
+    return "".join(f"export {name}={value}\n" for name, value in values.items())

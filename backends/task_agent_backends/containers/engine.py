@@ -1,0 +1,228 @@
+"""What Docker and podman have in common, and the little that each adapter supplies."""
+
+import os
+import pwd
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any, ClassVar, NamedTuple
+
+from task_agent.backend import BackendUnavailable, PrepareFailed
+
+TIMEOUT_S = 120
+KILLED = 137
+_SPARE_IDS = "1000000-1065535"
+# What to create: the keys of `arguments.FLAGS`, with `entrypoint` as the whole command and mappings as dicts, and
+# `image`, `working_dir`, `stop_timeout`, `auto_remove`, `use_config_proxy` and `gpus`.
+Spec = dict[str, Any]
+# Each limit's flag, and where both engines report what they kept of it.
+_LIMITS = {
+    "mem_limit": ("--memory", "Memory"),
+    "memswap_limit": ("--memory-swap", "MemorySwap"),
+    "mem_reservation": ("--memory-reservation", "MemoryReservation"),
+    "cpu_quota": ("--cpus or --cpu-quota", "CpuQuota"),
+    "cpu_shares": ("--cpu-shares", "CpuShares"),
+    "cpuset_cpus": ("--cpuset-cpus", "CpusetCpus"),
+    "cpuset_mems": ("--cpuset-mems", "CpusetMems"),
+    "pids_limit": ("--pids-limit", "PidsLimit"),
+}
+
+
+class Refused(PrepareFailed):
+    """The engine answered, with an error."""
+
+    def __init__(self, message: str, status: int = 500) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Image(NamedTuple):
+    id: str
+    environment: dict[str, str]
+    entrypoint: list[str]
+    user: str
+
+
+class State(NamedTuple):
+    created: bool  # and never started
+    ended: bool
+    code: int
+    out_of_memory: bool
+
+
+class Engine(ABC):
+    """An adapter's abstract methods talk to its SDK, and let its exceptions through."""
+
+    name: ClassVar[str]
+    gpu_hint: ClassVar[str]
+
+    def __init__(self, host: str) -> None:
+        self.host = host or self._default_host()
+
+    @cached_property
+    def api(self) -> Any:
+        return self._connect()
+
+    @contextmanager
+    def _asking(self, *harmless: int) -> Iterator[None]:
+        from urllib3.exceptions import HTTPError
+
+        try:
+            yield
+        except (OSError, HTTPError) as error:  # both SDKs raise subclasses of requests' errors
+            if not (status := getattr(error, "status_code", None)):
+                raise BackendUnavailable(f"{self.name} does not answer at {self.host}", self._access_hint()) from error
+            if status not in harmless:
+                raise Refused(f"{self.name}: {getattr(error, 'explanation', error)}", status) from error
+
+    def _access_hint(self) -> str:
+        path, user = self.host.removeprefix("unix://"), str(os.geteuid())
+        with suppress(KeyError):
+            user = pwd.getpwuid(os.geteuid()).pw_name
+        if os.path.exists(path) and not os.access(path, os.W_OK):
+            allow = f"sudo usermod -aG docker {user}" if self.name == "docker" else f"let {user} write to {path}"
+            return f"{allow}, and restart the agent"
+        if not path.startswith("/run/user/"):
+            return f"sudo systemctl enable --now {self.name}.socket, or set {self.name}.host"
+        steps = [f"loginctl enable-linger {user}", f"systemctl --user -M {user}@ enable --now {self.name}.socket"]
+        with suppress(OSError):
+            if f"\n{user}:" not in "\n" + Path("/etc/subuid").read_text():  # a system user is given none
+                steps.insert(0, f"usermod --add-subuids {_SPARE_IDS} --add-subgids {_SPARE_IDS} {user}")
+        return " && ".join(f"sudo {step}" for step in steps)
+
+    def version(self) -> str:
+        with self._asking():
+            return self._version()
+
+    def shares_loopback(self) -> bool:
+        """Whether its network `host` is this machine's."""
+        return True
+
+    def image(self, name: str) -> Image | None:
+        with self._asking(404):
+            found = self._image(name)
+            config = found.get("Config") or {}
+            environment = dict(item.partition("=")[::2] for item in config.get("Env") or ())
+            return Image(found["Id"], environment, config.get("Entrypoint") or [], config.get("User") or "")
+        return None
+
+    def pull(self, name: str, login: dict[str, str] | None) -> Iterator[dict[str, Any]]:
+        """Progress, in the engine's own form. Both report a late failure as one more item."""
+        with self._asking():
+            for event in self._pull(name, login):
+                if event.get("error"):
+                    raise Refused(event["error"])
+                yield event
+
+    def login_files(self) -> list[str]:
+        return [os.path.join(os.environ.get("DOCKER_CONFIG") or os.path.expanduser("~/.docker"), "config.json")]
+
+    def create(self, name: str, spec: Spec) -> None:
+        """Replaces an earlier container of this name."""
+        try:
+            with self._asking():
+                self._create(name, spec)
+        except Refused:
+            if not self.state(name):
+                raise
+            self.remove(name)
+            with self._asking():
+                self._create(name, spec)
+        if limits := [key for key in _LIMITS if spec.get(key) not in (None, 0, -1)]:
+            with self._asking():
+                kept = self._inspect(name)["HostConfig"]
+            if dropped := [_LIMITS[key][0] for key in limits if kept.get(_LIMITS[key][1]) in (None, "", 0, -1)]:
+                self.remove(name)
+                raise PrepareFailed(
+                    f"{self.name} cannot enforce {', '.join(dropped)} on this machine, and would run without",
+                    "remove the limit, or enable its cgroup controller; a rootless engine needs cgroup v2",
+                )
+
+    def start(self, name: str) -> None:
+        with self._asking():
+            self._start(name)
+
+    def state(self, name: str) -> State | None:
+        with self._asking(404):
+            state = self._inspect(name)["State"]
+            created = state["Status"] in ("created", "configured", "initialized")
+            ended = state["Status"] in ("exited", "stopped", "dead", "removing")
+            return State(created, ended, state["ExitCode"], state["OOMKilled"])
+        return None
+
+    def wait(self, name: str) -> None:
+        with self._asking(404):
+            self._wait(name)
+
+    def signal(self, name: str, signal: str) -> None:
+        try:
+            with self._asking(404, 409):
+                self._signal(name, signal)
+        except Refused:
+            if (state := self.state(name)) and not state.ended:
+                raise
+
+    def remove(self, name: str) -> None:
+        """Kills it if need be. Its anonymous volumes go with it."""
+        try:
+            with self._asking(404):
+                self._remove(name)
+        except Refused as error:
+            if self.state(name):  # as when an earlier removal is still under way
+                raise BackendUnavailable(error.message) from error
+
+    def names(self, prefix: str) -> list[str]:
+        with self._asking():
+            names = (name.lstrip("/") for container in self._list(prefix) for name in container["Names"])
+            return [name for name in names if name.startswith(prefix)]
+
+    def output(self, name: str) -> str:
+        """The end of what the engine caught, which is only what came before the log was opened."""
+        with self._asking(404, 500, 501):
+            return self._output(name).decode(errors="replace").strip()
+        return ""
+
+    def unpack(self, name: str, archive: IO[bytes]) -> None:
+        with self._asking():
+            self._unpack(name, archive)
+
+    def commit(self, name: str, image: str = "", changes: Sequence[str] = ()) -> str:
+        """Returns the new image's id."""
+        from docker.utils import parse_repository_tag
+
+        repository, tag = parse_repository_tag(image)
+        with self._asking():
+            return self._commit(name, repository, tag or ("latest" if image else ""), list(changes))
+
+    @abstractmethod
+    def _default_host(self) -> str: ...
+    @abstractmethod
+    def _connect(self) -> Any: ...
+    @abstractmethod
+    def _version(self) -> str: ...
+    @abstractmethod
+    def _image(self, name: str) -> Any: ...
+    @abstractmethod
+    def _pull(self, name: str, login: dict[str, str] | None) -> Iterator[Any]: ...
+    @abstractmethod
+    def _create(self, name: str, spec: Spec) -> None: ...
+    @abstractmethod
+    def _start(self, name: str) -> None: ...
+    @abstractmethod
+    def _inspect(self, name: str) -> Any: ...
+    @abstractmethod
+    def _wait(self, name: str) -> None: ...
+    @abstractmethod
+    def _signal(self, name: str, signal: str) -> None: ...
+    @abstractmethod
+    def _remove(self, name: str) -> None: ...
+    @abstractmethod
+    def _list(self, prefix: str) -> Any: ...
+    @abstractmethod
+    def _output(self, name: str) -> bytes: ...
+    @abstractmethod
+    def _unpack(self, name: str, archive: IO[bytes]) -> None: ...
+    @abstractmethod
+    def _commit(self, name: str, repository: str, tag: str, changes: list[str]) -> str: ...

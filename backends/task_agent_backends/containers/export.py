@@ -1,0 +1,136 @@
+"""An image that holds a task's code and environment, and none of the secrets that it was built with."""
+
+import json
+import os
+import shlex
+import tarfile
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO
+
+from task_agent import envs
+from task_agent.backend import PrepareFailed
+from task_agent.host.logs import read_secrets
+from task_agent.model.logs import Part
+from task_agent.model.secrets import hide
+from task_agent_backends.containers.arguments import Mount
+from task_agent_backends.containers.containers import Lent
+from task_agent_backends.containers.control import INSIDE, command, exports
+from task_agent_backends.containers.engine import Spec
+from task_agent_backends.containers.sandbox import Sandbox, never_ready
+
+# Nothing here ends up in the image's configuration.
+_FOR_THE_BUILD = ("image", "user", "network_mode", "dns", "dns_search", "extra_hosts", "shm_size", "ulimits")
+_PROXIES = ("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
+_OF_ONE_RUN = {
+    *(
+        "_",
+        "container",
+        "HOME",
+        "HOSTNAME",
+        "LC_CTYPE",
+        "OLDPWD",
+        "PWD",
+        "PYTHONPATH",
+        "SHLVL",
+        "SSH_AUTH_SOCK",
+        "TERM",
+    ),
+    *("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "TASK_AGENT_ATTEMPT", "TASK_AGENT_TASK_ID", *_PROXIES),
+}
+_BUILD = """\
+TASK_AGENT_UV={inside}/uv UV_CACHE_DIR={inside}/work sh {inside}/bundle/build.sh {home}/code {home}/env {flags} || exit
+. {home}/env/activate.sh
+exec "$(command -v python || echo python3)" -B \\
+    -c 'import json, os; print("built " + json.dumps(dict(os.environ)))' >>{inside}/record
+"""
+
+
+def export(sandbox: Sandbox, target: str, globally: bool) -> Path:
+    """Returns the folder in the image that stands for the attempt's: it has `code`, `tools`, `env` and `output`."""
+    job, engine = sandbox.job, sandbox.engine
+    home = Path("/opt/task-agent", job.attempt.partition(".")[0])
+    name = sandbox.containers.name(job.attempt, "build")
+
+    def moved(text: object) -> str:
+        return str(text).replace(str(job.folder.output), f"{home}/output").replace(str(job.folder.path), str(home))
+
+    given = {key: os.environ[key] for key in _PROXIES if key in os.environ} | sandbox.spec["environment"]
+    given = {key: moved(value) for key, value in given.items()}
+    try:
+        built = _build(sandbox, name, home, moved(job.cwd), given, globally)
+        filled = engine.commit(name)
+        # Made only to be committed: unlike Dockerfile lines, a container's configuration takes any text.
+        final = {"image": filled, "environment": _lasting(sandbox, given | built), "working_dir": moved(job.cwd)}
+        engine.create(name, {**final, "entrypoint": ["/bin/sh"], "use_config_proxy": False})
+        # Other tasks that use the image as their base must not find this one's modules.
+        argv = ["env", f"PYTHONPATH={built['PYTHONPATH']}"] if "PYTHONPATH" in built else []
+        argv += map(moved, job.spec.command.argv("python3"))
+        if hide(argv, read_secrets(job.folder)) != argv:
+            raise PrepareFailed("the task's command holds a secret", "pass it in a variable, with `docker run -e`")
+        engine.commit(name, target, [f"ENTRYPOINT {json.dumps(sandbox.entrypoint)}", f"CMD {json.dumps(argv)}"])
+    finally:
+        sandbox.containers.clear(job.attempt)
+    return home
+
+
+def _build(sandbox: Sandbox, name: str, home: Path, cwd: str, given: dict[str, str], globally: bool) -> dict[str, str]:
+    """Returns the variables that the task would have found. Secrets reach the container in mounts alone."""
+    job, containers = sandbox.job, sandbox.containers
+    control, log = containers.control(job.attempt, "build"), sandbox.open_log(Part.SETUP)
+    body = _BUILD.format(inside=INSIDE, home=shlex.quote(str(home)), flags="--globally" if globally else "")
+    variables = exports({key: value for key, value in given.items() if key.isidentifier()})
+    control.create(body, cwd, [variables, *sandbox.scripts])
+    envs.bundle(job, control.path / "bundle", image=True, gpus=bool(job.gpus))
+    control.put("uv", b"")
+    (work := control.path / "work").mkdir()
+    sandbox.open_to_user(work, control.path / "bundle")
+    containers.lend(job.attempt, Lent(sandbox.image.id, [str(work)]))
+
+    [uv] = sandbox.binds([envs.Mount(Path(envs.uv_path()), False)])
+    own = [*control.mounts(log), uv._replace(target=f"{INSIDE}/uv"), Mount("bind", str(work), f"{INSIDE}/work")]
+    links = (Path(link) for link in job.queue.packages.find_links)
+    own += sandbox.binds(envs.Mount(link) for link in links if link.is_absolute() and link.exists())
+    spec: Spec = {key: sandbox.spec[key] for key in _FOR_THE_BUILD if key in sandbox.spec}
+    spec["mounts"] = [*(m for m in sandbox.spec["mounts"] if m.kind == "bind"), *map(containers.outside, own)]
+    spec |= {"entrypoint": command(sandbox.habits.shell, sandbox.entrypoint), "use_config_proxy": False}
+    sandbox.engine.create(name, spec)
+    with tempfile.TemporaryFile(dir=job.folder.scratch) as archive:
+        _pack(
+            {"code": job.root, "tools": job.folder.path / "tools", "output": job.folder.output},
+            home,
+            sandbox.habits.user,
+            archive,
+        )
+        sandbox.engine.unpack(name, archive)
+    code = sandbox.run_to_end(name)
+    record = control.record()
+    if "built" not in record:
+        failed = "the environment cannot be built; the reason is above"
+        raise PrepareFailed(failed if "ready" in record else never_ready(code))
+    return dict(json.loads(record["built"]))
+
+
+def _pack(folders: Mapping[str, Path], home: Path, user: str, archive: IO[bytes]) -> None:
+    def owned(member: tarfile.TarInfo) -> tarfile.TarInfo:
+        member.uid, member.gid = (int(number or 0) for number in user.split(":"))
+        member.uname = member.gname = ""
+        member.mode = member.mode & 0o755 | (0o755 if member.isdir() else 0o444)  # also for `docker run --user`
+        return member
+
+    with tarfile.open(fileobj=archive, mode="w") as members:
+        members.add(folders["code"], str(home), recursive=False, filter=owned)
+        for name, folder in folders.items():
+            if folder.exists():
+                members.add(folder, str(home / name), filter=owned)
+    archive.seek(0)
+
+
+def _lasting(sandbox: Sandbox, variables: dict[str, str]) -> dict[str, str]:
+    before = sandbox.image.environment
+    new = {key: value for key, value in variables.items() if key not in _OF_ONE_RUN and before.get(key) != value}
+    shown = hide(new, read_secrets(sandbox.job.folder))
+    if secret := [key for key in new if shown[key] != new[key]]:
+        sandbox.job.setup.say(f"left out of the image as secret, for `docker run -e` to supply: {', '.join(secret)}")
+    return {key: value for key, value in new.items() if key not in secret}
