@@ -129,10 +129,12 @@ def test_clearmls_lists(run):
         run(python="3.12", conda_list=conda, recorded=recorded, gpus=(Gpu("0"),))
 
 
-def test_what_a_run_records_builds_the_same_again(run):
+def test_what_a_run_records_builds_the_same_again(run, channel):
     run("dependencies: [python=3.12, tool==1.0]")
     facts = run.job.setup.facts
-    run(python="3.12", conda_list="\n".join(facts.conda_packages), recorded="\n".join(facts.packages))
+    frozen = {"conda_list": "\n".join(facts.conda_packages), "recorded": "\n".join(facts.packages)}
+    yml = f"{{channels: ['{channel.url}'], dependencies: [tool], variables: {{A: b}}}}"
+    assert run(yml, conda={"channels": ["conda-forge"]}, python="3.12", **frozen)["env"]["A"] == "b"
     again = run.job.setup.facts
     assert (again.conda_packages, again.packages, again.substitutions) == (facts.conda_packages, facts.packages, ())
 

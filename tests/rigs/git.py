@@ -86,6 +86,8 @@ class HttpServer(ThreadingHTTPServer):
         self.requests = []  # (path, Authorization header, body)
         self.errors = []  # statuses with which to answer the next requests
         self.redirect_to = None
+        self.open = threading.Event()  # while it is clear, requests hang
+        self.open.set()
         if certificate:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.load_cert_chain(certificate)
@@ -107,6 +109,7 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers["Content-Length"] or 0))
         server.requests.append((self.path, login, body))
         path, _, query = unquote(self.path).partition("?")
+        server.open.wait()
         if server.errors:
             return self.reply(server.errors.pop(0))
         if server.redirect_to:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from task_agent.code.gitdir import config_section
-from task_agent.code.routes import Address, routes
+from task_agent.code.routes import Address, rewritten, routes
 from task_agent.host.files import write_whole
 from task_agent.host.setup import Setup
 from task_agent.model.git_settings import REPOSITORY_HOST, GitHost, GitSettings
@@ -60,7 +60,10 @@ def _protocol_rules(settings: GitSettings) -> Iterator[tuple[str, str]]:
         if entry.ssh_port:
             starts.append(f"ssh://git@{host}:{entry.ssh_port}/")
         for start in starts if host != REPOSITORY_HOST else ():
-            yield start + path, routes(start + path, settings)[0].url
+            old = start + path
+            # Git takes the longest rule, so a needless one would hide the user's own.
+            if rewritten(old, settings) == old != (new := routes(old, settings)[0].url):
+                yield old, new
 
 
 def _login_config(entry: GitHost, folder: Path, setup: Setup) -> str:

@@ -37,10 +37,12 @@ def fetch_large_files(remote: Remote, target: Path, setup: Setup) -> None:
         return [*options, "checkout", "--pathspec-from-file=-", "--pathspec-file-nul"]
 
     entry = Entry.of(setup.paths.cache, "lfs", hashlib.sha256(os.fsencode(remote.source)).hexdigest()[:16])
-    with setup.lock(entry.lock, f"another task that fetches the large files of {remote.url}"):
+    objects = {entry.path / "objects" / digest[:2] / digest[2:4] / digest for digest in pointers.values()}
+    all_here = all(path.exists() for path in objects)
+    with setup.lock(entry.lock, f"another task that fetches the large files of {remote.url}", shared=all_here):
         entry.path.mkdir(exist_ok=True)
         entry.touch()
-        _drop_damaged(entry.path, set(pointers.values()))
+        _drop_damaged(objects)
         # `-c lfs.storage` would also apply to a remote that is a folder on this machine.
         (target / ".git/lfs").symlink_to(entry.path)
         try:
@@ -64,10 +66,9 @@ def _pointers(target: Path, setup: Setup) -> dict[str, str]:
     return pointers
 
 
-def _drop_damaged(storage: Path, objects: set[str]) -> None:
+def _drop_damaged(objects: set[Path]) -> None:
     """git-lfs itself looks only at their sizes."""
-    for digest in objects:
-        path = storage / "objects" / digest[:2] / digest[2:4] / digest
+    for path in objects:
         with suppress(FileNotFoundError), open(path, "rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() != digest:
+            if hashlib.file_digest(file, "sha256").hexdigest() != path.name:
                 path.unlink()

@@ -9,12 +9,12 @@ from msgspec.structs import replace
 
 from task_agent.model.errors import PrepareFailed
 from task_agent.model.git_settings import REPOSITORY_HOST, GitHost, GitSettings
-from task_agent.model.secrets import hide, secrets_in
+from task_agent.model.secrets import HIDDEN, secrets_in
 
 _HOST = r"(?P<host>\*|\w[\w.-]*|\[[0-9a-fA-F:]+\])"
 _URL = re.compile(
     rf"(?:git\+)?(?P<scheme>https?|ssh|git)://(?:(?P<user>[^/:]*)(?::(?P<password>[^/]*))?@)?{_HOST}"
-    r"(?::(?P<port>\d+))?(?:[/:](?P<path>.*))?",  # ssh://git@host:team/x.git is a common slip
+    r"(?::(?P<port>\d+))?(?:(?:/|:(?!.*@))(?P<path>.*))?",  # ssh://git@host:team/x.git is a common slip
     re.IGNORECASE,
 )
 _SCP = re.compile(rf"(?:(?P<user>\w[^/:]*)@)?{_HOST}:(?!:|//)(?P<path>.*)")
@@ -80,7 +80,8 @@ def checked(url: str) -> str:
     url = url.strip()
     if not url.isprintable() or not (Address.parse(url) or _OTHER.match(url)):
         hint = "write https://HOST/PATH, USER@HOST:PATH, ssh://USER@HOST:PORT/PATH or an absolute path"
-        raise PrepareFailed(f"{hide(url)!r} is not the URL of a git repository", hint)
+        shown = re.sub("://.*@", f"://{HIDDEN}@", url)
+        raise PrepareFailed(f"{shown!r} is not the URL of a git repository", hint)
     return url
 
 
@@ -132,7 +133,7 @@ def routes(url: str, settings: GitSettings) -> list[Route]:
     entries = [entry for entry in settings.hosts if Address.of(entry).covers(address)]
     entry = entries[0] if entries else GitHost(REPOSITORY_HOST)
     web, ssh = _over_web(address, entries), _over_ssh(address, entry)
-    written = [web] if address.web else [Route(url)] if address.scheme == "git" else ssh
+    written = [web] if address.web else [Route(str(address))] if address.scheme == "git" else ssh
     if entry.protocol != "auto":
         chosen = {"https": [web], "ssh": ssh, "as-written": written}[entry.protocol]
         return [route._replace(how=f"{route.how}, as git.hosts says protocol = {entry.protocol}") for route in chosen]

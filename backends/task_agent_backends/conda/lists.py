@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -56,8 +57,8 @@ def choose(job: Job, python: str) -> list[CondaList]:
     if source == "none":
         return [nothing]
     if asked.file and asked.file.endswith((".yml", ".yaml")):
-        path = inside(job.root, asked.file, "the environment file")
-        return [_from_file(job, path, replace(asked, file=None, recorded=None, original=None))]
+        named = inside(job.root, asked.file, "the environment file")
+        return [_from_file(job, named, replace(asked, file=None, recorded=None, original=None))]
     lists = []
     if source in ("auto", "project"):
         if asked.conda_export:
@@ -65,12 +66,18 @@ def choose(job: Job, python: str) -> list[CondaList]:
         block = _CONDA_BLOCK.search(asked.recorded or "")
         if specs := _recorded_specs(asked.conda or (block[1] if block else ""), python):
             lists.append(CondaList("the task's recorded conda list", _without(asked, specs), specs))
-    if lists:
-        return [*lists, nothing] if asked.recorded else lists
-    for path in (folder / name for folder in folders(job) for name in _FILES):
-        if path.is_file():
-            return [_from_file(job, path, asked)]
-    return [nothing]
+    path = next(filter(Path.is_file, (folder / name for folder in folders(job) for name in _FILES)), None)
+    if not lists:
+        return [_from_file(job, path, asked) if path else nothing]
+    if path:
+        with suppress(InvalidSpec):  # what is only kept in reserve must not fail the task
+            own = _from_file(job, path, asked)
+            # Freezing keeps neither of these.
+            lists = [
+                found._replace(channels=found.channels or own.channels, variables=own.variables) for found in lists
+            ]
+            lists.append(own)
+    return [*lists, nothing] if asked.recorded else lists
 
 
 def _from_file(job: Job, path: Path, asked: Requirements) -> CondaList:

@@ -94,6 +94,11 @@ def test_what_is_no_url_is_refused(checkout, url):
         checkout(url)
 
 
+def test_a_password_that_breaks_its_url_is_not_shown(checkout):
+    with pytest.raises(PrepareFailed, match=r"^'https://\*+@git.test/r' is not the URL"):
+        checkout("https://ada:pass/word@git.test/r")
+
+
 def test_shallow_and_sha256_repositories(checkout, repo, served):
     repo.commit({"f.py": "x=2\n"})
     repo.git("clone", "--depth=1", f"file://{repo.path}", served / "sh állow")
