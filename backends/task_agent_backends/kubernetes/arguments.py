@@ -1,0 +1,50 @@
+"""What `docker run` arguments mean in a pod."""
+
+import re
+
+from task_agent.backend import InvalidSpec
+from task_agent_backends.containers.arguments import FLAGS, Argument, Mount
+from task_agent_backends.kubernetes.template import Manifest
+
+_PULL_POLICIES = {"always": "Always", "missing": "IfNotPresent", "never": "Never"}
+SUPPORTED = "--env, --env-file, --memory, --cpus, --shm-size, --ipc=host, --volume, --mount, --tmpfs, --user, --pull"
+
+
+def translate(argument: Argument, volume: str) -> tuple[Manifest, list[Manifest]]:
+    """Fields of the task's container, and the volumes that they need. `volume` is a name that is free for one."""
+    match argument.flag, argument.value:
+        case flag, _ if flag == "--env" or not FLAGS[flag].key:
+            return {}, []  # variables travel in the Secret
+        case "--ipc", "host" | "private" | "shareable":
+            return {}, []  # it is given for the sake of a large /dev/shm, which every pod gets
+        case "--memory", size if size > 0:
+            return {"resources": {"limits": {"memory": str(size)}}}, []
+        case "--cpus", cpus if cpus > 0:
+            return {"resources": {"limits": {"cpu": f"{round(cpus * 1000)}m"}}}, []
+        case "--pull", policy:
+            return {"imagePullPolicy": _PULL_POLICIES[policy]}, []
+        case "--user", user if numbers := re.fullmatch(r"(\d+)(?::(\d+))?", user, re.ASCII):
+            ids = zip(("runAsUser", "runAsGroup"), numbers.groups(), strict=True)
+            return {"securityContext": {key: int(number) for key, number in ids if number}}, []
+        case "--shm-size", size if size > 0:
+            return _mounted(Mount("tmpfs", "", "/dev/shm", options=(f"size={size}",)), volume)
+        case _, Mount() as mount if all(re.fullmatch(r"size=\d+[kmg]?|rw|exec", option) for option in mount.options):
+            return _mounted(mount, volume)
+    raise InvalidSpec(
+        f"the container argument {argument} has no meaning in a pod",
+        f"remove it, and use the queue's kubernetes.template instead; these do carry over: {SUPPORTED}",
+    )
+
+
+def _mounted(mount: Mount, name: str) -> tuple[Manifest, list[Manifest]]:
+    source: Manifest = {"emptyDir": {}}
+    if mount.kind == "bind":
+        source = {"hostPath": {"path": mount.source}}
+    elif mount.source:
+        source = {"persistentVolumeClaim": {"claimName": mount.source}}
+    elif mount.kind == "tmpfs":
+        source = {"emptyDir": {"medium": "Memory"}}
+        if size := re.search(r"size=(\d+)([kmg]?)", ",".join(mount.options)):
+            source["emptyDir"]["sizeLimit"] = size[1] + (size[2] and f"{size[2].upper()}i")
+    place = {"name": name, "mountPath": mount.target, "readOnly": mount.read_only}
+    return {"volumeMounts": [place]}, [{"name": name, **source}]

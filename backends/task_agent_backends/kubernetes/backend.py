@@ -1,0 +1,213 @@
+"""The `kubernetes` backend."""
+
+import json
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from task_agent import envs
+from task_agent.backend import (
+    Backend,
+    BackendContext,
+    BackendUnavailable,
+    Check,
+    Handle,
+    Job,
+    Lost,
+    Pending,
+    PrepareFailed,
+    Status,
+)
+from task_agent.host.files import remove_tree
+from task_agent.host.processes import inherited_environment
+from task_agent.model.errors import TaskAgentError
+from task_agent.model.secrets import secrets_in
+from task_agent_backends.clusters import gpus_wanted
+from task_agent_backends.containers.policy import Policy
+from task_agent_backends.kubernetes import manifests
+from task_agent_backends.kubernetes.api import Api, Refused, path_of
+from task_agent_backends.kubernetes.errands import Errands
+from task_agent_backends.kubernetes.launch import launch_script
+from task_agent_backends.kubernetes.options import KubernetesOptions
+from task_agent_backends.kubernetes.record import Record, Stage
+from task_agent_backends.kubernetes.template import Manifest, read_template
+from task_agent_backends.kubernetes.tracker import Tracker
+from task_agent_backends.kubernetes.watcher import Watcher
+
+# As packaging/kubernetes/access.yaml grants them. Events are left out: the agent can do without.
+_PERMISSIONS = {
+    "jobs": ("create", "list", "delete"),
+    "pods": ("list", "watch"),
+    "pods/exec": ("get", "create"),
+    "secrets": ("create",),
+}
+
+
+@dataclass(frozen=True)
+class Submission:
+    record: Record
+    job: Manifest
+    secret: Manifest
+
+
+class KubernetesBackend(Backend[KubernetesOptions, Submission]):
+    Options = KubernetesOptions
+    runs_images = True
+    places_tasks = True
+    poll_s = 1.0  # asks the cluster nothing: a watch keeps the pods' status, and wakes the worker
+
+    def __init__(self, options: KubernetesOptions, context: BackendContext) -> None:
+        super().__init__(options, context)
+        self._api = Api(options)
+        self._errands = Errands(self._api, context.wake)
+        self._watchers: dict[str, Watcher] = {}
+        self._trackers: dict[str, Tracker] = {}
+
+    def probe(self, thorough: bool = False) -> list[Check]:
+        try:
+            namespace = self._namespace(read_template(self.options.template))
+            wanted = [(verb, resource) for resource, verbs in _PERMISSIONS.items() for verb in verbs]
+            lacking = [f"{verb} {resource}" for verb, resource in wanted if not self._may(namespace, verb, resource)]
+        except TaskAgentError as error:
+            return [Check("Kubernetes", False, error.message, error.hint)]
+        if lacking:
+            fix = "set kubernetes.namespace, or give this login the Role of packaging/kubernetes/access.yaml"
+            return [Check("Kubernetes", False, f"in the namespace {namespace}, it may not {', '.join(lacking)}", fix)]
+        return [Check("Kubernetes", True, f"{self._api.login.configuration.host}, namespace {namespace}")]
+
+    def prepare(self, job: Job) -> Submission:
+        setup, agent = job.setup, self.context.agent_id
+        template = read_template(self.options.template)
+        container, _ = manifests.task_container(template)
+        options = replace(self.options, image=self.options.image or container.get("image") or "")
+        host_environment = inherited_environment(job.queue.inherited) | job.queue.environment
+        choice = Policy(options, "kubernetes", host_environment, setup.say, os.path.normpath).choose(job.spec.container)
+        manifest = manifests.job_manifest(job, agent, options, template, choice.image, choice.arguments)
+        given = dict(argument.value for argument in choice.arguments if argument.flag == "--env")
+        setup.secret(*secrets_in([given, container]), *(given.get(name, "") for name in options.hide_variables))
+        launch = launch_script(job, given, choice.scripts, keep_environments=bool(options.cache_volume))
+
+        bundle = job.folder.scratch / "bundle"
+        remove_tree(bundle)
+        job.folder.scratch.mkdir(mode=0o700, exist_ok=True)
+        bundle.mkdir()
+        record = Record(
+            namespace=self._namespace(template),
+            job=manifest["metadata"]["name"],
+            container=container["name"],
+            with_uv=envs.bundle(job, bundle, image=True, gpus=gpus_wanted(job) > 0),
+            carries_output=not options.output_volume,
+            pull_timeout_s=options.pull_timeout_s,
+            setup_timeout_s=job.queue.setup_timeout_s,
+        )
+        setup.record(image=choice.image)
+        setup.say(f"Job {record.job} in the namespace {record.namespace}, with the image {choice.image}")
+        if options.output_volume:
+            setup.say(f"its output stays on {options.output_volume}, in {manifests.output_on_volume(agent, job)}")
+        return Submission(record, manifest, manifests.secret_manifest(job, record.job, launch))
+
+    def start(self, job: Job, prepared: Submission) -> Handle:
+        if handle := self.find(job.attempt):
+            return handle
+        record = prepared.record
+        record.write(job.folder.scratch)  # first, so that `destroy` knows where to look
+        if created := self._create(record.namespace, "jobs", prepared.job):
+            uid = json.loads(created)["metadata"]["uid"]
+        elif earlier := self._watcher(record.namespace).list_jobs(fieldSelector=f"metadata.name={record.job}"):
+            uid = earlier[record.job].metadata.uid
+        else:
+            raise BackendUnavailable(f"an earlier Job {record.job} is still being deleted")
+        owner = {"apiVersion": "batch/v1", "kind": "Job", "name": record.job, "uid": uid}
+        metadata = {"name": record.job, "ownerReferences": [owner]}
+        self._create(record.namespace, "secrets", prepared.secret | {"metadata": metadata})
+        replace(record, stage=Stage.WAITING).write(job.folder.scratch)
+        return Handle(self.context.name, job.attempt)
+
+    def find(self, attempt: str) -> Handle | None:
+        """A pod runs nothing until it is given the code, so the record here tells all."""
+        record = Record.read(self.context.folder(attempt).scratch)
+        return Handle(self.context.name, attempt) if record and record.stage > Stage.CREATING else None
+
+    def inspect(self, handles: Sequence[Handle]) -> list[Status]:
+        trackers = [self._tracker(handle.attempt) for handle in handles]
+        records = [tracker.record for tracker in trackers if tracker]
+        pods = {
+            namespace: watcher.pods_of({record.job for record in records if record.namespace == namespace})
+            for namespace, watcher in list(self._watchers.items())
+        }
+
+        def look(tracker: Tracker) -> Status:
+            known = pods[tracker.record.namespace]
+            try:
+                return tracker.look(None if known is None else known.get(tracker.record.job, []))
+            except OSError as error:
+                return Pending(f"its record cannot be written: {error.strerror}")
+
+        return [look(tracker) if tracker else Lost("its record is gone") for tracker in trackers]
+
+    def stop(self, handle: Handle, grace_s: float) -> None:
+        if tracker := self._tracker(handle.attempt):
+            tracker.stop(kill=not grace_s)
+            if tracker.gives_up():
+                self._delete(tracker.record.namespace, tracker.record.job)
+
+    def destroy(self, attempt: str) -> None:
+        if record := Record.read(self.context.folder(attempt).scratch):
+            self._delete(record.namespace, record.job)
+            self._watcher(record.namespace).forget(record.job)
+        self._trackers.pop(attempt, None)
+
+    def sweep(self, live: Callable[[str], bool]) -> None:
+        namespace = self._namespace(read_template(self.options.template))
+        for name, job in self._watcher(namespace).list_jobs().items():
+            if (attempt := job.metadata.annotations.get(manifests.ATTEMPT_ANNOTATION)) and not live(attempt):
+                self._delete(namespace, name)
+
+    def _namespace(self, template: Manifest) -> str:
+        return self.options.namespace or template["metadata"].get("namespace") or self._api.login.namespace
+
+    def _may(self, namespace: str, verb: str, target: str) -> bool:
+        resource, _, subresource = target.partition("/")
+        group = "batch" if resource == "jobs" else ""
+        action = {
+            "namespace": namespace,
+            "verb": verb,
+            "group": group,
+            "resource": resource,
+            "subresource": subresource,
+        }
+        path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+        return bool(
+            json.loads(self._api.call("POST", path, {"spec": {"resourceAttributes": action}}))["status"]["allowed"]
+        )
+
+    def _create(self, namespace: str, kind: str, manifest: Manifest) -> bytes | None:
+        """None if it is there already."""
+        try:
+            # Strict: a misspelt field of the template would otherwise be dropped without a word.
+            return self._api.call("POST", path_of(namespace, kind), manifest, fieldValidation="Strict")
+        except Refused as error:
+            if error.status == 409:
+                return None
+            if error.final:
+                raise PrepareFailed(error.message, "check the queue's kubernetes section and its template") from error
+            raise
+
+    def _delete(self, namespace: str, job: str) -> None:
+        try:
+            self._api.call("DELETE", f"{path_of(namespace, 'jobs')}/{job}", propagationPolicy="Background")
+        except Refused as error:
+            if error.status not in (403, 404):  # what may not be deleted now is left to `sweep`
+                raise
+
+    def _watcher(self, namespace: str) -> Watcher:
+        selector = f"{manifests.AGENT_LABEL}={self.context.agent_id}"
+        return self._watchers.setdefault(namespace, Watcher(self._api, namespace, selector, self.context.wake))
+
+    def _tracker(self, attempt: str) -> Tracker | None:
+        folder = self.context.folder(attempt)
+        if attempt not in self._trackers and (record := Record.read(folder.scratch)):
+            self._trackers[attempt] = Tracker(record, folder, self._errands, self._watcher(record.namespace))
+        return self._trackers.get(attempt)

@@ -1,0 +1,100 @@
+# usage: sh pod.sh FUNCTION [ARGUMENT...]. Everything that runs in an attempt's pod on the agent's behalf.
+# `task` and `sidecar` are the two containers' commands; the agent runs the others in the sidecar.
+cd /task-agent || exit
+mkfifo signals output 2>/dev/null
+
+# Waits for the code, runs launch.sh, and records how that ended.
+task() {
+    if [ $$ != 1 ]; then # `kill -1` below would reach beyond the task
+        echo "the pod shares a process namespace; remove hostPID and shareProcessNamespace from its template" >&2
+        exit 1
+    fi
+    exec 3<>signals 4>output
+    until [ -e delivered ] || [ -e stopped ]; do read -r _ <&3; done
+    code=143
+    if [ ! -e stopped ]; then
+        # Signals come by way of a pipe, because a shell runs no trap while it waits for a command, and a command
+        # that it does not wait for ignores SIGINT.
+        while read -r name; do [ "$name" ] && kill -s "$name" -- -1; done <&3 2>/dev/null 4>&- &
+        listener=$!
+        ("$(command -v bash || echo sh)" scripts/launch.sh >>setup.log 2>&1 3<&- 4>&-)
+        code=$?
+        kill -s KILL $listener
+        wait $listener
+        kill -s TERM -- -1
+        tries=0
+        while [ $((tries += 1)) -le 20 ] && kill -s 0 -- -1; do sleep 0.1; done
+        kill -s KILL -- -1
+    fi 2>/dev/null
+    [ -e deleted ] && cause=cluster || cause=itself
+    echo "$code $cause" >task.result
+    exit $code
+}
+
+# Keeps the task's log and files within reach until the agent has collected them. $1 is the task's grace in seconds.
+sidecar() {
+    exec 3<>signals
+    trap ': >deleted' TERM
+    # The pipe ends when the other container does, however that came about.
+    (cat output >>task.log; touch setup.end task.end) &
+    until [ -e deleted ]; do sleep 86400 & wait $!; done
+    [ -e delivered ] && [ ! -e collected ] && owed=yes
+    signal TERM
+    [ "$owed" ] || exit 0
+    (sleep "$1"; signal KILL) &
+    until [ -e collected ]; do sleep 0.5; done
+    sleep 3 # for the last bytes to leave
+}
+
+# A second TERM is dropped: the task is already saving its work.
+signal() {
+    if mkdir stopped 2>/dev/null || [ "$1" = KILL ]; then echo "$1" 1<>signals; fi
+}
+
+# Says what it lacks, then reads the size of an archive, the archive, and `go`. $1 is the image's digest, and
+# $2 the code's folder.
+deliver() {
+    [ -e delivered ] && echo nothing && return
+    if command -v uv >/dev/null; then echo code; else echo code uv; fi
+    read -r size && head -c "$size" | (tar -x -o -f - -C / && cat >/dev/null) && read -r go && [ "$go" = go ] || exit
+    mkdir -p "$2" || exit
+    echo "$1" >image
+    touch setup.log task.log delivered
+    echo 1<>signals
+}
+
+# Prints the log $1 from offset $2 until it is whole. Then, on stderr, its size and that stage's result.
+follow() {
+    echo $$ >follower
+    touch "$1.log"
+    exec 3<"$1.log"
+    tail -c +$(($2 + 1)) <&3
+    ticks=0
+    until [ -e "$1.end" ]; do
+        if [ $((ticks += 1)) -le 100 ]; then sleep 0.02; else sleep 0.5; fi
+        read -r follower <follower
+        [ "$follower" = $$ ] && cat <&3 || exit 1 # an agent that lost its connection has come back
+    done
+    size=$(wc -c <"$1.log")
+    cat <&3
+    echo "$size" >&2
+    cat "$1.result" >&2 2>/dev/null || true
+}
+
+# Prints an archive of what the task wrote in the given folders, which are relative to the root.
+collect() {
+    cd / || exit
+    if [ ! -e /task-agent/launched ]; then
+        true
+    elif find /dev/null -cnewer /dev/null 2>/dev/null && tar --null --version >/dev/null 2>&1; then
+        find "$@" -name __pycache__ -prune -o -cnewer /task-agent/launched -print0 |
+            tar -c -f - --null --no-recursion -T -
+    else # BusyBox: the agent leaves out what has not changed
+        tar -c -f - --exclude __pycache__ "$@"
+    fi
+    code=$?
+    touch /task-agent/collected
+    exit $code
+}
+
+"$@"

@@ -1,0 +1,52 @@
+"""How far an attempt's pod has got. It is all that a new worker needs to go on."""
+
+from enum import IntEnum
+from pathlib import Path
+
+from msgspec import json
+
+from task_agent.backend import Exited, Lost
+from task_agent.host.files import write_whole
+from task_agent.model.attempt import Facts
+from task_agent.model.task import Value
+
+
+class Stage(IntEnum):
+    CREATING = 0  # the Job and its Secret
+    WAITING = 1  # for a pod to run
+    DELIVERING = 2  # from here on, the command may be running
+    SETUP = 3
+    TASK = 4
+    COLLECTING = 5
+    COLLECTED = 6
+
+
+class Record(Value, frozen=True):
+    namespace: str
+    job: str
+    container: str
+    with_uv: bool
+    carries_output: bool
+    pull_timeout_s: float
+    setup_timeout_s: float
+    stage: Stage = Stage.CREATING
+    pod: str = ""  # the only one that is ever given the code
+    setup_log_start: int = 0  # where the pod's part of the setup log begins
+    setup_deadline: float = 0
+    setup_timed_out: bool = False
+    facts: Facts | None = None  # set if the command was launched
+    code: int | None = None
+    signalled_by_cluster: bool = False
+    remarks: tuple[str, ...] = ()
+    exited: Exited | None = None
+    lost: Lost | None = None
+
+    @classmethod
+    def read(cls, scratch: Path) -> "Record | None":
+        try:
+            return json.decode((scratch / "record.json").read_bytes(), type=cls)
+        except FileNotFoundError:
+            return None
+
+    def write(self, scratch: Path) -> None:
+        write_whole(scratch / "record.json", json.encode(self))

@@ -1,0 +1,48 @@
+#!/bin/bash
+# usage: job.sh FOLDER NAME MARKER LOG. The batch script: it runs FOLDER/launch.sh, and records how that ended.
+# The agent asks it to stop the command with SIGVTALRM, and to kill it with SIGPROF; jobs have no other use for these.
+marker=$3
+cause=itself
+command=
+
+signal_command() { [ -n "$command" ] && kill -s "$1" -- "-$command" 2>/dev/null; }
+
+# The marker is a variable, and so finds the processes that left the command's group.
+signal_leftovers() {
+    local found
+    found=$(grep -lszxF -- "$marker" /proc/[0-9]*/environ | cut -d/ -f3)
+    signal_command "$1"
+    [ -n "$found" ] && kill -s "$1" $found 2>/dev/null
+}
+
+trap 'cause=slurm' CONT TERM # Slurm sends both, in this order, to every process of a job that it ends
+trap 'cause=agent; signal_command TERM' VTALRM
+trap 'cause=agent; signal_command KILL' PROF
+trap 'signal_command USR1' USR1
+trap 'signal_command USR2' USR2
+
+# Either this job takes the ticket or the agent withdraws it, so no stray or requeued job ever runs the command.
+cd "$1" && mv "$2.ticket" "$2.taken" || exit 1
+
+code=143
+if [ $cause = itself ]; then
+    # By way of a pipe: were it the file itself, `echo >/dev/stderr` would empty the log.
+    exec 3> >(trap '' TERM USR1 USR2 && exec cat >>"$4")
+    logger=$!
+    set -m # a group of its own, in which SIGINT is not ignored
+    /bin/bash ./launch.sh >&3 2>&1 3>&- &
+    command=$!
+    set +m
+    exec 3>&-
+    # A trap ends `wait` early.
+    while kill -0 $command 2>/dev/null; do wait $command; done
+    wait $command
+    code=$?
+    if signal_leftovers TERM; then
+        for _ in {1..20}; do signal_leftovers 0 && sleep 0.1; done
+    fi
+    for _ in {1..50}; do signal_leftovers KILL && sleep 0.1 || break; done
+    for _ in {1..3000}; do kill -0 $logger 2>/dev/null && sleep 0.01 || break; done
+fi
+echo "$code $cause" >exit.new && mv exit.new exit
+exit $code
