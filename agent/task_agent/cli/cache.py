@@ -6,6 +6,7 @@ import click
 from msgspec import to_builtins
 
 from task_agent.cli.output import json_option, print_json, print_table
+from task_agent.host.account import become_daemons_user
 from task_agent.host.paths import Paths
 from task_agent.ipc.client import Client
 from task_agent.ipc.sockets import supervisor_pid
@@ -23,9 +24,8 @@ def cache(context: click.Context, as_json: bool) -> None:
     from task_agent.cache.eviction import usage
 
     paths = Paths.find()
-    # A service's cache is for its own user to read and change.
     entries = (
-        Client(paths).call(ListCache(), timeout_s=None) if supervisor_pid(paths) else to_builtins(usage(paths.cache))
+        Client(paths).call(ListCache(), timeout_s=None) if _through_daemon(paths) else to_builtins(usage(paths.cache))
     )
     if as_json:
         return print_json(entries)
@@ -51,7 +51,12 @@ def prune(keep: int) -> None:
     paths = Paths.find()
     freed = (
         Client(paths).call(PruneCache(keep), timeout_s=None)
-        if supervisor_pid(paths)
+        if _through_daemon(paths)
         else eviction.prune(paths.cache, keep)
     )
     click.echo(f"freed {format_size(freed)}")
+
+
+def _through_daemon(paths: Paths) -> bool:
+    """A service's cache is for its own user to read and change."""
+    return supervisor_pid(paths) is not None or not become_daemons_user(paths)

@@ -1,6 +1,5 @@
 """How commands reach the daemon, and what they do when there is none."""
 
-import os
 import time
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -8,6 +7,7 @@ from typing import Any, TypeVar
 import click
 
 from task_agent.cli.output import say
+from task_agent.host.account import become_daemons_user
 from task_agent.host.paths import Paths
 from task_agent.ipc.client import Client
 from task_agent.ipc.sockets import supervisor_pid
@@ -53,7 +53,7 @@ class Reader:
             try:
                 return self._client.call(request)
             except Unreachable:
-                if self._paths.internal.exists() and not os.access(self._paths.internal, os.R_OK):
+                if not become_daemons_user(self._paths):
                     raise
             from task_agent.dispatcher.history import History
             from task_agent.dispatcher.store import Store

@@ -18,6 +18,7 @@ from msgspec import DecodeError, Struct, msgpack
 from task_agent.cache.entries import Entry
 from task_agent.code.project import Git, Listing, Project, list_files
 from task_agent.code.snapshot_history import History, missing_history
+from task_agent.host.account import is_daemons_user
 from task_agent.host.files import write_whole
 from task_agent.host.paths import Paths
 from task_agent.model.errors import InvalidSpec
@@ -41,7 +42,7 @@ class Snapshotter:
         self._key = hashlib.sha256(identity).hexdigest()[:24]
         # The cache of a service is not its users' to write.
         own = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "task-agent")
-        self._entry = Entry.of(paths.cache if os.access(paths.cache, os.W_OK) else own, "submits", self._key)
+        self._entry = Entry.of(paths.cache if is_daemons_user(paths) else own, "submits", self._key)
         self._git_dir = self._entry.path
         self._packs: list[Path] = []
 
@@ -116,6 +117,8 @@ class Snapshotter:
         if gone := set(os.fsdecode(last.files).split("\0") if last else ()).difference(files, [""]):
             Git(root, "update-index", "-z", "--force-remove", "--stdin", env=env).output("\0".join([*gone, ""]))
         update = ("-c", "core.looseCompression=0", "update-index", "-z", "--add", "--remove", "--replace", "--stdin")
+        if not last and self._project.head:
+            self._index_unchanged(files, env)
         Git(root, *update, env=env).output("\0".join([*files, ""]))
         if last and (work / "index").samefile(self._git_dir / f"index-{last.snapshot.tree}"):
             return last.snapshot.tree
@@ -125,6 +128,16 @@ class Snapshotter:
             listed = Git(root, "cat-file", "--batch-all-objects", "--batch-check=%(objectname)", env=env).output()
             self._pack(listed, "--window=0", "--compression=1", env=env)
         return tree
+
+    def _index_unchanged(self, files: list[str], env: dict[str, str]) -> None:
+        """Files that are as in the commit come with its history, so they are indexed without writing any object."""
+        root, git_dir, head, _ = self._project
+        Git(root, "update-index", "-z", "--add", "--remove", "--info-only", "--stdin", env=env).output(
+            "\0".join([*files, ""])
+        )
+        compare = ("diff-index", "-z", "--cached", "--name-only", str(head))
+        changed = Git(root, *compare, env={**env, "GIT_OBJECT_DIRECTORY": f"{git_dir}/objects"}).output()
+        Git(root, "update-index", "-z", "--force-remove", "--stdin", env=env).output(changed)
 
     def _pack(self, objects: str, *options: str, env: dict[str, str] | None = None) -> None:
         self._packs.append(self._paths.spool / f"{os.urandom(12).hex()}.pack")

@@ -61,6 +61,7 @@ class Stop(Value, frozen=True):
     reason: Reason
     message: str = ""
     grace_s: float | None = None  # None: the queue's stop_grace
+    signal_at: float = 0  # until this time the task, which has been told in another way, may end by itself
 
     def after(self, earlier: "Stop | None", queue_grace_s: float) -> "Stop":
         """Both stops as one. The grace is the shorter; the first reason stands, unless the second is a user's."""
@@ -68,7 +69,7 @@ class Stop(Value, frozen=True):
             return self
         grace_s = min(queue_grace_s if stop.grace_s is None else stop.grace_s for stop in (self, earlier))
         told = self if self.reason is Reason.ABORTED and earlier.reason is not Reason.ABORTED else earlier
-        return Stop(told.reason, told.message, grace_s)
+        return Stop(told.reason, told.message, grace_s, min(self.signal_at, earlier.signal_at))
 
 
 class Gpu(Value, frozen=True):

@@ -125,6 +125,7 @@ class Run:
         attempt, setup = self.attempt, self._setup
         if self.progress.setups:
             kill_marked(self.folder.path)  # the tools of a worker that was killed
+            self._patiently(lambda: self.backend.destroy(self.attempt.id))
         rebooted = self.progress.boot_id != boot_id() and not self.backend.places_tasks
         if rebooted or not self.folder.private.exists():
             setup.cancel()  # its GPUs, or the files that its source gave it, may be gone: back to its queue

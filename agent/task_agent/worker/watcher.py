@@ -77,7 +77,7 @@ class Watcher:
             if not progress.started_at and isinstance(status, Exited) and status.code is not None:
                 run.update("run", started_at=time.time())
             # A command that had ended by itself before it could be signalled keeps its own result.
-            counts = progress.kill_at or isinstance(status, Lost)
+            counts = progress.kill_at or isinstance(status, Lost) or (progress.stop and progress.stop.signal_at)
             self._ended(run, outcome_of(status, progress.stop if counts else None))
         elif not progress.started_at:
             run.save("run", patient=False, started_at=time.time())
@@ -96,6 +96,8 @@ class Watcher:
             run.request_stop(Stop(Reason.TIMEOUT, f"it ran for its timeout of {format_duration(timeout_s)}"))
         stop, handle = run.progress.stop, run.progress.handle
         assert stop and handle
+        if stop.signal_at > now:
+            return stop.signal_at - now
         kill_at = now + (queue.stop_grace_s if stop.grace_s is None else stop.grace_s)
         if run.progress.kill_at is None or kill_at < run.progress.kill_at:
             # Saved before the signal: whatever the command then exits with, it was stopped.
