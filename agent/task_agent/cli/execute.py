@@ -27,6 +27,7 @@ from task_agent.model.views import TaskDetail
 from task_agent.sources.clearml.api import Api
 from task_agent.supervisor.launch import stop_daemon
 
+PROBLEM_WAIT_S = 30.0
 REPORT_WAIT_S = 120.0
 
 
@@ -84,14 +85,8 @@ def _run(client: Client, queue: QueueSettings, task: str, log_file: BinaryIO | N
     with changing_marks(client.paths):
         write_mark(client.paths, Mark(queue.name, worker=queue.name))  # held until this process ends
     client.call(SetProfile(queue.name, (queue,)))
-    began, said = time.monotonic(), ""
-    while not ((now := _known(client, task)) and now.queue == queue.name and now.name):
-        if now and now.queue != queue.name and now.name and not now.state.ended:
-            raise InvalidSpec(f"the queue {now.queue} has just taken task {task}", "follow it with `task-agent logs`")
-        if time.monotonic() - began > 1 and (why := _why_waiting(client, queue.name)) != said:
-            say(said := why)
-        time.sleep(0.02 if not said else 0.25)
-    code = follow_to_the_end(client, [task], attempt=now.attempts, copy=log_file)
+    attempt = _wait_for_claim(client, queue.name, task)
+    code = follow_to_the_end(client, [task], attempt=attempt, copy=log_file)
     # In a pod or a batch job the daemon ends with this command, so the server must have heard by then.
     deadline = time.monotonic() + REPORT_WAIT_S
     while client.call(GetStatus()).unreported:
@@ -108,9 +103,23 @@ def _known(client: Client, task: str) -> TaskDetail | None:
     return None
 
 
-def _why_waiting(client: Client, name: str) -> str:
-    status = client.call(GetStatus())
-    if not (queue := next((queue for queue in status.queues if queue.name == name), None)):
-        raise TaskAgentError("this command was stopped before its task began")
-    drained = "the daemon is drained; `task-agent resume` ends that" if status.draining else ""
-    return queue.problem or drained or "; ".join(status.problems) or "waiting for its turn on the GPUs"
+def _wait_for_claim(client: Client, name: str, task: str) -> int:
+    """Returns the number of the attempt. Busy GPUs are waited for; a missing GPU or engine only for a while."""
+    said = ""
+    began = healthy_at = time.monotonic()
+    while not ((known := _known(client, task)) and known.queue == name and known.name):
+        if known and known.name and not known.state.ended:
+            raise InvalidSpec(f"the queue {known.queue} has just taken task {task}", "follow it with `task-agent logs`")
+        status, now = client.call(GetStatus()), time.monotonic()
+        if (problem := next((queue.problem for queue in status.queues if queue.name == name), None)) is None:
+            raise TaskAgentError("this command was stopped before its task began")
+        if not problem:
+            healthy_at = now
+        elif now - healthy_at > PROBLEM_WAIT_S:
+            raise TaskAgentError(f"task {task} was not started: {problem}", "`task-agent doctor` checks this machine")
+        drained = "the daemon is drained; `task-agent resume` ends that" if status.draining else ""
+        why = problem or drained or "; ".join(status.problems) or "waiting for its turn on the GPUs"
+        if why != said and now - began > 2:
+            say(said := why)
+        time.sleep(0.25 if said else 0.02)
+    return known.attempts

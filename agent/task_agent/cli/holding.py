@@ -80,9 +80,11 @@ def hold(paths: Paths, profile: str, queues: Sequence[str], mark: int, show_logs
             signal.signal(number, signal.default_int_handler)
     commentary = Commentary(Client(paths, absent), queues, show_logs)
     with suppress(KeyboardInterrupt):
-        while not stopped():
-            commentary.update()
+        while True:
             time.sleep(LOOK_EVERY_S)
+            if stopped():
+                break
+            commentary.update()
     if not stopped():
         end_profile(paths, profile)
     with suppress(OSError):  # the terminal may be gone
