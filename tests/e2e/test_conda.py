@@ -104,6 +104,7 @@ dependencies:
       - -r more.txt
 variables:
   RATE: 0.10
+  EMPTY: ""
 prefix: /somewhere/else
 """
     agent.write("environment.yml", text.replace("\n", "\r\n"))
@@ -114,6 +115,7 @@ prefix: /somewhere/else
     assert (report["python"], report["programs"]) == ("3.12", ["tool 1.0", "extra 1.0"])
     assert (report["from-pip"], report["shared"]) == ("1.0", "1.0")
     assert (report["env"]["RATE"], report["env"]["FOUND"]) == ("0.10", report["env"]["CONDA_PREFIX"] + "/a b")
+    assert report["env"]["EMPTY"] == ""
     assert "Linking tool-1.0" in first.stderr
     assert "conda packages from environment.yml: reusing the environment" in second.stderr
 
@@ -222,7 +224,7 @@ def test_a_users_environment_is_used_and_never_changed(run, tmp_path, shared, ch
     before = listing()
     report = run("dependencies: [python=3.12, tool>=1, {pip: [from-pip]}]", conda={"base": "mine"})
     assert (report["env"]["CONDA_PREFIX"], report["shared"], report["from-pip"]) == (str(base), "1.0", "1.0")
-    report = run("dependencies: [extra]", conda={"image_as_base": True}, image=str(base))
+    report = run("channels:\ndependencies:\n- extra\n-\n- pip:", conda={"image_as_base": True}, image=str(base))
     assert report["programs"] == ["tool 1.0", "extra 1.0"]
     assert listing() == before
     with pytest.raises(PrepareFailed, match="no conda environment 'other'"):

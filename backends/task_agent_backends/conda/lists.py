@@ -4,7 +4,7 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -24,9 +24,9 @@ _CONDA_BLOCK = re.compile(r"^# *conda packages\s*$(.*?)(?=^# *pip packages|\Z)",
 
 
 class _File(msgspec.Struct):
-    channels: list[str] | None = None
-    dependencies: list[str | dict[str, list[str] | None]] | None = None
-    variables: dict[str, str] | None = None
+    channels: list[str] = []
+    dependencies: list[str | dict[str, list[str] | Literal[""]]] = []
+    variables: dict[str, str] = {}
 
 
 class CondaList(NamedTuple):
@@ -109,23 +109,19 @@ def _from_export(asked: Requirements) -> CondaList:
 
 
 def _from_data(data: Any, source: str, asked: Requirements) -> CondaList:
-    def emptied(value: Any) -> Any:
-        """YAML gives "" for a key with nothing under it."""
-        if isinstance(value, list):
-            return [emptied(item) for item in value if item != ""]
-        return {key: emptied(item) for key, item in value.items() if item != ""} if isinstance(value, dict) else value
-
+    if isinstance(data, dict):  # YAML gives "" for a key with nothing under it
+        data = {key: value for key, value in data.items() if value}
     try:
-        file = msgspec.convert(emptied(data or {}), _File)
+        file = msgspec.convert(data or {}, _File)
     except msgspec.ValidationError as error:
         raise InvalidSpec(f"{source} is not a conda environment: {error}") from error
-    items = file.dependencies or []
+    items = [item for item in file.dependencies if item]
     return CondaList(
         source,
         asked,
         specs=tuple(item.strip() for item in items if isinstance(item, str)),
-        channels=tuple(channel for channel in file.channels or [] if channel != "nodefaults"),
-        variables=file.variables or {},
+        channels=tuple(channel for channel in file.channels if channel != "nodefaults"),
+        variables=file.variables,
         pip=tuple(line for item in items if isinstance(item, dict) for line in item.get("pip") or []),
     )
 
