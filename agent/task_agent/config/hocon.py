@@ -1,5 +1,6 @@
 """HOCON text to plain data. Only the operator's files come here, never text from a task."""
 
+import re
 import threading
 from collections.abc import Mapping
 from datetime import datetime, timedelta
@@ -26,6 +27,8 @@ def parse_hocon(text: str, origin: str, include_from: Path | None = None) -> dic
     import pyparsing
     from pyhocon import ConfigFactory
 
+    # HOCON counts a no-break space, as pasted from a web page, as white space. pyhocon does not.
+    text = re.sub(r'(""".*?"""|"(?:\\.|[^"\\\n])*")|\xa0', lambda match: match[1] or " ", text, flags=re.DOTALL)
     with _parsing:
         whitespace = pyparsing.ParserElement.DEFAULT_WHITE_CHARS
         try:
