@@ -34,6 +34,8 @@ def ensure_daemon(paths: Paths) -> None:
     """For a command that needs a daemon and found none."""
     if paths.packaged:
         return _await_service(paths)
+    if _start_user_unit(paths):
+        return
     environment = {name: value for name, value in os.environ.items() if _OF_THE_MACHINE.fullmatch(name)}
     if activated := os.environ.get("VIRTUAL_ENV"):
         folders = environment.get("PATH", "").split(os.pathsep)
@@ -52,6 +54,14 @@ def _await_service(paths: Paths) -> None:
         if time.monotonic() > deadline:
             raise Unreachable("the task-agent service fails to start", "`sudo task-agent doctor` says why")
         time.sleep(0.2)
+
+
+def _start_user_unit(paths: Paths) -> bool:
+    """A daemon beside the unit would keep it from starting, and would lack its watchdog and cgroup."""
+    enabled = paths.config.parent / "systemd/user/default.target.wants/task-agent.service"
+    if "TASK_AGENT_STATE_DIR" in os.environ or not enabled.exists() or paths != Paths.find():
+        return False
+    return subprocess.run(["systemctl", "--user", "start", "task-agent.service"], capture_output=True).returncode == 0
 
 
 def take_charge(paths: Paths, verb: str = "start") -> None:
