@@ -3,6 +3,7 @@
 import http.server
 import io
 import os
+import ssl
 import subprocess
 import sys
 import tarfile
@@ -74,7 +75,7 @@ def user_environment(folder, *wheel_files):
 
 
 @contextmanager
-def serve(folder):
+def serve(folder, certificate=None):
     """A web server on loopback. Yields its address and the paths that it was asked for."""
     asked = []
 
@@ -86,9 +87,13 @@ def serve(folder):
             pass
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), lambda *args: Handler(*args, directory=folder)) as server:
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(certificate)
+            server.socket = context.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}", asked
+            yield f"http{'s' * bool(certificate)}://127.0.0.1:{server.server_port}", asked
         finally:
             server.shutdown()
 

@@ -14,8 +14,9 @@ from task_agent.envs.notes import key_of
 from task_agent.envs.portable import dists, sealing
 from task_agent.envs.program import NoNetwork, uv_path
 from task_agent.host.attempt_folder import AttemptFolder
-from task_agent.host.files import remove_tree
+from task_agent.host.files import remove_tree, walk
 from task_agent.host.paths import Paths
+from task_agent.host.processes import boot_id
 from task_agent.host.setup import Setup, try_lock
 
 __all__ = ["Base", "key_of", "obtain", "release"]
@@ -47,8 +48,11 @@ def obtain(
         sealed_at = sealing.sealed_at(entry.path)
         if not sealed_at or (max_age_s is not None and sealed_at < asked_at - max_age_s):
             return False
-        if suspects and exposed:
+        # A power cut may have kept the seal and lost what was written before it.
+        seen = _boot_mark(entry)
+        if (suspects and exposed) or not seen.exists():
             _check(cache, entry.path)
+            seen.touch()
         if not (sealing.sealed_at(entry.path) and whole(entry.path)):
             sealing.retire(entry.path)
             return False
@@ -85,6 +89,7 @@ def obtain(
                     return base
                 raise
             sealing.seal(entry.path)
+            _boot_mark(entry).touch()
             take(entry, None)
             break
     for older in _generations(cache / kind, key):
@@ -109,6 +114,10 @@ def _generations(folder: Path, key: str) -> list[Entry]:
     with suppress(FileNotFoundError):
         return [Entry(folder / name) for name in os.listdir(folder) if name.startswith(key) and "." not in name]
     return []
+
+
+def _boot_mark(entry: Entry) -> Path:
+    return entry.path / sealing.NOTES / f"boot-{boot_id()}"
 
 
 def _name(folder: AttemptFolder) -> str:
@@ -141,9 +150,8 @@ def _suspects(cache: Path, own: AttemptFolder) -> set[Path]:
 def _check(cache: Path, base: Path) -> None:
     try:
         changed = sealing.changes(base) if sealing.sealed_at(base) else []
-    except (OSError, ValueError):
-        sealing.retire(base)
-        return
+    except (OSError, ValueError):  # with no fingerprint to go by, every file is in doubt
+        changed = [os.path.relpath(entry.path, base) for entry in walk(base)]
     # A file that was written in place is also the installer's cached copy, and that of other bases.
     shared = {str(base / path) for path in changed if _links(base / path) > 1}
     if shared:

@@ -15,9 +15,10 @@ from task_agent.cache.entries import Entry
 from task_agent.envs.choosing import folders
 from task_agent.envs.context import Job, Mount, Runner
 from task_agent.envs.notes import key_of, remembered
+from task_agent.envs.planning import Planned
 from task_agent.envs.portable import pythons
 from task_agent.envs.portable.orders import Interpreter
-from task_agent.envs.program import program
+from task_agent.envs.program import NoPython, program
 from task_agent.envs.requirements import read_text
 from task_agent.model.errors import InvalidSpec, PrepareFailed
 
@@ -29,12 +30,37 @@ _LOOK_AGAIN_S = 3600  # for a preferred version that was missing
 
 class Found(Struct):
     python: Interpreter
+    own_packages: bool  # whether they count as installed
     stamps: list[int]
     found_at: float
 
     @property
-    def identity(self) -> tuple[str, str, list[int]]:
-        return self.python.executable, self.python.version, self.stamps[:1]
+    def identity(self) -> object:
+        python = self.python
+        return python.executable, python.version, self.stamps[:1], self.own_packages and (python.sites, python.packages)
+
+    def mounts(self, job: Job) -> list[Mount]:
+        """The interpreter's folder, if uv provided it."""
+        home = Path(self.python.executable).parent.parent
+        return [Mount(home)] if home.is_relative_to(job.setup.paths.cache / "python") else []
+
+
+def own_packages_count(job: Job, image: bool) -> bool:
+    settings = job.queue.packages
+    return settings.source == "none" or (image if settings.system_packages is None else settings.system_packages)
+
+
+def essential(job: Job, planned: Planned) -> bool:
+    """Whether the task cannot do without a Python."""
+    return not planned.empty or required(job, planned.python) != ANY or job.spec.command.kind == "python"
+
+
+def activated(job: Job) -> Path | None:
+    """The submitter's interpreter, unless the task asks for another version."""
+    if not (path := job.spec.requirements.activated):
+        return None
+    need = required(job, "")
+    return Path(path) if need == ANY or fits(_found(job, None, None, [ANY], Path(path)).python.version, need) else None
 
 
 def required(job: Job, specifier: str) -> str:
@@ -82,13 +108,28 @@ def accepted(request: str) -> list[str]:
     return beginnings
 
 
-def find(job: Job, runner: Runner | None, need: str, given: Path | None, own_packages: bool, essential: bool) -> Found:
-    """`given` is the only interpreter to consider. Asks a process only the first time, or after a change.
+def order(job: Job, planned: Planned | None, wishes: list[str], bundle: Path) -> dict[str, object]:
+    """What the portable program needs for finding the interpreter. What its shell scripts need goes into files."""
+    downloads = job.queue.packages.python_downloads
+    if planned and essential(job, planned):
+        (bundle / "needs-python").touch()
+        if downloads:
+            (bundle / "download").write_text(f"{OWN_VERSION if wishes[0] == ANY else wishes[0]}\n")
+    return {"requests": [(wish, accepted(wish)) for wish in wishes], "downloads": downloads}
 
-    Unless it is `essential`, none is downloaded for an image that has none.
-    """
-    setup, settings = job.setup, job.queue.packages
+
+def find(job: Job, runner: Runner | None, planned: Planned, given: Path | None) -> Found:
+    """`given` is the only interpreter to consider, and its packages count."""
+    need = required(job, planned.python)
     wishes = [ANY] if given else requests(job, need)
+    found = _found(job, runner, planned, wishes, given)
+    _compare(job, found.python, need, wishes[0])
+    return found
+
+
+def _found(job: Job, runner: Runner | None, planned: Planned | None, wishes: list[str], given: Path | None) -> Found:
+    """Asks a process only the first time, or after a change."""
+    setup, own_packages = job.setup, bool(given) or own_packages_count(job, bool(runner))
     first = str(given or _default(job, runner, own_packages))
     store = Entry.of(setup.paths.cache, "python", "containers" if runner else "host")
 
@@ -97,30 +138,35 @@ def find(job: Job, runner: Runner | None, need: str, given: Path | None, own_pac
         return [_stamp(path) for path in paths if not runner or Path(path).is_relative_to(store.path)]
 
     def probe() -> Found:
-        if given and not runner and not os.access(given, os.X_OK):
-            hint = "correct the path, or let the agent's user read that environment"
-            raise PrepareFailed(f"there is no interpreter that the agent can run at {given}", hint)
-        orders = {"requests": [(wish, accepted(wish)) for wish in wishes], "downloads": settings.python_downloads}
         variables = {"TASK_AGENT_PYTHON": first, "UV_PYTHON_INSTALL_DIR": str(store.path)}
         with setup.lock(store.lock, "the cache of interpreters", shared=True), program(job, runner) as run:
             store.path.mkdir(exist_ok=True)
             if given:
                 (run.folder / "only").touch()
-            elif settings.python_downloads and essential:
-                (run.folder / "download").write_text(f"{wishes[0] if wishes[0] != ANY else OWN_VERSION}\n")
-            python = Interpreter(*run.call("probe", orders, variables, [Mount(store.path, True)]))
-        return Found(python, stamps(python), time.time())
+            orders = order(job, None if given else planned, wishes, run.folder)
+            try:
+                python = Interpreter(*run.call("probe", orders, variables, [Mount(store.path, True)]))
+            except NoPython as error:
+                if not given:
+                    raise
+                hint = "correct the path, or let the agent's user read that environment"
+                raise PrepareFailed(f"the agent cannot run {given} as Python 3.6 or later", hint) from error
+        return Found(python, own_packages, stamps(python), time.time())
 
     def holds(found: Found) -> bool:
         settled = fits(found.python.version, wishes[0]) or time.time() - found.found_at < _LOOK_AGAIN_S
         return settled and found.stamps == stamps(found.python)
 
-    place = runner.identity if runner else [setup.environment.get(name) for name in ("PATH", "HOME")]
+    # The first is resolved, since an environment may be made anew on another interpreter.
+    place = (
+        runner.identity
+        if runner
+        else [os.path.realpath(first) if first else "", *map(setup.environment.get, ("PATH", "HOME"))]
+    )
     found = remembered(setup.paths.cache, key_of(place, first, wishes, own_packages), Found, probe, holds)
-    if Path(found.python.executable).is_relative_to(store.path):
+    if found.mounts(job):
         with setup.lock(store.lock, "the cache of interpreters", shared=True):
             store.pin(setup.folder)
-    _compare(job, found.python, need, wishes[0])
     return found
 
 

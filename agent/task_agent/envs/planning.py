@@ -6,21 +6,14 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import parse_qs
 
-from task_agent.code.remote import Remote
-from task_agent.code.repository import check_out
-from task_agent.code.routes import for_repository
 from task_agent.envs.choosing import choose
 from task_agent.envs.context import Job
-from task_agent.envs.portable.orders import IN_BUNDLE, Method, Plan, bare, canonical, name_of
+from task_agent.envs.git_requirements import repository_name
+from task_agent.envs.portable.orders import Method, Plan, bare, canonical, name_of
 from task_agent.envs.portable.pytorch import driver_cuda
 from task_agent.envs.requirements import PROJECT_FILES, Wanted, parse
-from task_agent.model.git_settings import GitSettings
 from task_agent.model.secrets import secrets_in
-from task_agent.model.task import Repository
-
-_GIT = re.compile(r"(?<!\S)git\+(\w+://[^/\s]*/[^@#\s]*)(?:@([^#\s]+))?(?:#(\S*))?")
 
 
 class Planned(NamedTuple):
@@ -30,6 +23,10 @@ class Planned(NamedTuple):
     remarks: list[str]
 
     @property
+    def words(self) -> str:
+        return f"packages from {self.source}" if self.source else "no requirements"
+
+    @property
     def empty(self) -> bool:
         plan = self.plans[0]
         return not (plan.lines or plan.local or plan.late or plan.optional)
@@ -37,10 +34,8 @@ class Planned(NamedTuple):
     @property
     def moves(self) -> bool:
         """Whether resolving it again could give other versions of what it names."""
-        plan = self.plans[0]
-        return any(
-            not re.search(r"^[^;]*(==[^*;,]+($|[;\s])|://)", line) for line in plan.lines + plan.late + plan.optional
-        )
+        lines = (line for plan in self.plans for line in plan.lines + plan.late + plan.optional)
+        return any(not re.search(r"^[^;]*(==[^*;,]+($|[;\s])|://)", line) for line in lines)
 
 
 def plan(job: Job, wanted: Wanted | None = None) -> Planned:
@@ -65,6 +60,7 @@ def method(job: Job, gpus: bool, here: bool = True) -> Method:
         gpus,
         settings.cuda_version or (driver_cuda() if here and gpus else ""),
         settings.allow_cpu_torch,
+        defaults={},
     )
 
 
@@ -111,9 +107,7 @@ def queue_options(job: Job) -> list[str]:
 
 
 def _known_as(line: str) -> str:
-    """A git URL with no name goes by its repository's."""
-    match = _GIT.match(line)
-    return canonical(match[1].rpartition("/")[2].removesuffix(".git")) if match else name_of(line)
+    return name_of(line) or repository_name(line)
 
 
 def local_digests(job: Job, plan: Plan) -> list[tuple[str, str]]:
@@ -133,47 +127,3 @@ def local_digests(job: Job, plan: Plan) -> list[tuple[str, str]]:
         with path.open("rb") as file:
             digests.append((os.path.relpath(path, job.root), hashlib.file_digest(file, "sha256").hexdigest()))
     return digests
-
-
-def with_commits(job: Job, plan: Plan, present: list[str]) -> Plan:
-    """Git requirements at what their branch or tag means now. Those that are `present` at that commit are left out."""
-
-    def pin(match: re.Match[str]) -> str:
-        remote = Remote(match[1], _git_settings(job), job.setup)
-        commit = remote.resolve(match[2] or "").id
-        has_login = re.match(r"https?://[^/]*@", match[1])
-        url = remote.route.url if "://" in remote.route.url and not has_login else match[1]
-        return f"git+{url}@{commit}" + f"#{match[3]}" * bool(match[3])
-
-    def pinned(lines: list[str]) -> list[str]:
-        lines = [_GIT.sub(pin, line) for line in lines]
-        return [line for line in lines if not (_GIT.search(line) and line in present)]
-
-    return plan._replace(lines=pinned(plan.lines), late=pinned(plan.late), optional=pinned(plan.optional))
-
-
-def checked_out(job: Job, plans: list[Plan], bundle: Path) -> tuple[list[Plan], dict[str, str]]:
-    """Git requirements as folders in `bundle`, and where each came from. No key or token has to go along."""
-    origins: dict[str, str] = {}
-
-    def place(match: re.Match[str]) -> str:
-        folder = f"git/{len(origins)}"
-        (bundle / "git").mkdir(exist_ok=True)
-        commit = check_out(Repository(match[1], commit=match[2] or ""), bundle / folder, _git_settings(job), job.setup)
-        subdirectory = parse_qs(match[3] or "").get("subdirectory", [""])[0].strip("/")
-        folder += f"/{subdirectory}" * bool(subdirectory)
-        origins[folder] = f"git+{match[1]}@{commit}" + f"#subdirectory={subdirectory}" * bool(subdirectory)
-        return f"{IN_BUNDLE}/{folder}"
-
-    def placed(lines: list[str]) -> list[str]:
-        return [_GIT.sub(place, line) for line in lines]
-
-    moved = [
-        one._replace(lines=placed(one.lines), late=placed(one.late), optional=placed(one.optional)) for one in plans
-    ]
-    return moved, origins
-
-
-def _git_settings(job: Job) -> GitSettings:
-    code = job.spec.code
-    return for_repository(job.queue.git, code.url) if isinstance(code, Repository) else job.queue.git

@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from task_agent.envs import machine
 from task_agent.envs.context import Job, Mount, Runner
 from task_agent.host.files import remove_tree
 from task_agent.model.errors import PrepareFailed
@@ -81,6 +82,8 @@ def program(job: Job, runner: Runner | None) -> Iterator[Program]:
     folder = job.setup.folder.private / "environment"
     remove_tree(folder)
     write_program(folder)
+    if runner:
+        machine.copy_certificates(job.setup.environment, folder)
     try:
         yield Program(job, runner, folder)
     finally:

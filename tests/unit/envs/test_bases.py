@@ -9,7 +9,7 @@ import pytest
 from task_agent import envs
 from task_agent.host.files import remove_tree, walk
 from task_agent.model.errors import PrepareFailed
-from tests.rigs.environments import Machine, Prepared, user_environment
+from tests.rigs.environments import Machine, Prepared, build_sdist, serve, user_environment
 from tests.support.rigs import needs
 from tests.support.waiting import wait_for
 
@@ -77,9 +77,19 @@ def test_the_layer_has_what_is_below_and_keeps_what_pip_installs(tmp_path, below
     assert later.sh('cat "$VIRTUAL_ENV/share/tool/template"') == "old"
 
 
+def test_pip_in_a_task_builds_in_isolation_from_the_base(machine):
+    machine.wheel("toy")
+    build_sdist(machine.wheels, "fresh", at_build="import importlib.util as u; assert not u.find_spec('toy')")
+    task = machine.prepare(packages=("toy",))
+    task.sh("pip install -q fresh")
+    assert task.version("fresh") == "1.0"
+
+
 def test_no_requirements_need_no_index_and_see_nothing_of_the_agent(machine):
-    machine.variables = {"PATH": "/usr/bin:/bin", "PIP_INDEX_URL": "http://127.0.0.1:1/simple"}
-    task = machine.prepare()
+    with serve(machine.wheels) as (url, asked):
+        machine.variables = {"PATH": "/usr/bin:/bin", "PIP_INDEX_URL": url}
+        task = machine.prepare()
+    assert asked == []
     assert task.facts.packages == ()
     assert (
         task.python("import importlib.util as u; print(u.find_spec('msgspec'), u.find_spec('task_agent'))")
@@ -130,6 +140,15 @@ def test_damage_repairs_itself(machine):
     remove_tree(package)
     for archive in machine.paths.cache.glob("uv/*/archive-v*/*"):
         remove_tree(archive)
+    assert machine.prepare(packages=("toy",)).version("toy") == "1.0"
+
+
+def test_files_that_a_power_cut_emptied_are_fetched_again(machine, monkeypatch):
+    machine.wheel("toy")
+    first = machine.prepare(packages=("toy",))
+    first.end()
+    first.python(EDIT.replace("'a').write('VERSION = 666')", "'w')"))
+    monkeypatch.setattr(envs.bases, "boot_id", lambda: "the next boot")
     assert machine.prepare(packages=("toy",)).version("toy") == "1.0"
 
 

@@ -109,8 +109,10 @@ def test_a_frozen_list_gives_way_to_the_original_only_if_it_cannot_be_resolved(m
         assert "original list" in task.facts.substitutions[0]
     conflicting = machine.prepare(recorded="toy==1.0\nbelow==1.0", original="toy")
     assert (conflicting.version("below"), conflicting.facts.substitutions) == ("1.0", ())
+    with serve(machine.root) as (gone, _):
+        pass
     with pytest.raises(PrepareFailed, match="check the network"):
-        machine.prepare(recorded="-i http://127.0.0.1:1/simple\ntoy==0.1", original="toy")
+        machine.prepare(recorded=f"-i {gone}\ntoy==0.1", original="toy")
 
 
 def test_the_repositorys_pins_constrain_what_the_recorded_list_omits(machine, toys):
@@ -173,14 +175,31 @@ def test_indexes(machine, web):
 
 
 def test_an_index_password_is_in_no_command_line_and_no_record(machine, web):
-    look = "import pathlib\ntext = repr([path.read_bytes() for path in pathlib.Path('/proc').glob(f'{os.getppid()}/cmdline')])"
     (folder := machine.root / "web/private/toy").mkdir(parents=True)
-    build_sdist(folder, "toy", at_build=look + "\ntext = 'VERSION = ' + text")
+    build_sdist(folder, "toy", at_build="text = 'VERSION = %r' % open(f'/proc/{os.getppid()}/cmdline', 'rb').read()")
     task = machine.prepare(recorded=f"--extra-index-url {web.replace('//', '//me:CANARY123456@')}/private\ntoy")
     assert "pip" in task.version("toy")
     assert "CANARY" not in task.version("toy") + str(task.facts) + task.log
     assert subprocess.run(["grep", "-rq", "CANARY", machine.paths.cache]).returncode == 1
     assert "CANARY123456" in task.job.folder.secrets.read_text()
+
+
+@pytest.mark.parametrize("setting", ["PIP_CERT", "SSL_CERT_FILE"])
+def test_the_machines_index_and_certificates_serve_here_and_elsewhere(machine, setting):
+    publish(machine, "main", "toy")
+    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -addext"
+    certificate, extensions = machine.root / "site.pem", "subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
+    subprocess.run([*request.split(), *extensions.split(), "-keyout", certificate, "-out", certificate], check=True)
+    elsewhere = {"PATH": "/usr/bin:/bin", "PIP_CONFIG_FILE": os.devnull, "TASK_AGENT_UV": envs.uv_path()}
+    with serve(machine.root / "web", certificate) as (url, _):
+        machine.variables = {**elsewhere, "PIP_INDEX_URL": f"{url}/main", "PIP_RETRIES": "0"}
+        with pytest.raises(PrepareFailed, match="could not get"):
+            machine.prepare(packages=("toy",))
+        machine.variables[setting] = str(certificate)
+        assert machine.prepare(packages=("toy",)).version("toy") == "1.0"
+        job = machine.job(packages=("toy",))
+        machine.variables = elsewhere
+        assert TestBundle().build(machine, job)[2]["packages"] == ["toy==1.0"]
 
 
 def test_an_earlier_environment_serves_while_the_index_is_down(machine):

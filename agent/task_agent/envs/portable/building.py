@@ -21,6 +21,7 @@ class Built(NamedTuple):
     packages: "list[str]"
     substitutions: "list[str]"
     exports: venvs.Exports
+    empty: bool  # what is below had everything
 
 
 class Builder:
@@ -55,8 +56,17 @@ class Builder:
             elif name in plans[number].dropped or (url + "/").startswith(_local_urls(plans[number])):
                 dist.remove()
                 del frozen[name]
+        for link in site.glob("*.egg-link") if self.root else ():  # how an old pip installs the repository's packages
+            link.unlink()
+            (site / "easy-install.pth").write_text("")
         exports = venvs.exports_of(self.root, self.python, self.on_own_packages) if self.root else venvs.Exports({}, {})
-        return Built(number, sorted(map(dists.without_login, frozen.values())), self.substitutions, exports)
+        return Built(
+            number,
+            sorted(map(dists.without_login, frozen.values())),
+            self.substitutions,
+            exports,
+            not dists.installed([site]),
+        )
 
     def _build(self, plan: Plan) -> Path:
         """Returns the folder that holds the packages."""

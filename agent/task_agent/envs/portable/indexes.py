@@ -96,14 +96,6 @@ class Indexes:
             lines += [f"--{key} {name}" for value in self.values[key] for name in value.split(",")]
         return lines
 
-    def reachable_from_elsewhere(self) -> "list[str]":
-        """As a plan's options, for another machine of the same site."""
-        options = [f"--index-url {self.main}"] * (self.main != PYPI)
-        options += [f"--{key} {value}" for key in ("extra-index-url", "find-links") for value in self.values[key]]
-        options = [option for option in options if re.search(" https?://", option)]
-        options += ["--no-index"] * bool(options and "no-index" in self.switches)
-        return options + [f"--trusted-host {host}" for host in self.values["trusted-host"]]
-
     def arguments(self, uv: bool) -> "list[str]":
         arguments = [f"--trusted-host={host}" for host in self.values["trusted-host"]]
         arguments += [f"--constraint={path}" for path in self.values["constraint"]]

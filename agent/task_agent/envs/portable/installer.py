@@ -47,10 +47,13 @@ class Installer:
         self.site = root / python.site if root else Path(sysconfig.get_path("purelib"))
         self.method, self.tools = method, tools
         self.below = dists.installed(below)
-        self._settings = pip_settings(os.environ, python.prefix)
+        own = pip_settings(os.environ, python.prefix)
+        defaults = {} if {"index-url", "no-index"} & set(own) else method.defaults
+        self._settings = {**defaults, **own}
         self._environment = {name: value for name, value in os.environ.items() if name not in _FOREIGN}
         self._environment.update(PATH=os.pathsep.join([os.path.dirname(self.python), *os.get_exec_path()]))
         self._environment.update(PIP_USER="0", PIP_NO_INPUT="1", PIP_DISABLE_PIP_VERSION_CHECK="1")
+        self._environment.update({"PIP_" + key.upper().replace("-", "_"): self._settings[key] for key in defaults})
         wants_pip = method.installer == "pip" or (
             method.installer == "auto" and (method.pip_arguments or sys.version_info < _OLDEST_FOR_UV)
         )
@@ -119,7 +122,7 @@ class Installer:
         for name, values in {**self.method.build_variables, **variables}.items():
             config.append(f"[extra-build-variables.{json.dumps(name)}]")
             config += [f"{json.dumps(key)} = {json.dumps(value)}" for key, value in values.items()]
-        argv = [self.tools.uv, "pip", "install", "--python", self.python, "--system-certs"]
+        argv = [self.tools.uv, "pip", "install", "--python", self.python]
         argv += ["--config-file", self._file("uv.toml", config), "--color=never", "--no-progress"]
         environment = {**self._environment, **variables_for_uv(self._settings)}
         environment.update(

@@ -12,6 +12,8 @@ from .building import Builder, install_local, plans_of
 from .installer import Installer, Tools, find_uv
 from .orders import Failure, Interpreter, Method, NetworkFailure, Plan, say
 
+_HINT = "correct the task's requirements, or change them for the queue with packages.replace or packages.drop"
+
 
 def main(verb: str, bundle: str, *arguments: str) -> None:
     orders = json.loads(Path(bundle, "orders.json").read_text("utf-8"))
@@ -24,9 +26,13 @@ def main(verb: str, bundle: str, *arguments: str) -> None:
         answer = {"probe": _probe, "base": _base, "local": _local}[verb](orders, Path(bundle))
     except Failure as failure:
         if verb == "alone":
-            say(failure.message + ("\nhint: " + failure.hint if failure.hint else ""))
+            say(failure.message + "\nhint: " + (failure.hint or _HINT))
             sys.exit(1)
-        answer = {"error": failure.message, "hint": failure.hint, "network": isinstance(failure, NetworkFailure)}
+        answer = {
+            "error": failure.message,
+            "hint": failure.hint or _HINT,
+            "network": isinstance(failure, NetworkFailure),
+        }
     Path(bundle, "answer.json").write_text(json.dumps(answer))
 
 

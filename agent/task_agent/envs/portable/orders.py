@@ -33,6 +33,7 @@ class Method(NamedTuple):
     gpu: bool
     cuda_version: str  # empty: ask the driver
     allow_cpu_torch: bool
+    defaults: "dict[str, str]"  # the pip settings of the agent's machine, for a place that names no index itself
 
 
 class Interpreter(NamedTuple):

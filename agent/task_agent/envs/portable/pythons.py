@@ -31,7 +31,7 @@ def choose(requests: "dict[str, list[str]]", uv: str, downloads: bool) -> str:
         found = _find(accepted, versions)
         if not found and uv and downloads:
             say(f"Python {request} is not here; asking uv for it")
-            subprocess.run([uv, "python", "install", "--no-config", "--no-bin", "--system-certs", request])
+            subprocess.run([uv, "python", "install", "--no-config", "--no-bin", request])
             found = _find(accepted, versions)
         if found:
             return found

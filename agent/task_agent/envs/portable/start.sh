@@ -3,6 +3,7 @@
 bundle=$(cd "${0%/*}" && pwd)
 verb=$1
 shift
+trusted=
 
 run() {
     for python in "$TASK_AGENT_PYTHON" python python3 /opt/conda/bin/python "$UV_PYTHON_INSTALL_DIR"/*/bin/python3; do
@@ -13,9 +14,16 @@ run() {
     done
 }
 
+# uv trusts the system's authorities, and those of the agent's machine. Where there are none, it has its own.
+for folder in "$bundle/certificates" /etc/ssl/certs /etc/pki/tls/certs; do
+    [ -z "$(ls "$folder" 2>/dev/null)" ] || trusted=${trusted:+$trusted:}$folder
+done
+[ -z "$trusted" ] || export UV_SYSTEM_CERTS=1
+[ ! -d "$bundle/certificates" ] || export SSL_CERT_DIR="$trusted${SSL_CERT_DIR:+:$SSL_CERT_DIR}"
+
 run "$@"
 if [ -e "$bundle/download" ] && read -r request <"$bundle/download"; then
     echo "task-agent: there is no Python here; asking uv for $request" >&2
-    "${TASK_AGENT_UV:-uv}" python install --no-config --no-bin --system-certs "$request" && run "$@"
+    "${TASK_AGENT_UV:-uv}" python install --no-config --no-bin "$request" && run "$@"
 fi
 exit 69 # no Python

@@ -1,23 +1,22 @@
 """Virtual environments that sit on other packages. A base and a layer are both such."""
 
-import glob
 import os
 import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
 from . import dists
 from .orders import Interpreter
 
-# Stands for a package that stays in the interpreter's own wheel. The wheel itself on sys.path would slow every start.
+# Stands for pip, which stays in the interpreter's own wheel. The wheel itself on sys.path would slow every start.
 _LENT = """import importlib.machinery, importlib.util, sys
 spec = importlib.machinery.PathFinder.find_spec(__name__, [{wheel!r}])
 sys.modules[__name__] = module = importlib.util.module_from_spec(spec)
 exec(spec.loader.get_code(__name__), vars(module))
 """
-_LENT_PACKAGES = {"pip": ["pip"], "setuptools": ["setuptools", "pkg_resources", "_distutils_hack"]}
 _PIP_SCRIPT = "import runpy\nrunpy.run_module('pip', run_name='__main__', alter_sys=True)\n"
 _PYTHON_SHEBANG = re.compile(rb"#!.*python.*\n|#!/bin/sh\n'''exec' .*\n' '''\n")
 _INTERPRETER_NAME = re.compile(r"(python|pypy)[\d.]*t?")
@@ -40,8 +39,9 @@ def create(root: Path, python: Interpreter, below: "list[str]") -> None:
     (root / "pyvenv.cfg").write_text(
         f"home = {home}\ninclude-system-site-packages = false\nversion = {python.version}\n", "utf-8"
     )
-    # Not plain paths, which would leave the .pth files of those folders unread.
-    lines = "".join(f"import site; site.addsitedir({site!a})\n" for site in below)
+    # Not plain paths, which would leave the .pth files of those folders unread. pip finds what to hide from an
+    # isolated build by reading this file again with a `known_paths` of its own.
+    lines = "".join(f"import site; site.addsitedir({site!a}, locals().get('known_paths'))\n" for site in below)
     (root / python.site / "zz_below.pth").write_text(lines)
 
 
@@ -67,19 +67,19 @@ def export(root: Path, exports: Exports) -> None:
 
 def lend_pip(folder: Path, spare: str) -> None:
     """Provides what `python -m venv` would, with no index. `spare` is a pip for interpreters that bring none."""
+    import zipfile
+
     folder.mkdir()
-    bundled = os.path.join(os.path.dirname(os.__file__), "ensurepip", "_bundled")
-    for project, packages in _LENT_PACKAGES.items():
-        wheels = [
-            path
-            for home in (bundled, "/usr/share/python-wheels")
-            for path in glob.glob(f"{glob.escape(home)}/{project}-*.whl")
-        ]
-        if wheels and (os.path.isdir(bundled) or os.__file__.startswith("/usr/lib")):
-            for package in packages:
-                (folder / package).mkdir()
-                (folder / package / "__init__.py").write_text(_LENT.format(wheel=wheels[0]), "utf-8")
-    if spare and not (folder / "pip").exists():
+    homes = [os.path.join(os.path.dirname(os.__file__), "ensurepip", "_bundled")]
+    homes += ["/usr/share/python-wheels"] * os.__file__.startswith("/usr/lib")
+    wheels = {path.name.partition("-")[0]: path for home in reversed(homes) for path in Path(home).glob("*.whl")}
+    if "setuptools" in wheels and sys.version_info < (3, 12):
+        with zipfile.ZipFile(wheels["setuptools"]) as wheel:
+            wheel.extractall(folder, [name for name in wheel.namelist() if not name.endswith((".pth", ".exe"))])
+    if "pip" in wheels:
+        (folder / "pip").mkdir()
+        (folder / "pip/__init__.py").write_text(_LENT.format(wheel=str(wheels["pip"])), "utf-8")
+    elif spare:
         shutil.copytree(spare, folder / "pip", ignore=shutil.ignore_patterns("__pycache__"))
 
 

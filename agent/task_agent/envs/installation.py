@@ -1,0 +1,126 @@
+"""One task's plans on one interpreter: the key of their base, and the calls that fill base and layer."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import msgspec
+
+from task_agent.cache.entries import Entry
+from task_agent.envs import bases, bytecode, git_requirements, machine, planning
+from task_agent.envs.context import Job, Mount, Runner
+from task_agent.envs.interpreters import Found
+from task_agent.envs.notes import key_of
+from task_agent.envs.planning import Planned
+from task_agent.envs.portable.building import Built
+from task_agent.envs.portable.orders import Plan
+from task_agent.envs.program import NoNetwork, Program, program, spare_pip
+
+_BUILD_VARIABLES = re.compile(
+    r"CC|CXX|(C|CPP|CXX|LD)FLAGS|CMAKE_ARGS|CUDA_HOME|TORCH_CUDA_ARCH_LIST|FORCE_CUDA"
+    r"|(HOROVOD|FLASH_ATTENTION|APEX|DS_BUILD)_.*"
+)
+_INSTALLER_VARIABLES = re.compile(r"(PIP|UV)_(?!CACHE_DIR|.*TIMEOUT|DISABLE_PIP|NO_CACHE|PYTHON).*")
+# uv would put such a URL's login into git's command line, and hardly any server still speaks git://.
+_NOT_FOR_UV = re.compile(r"https?://[^/]*@|git://")
+
+
+class _Manifest(msgspec.Struct):
+    built: Built
+    site_changed_at: int
+
+
+class Installation:
+    def __init__(self, job: Job, runner: Runner | None, found: Found, planned: Planned, gpus: bool) -> None:
+        self._job, self._runner, self._found, self._planned = job, runner, found, planned
+        self._python = found.python
+        self._method = planning.method(job, gpus and not planned.empty)
+        if runner:
+            self._method = self._method._replace(defaults=machine.index_settings(job.setup.environment, folders=True))
+        self._variables = job.environment if runner else job.setup.environment
+        self._build_variables = self._matching(_BUILD_VARIABLES)
+        first, *reserve = planned.plans
+        present = found.python.packages if found.own_packages else []
+        self.plans = [git_requirements.with_commits(job, first, present), *reserve]
+
+    def base(self, heading: str) -> tuple[bases.Base, Built]:
+        job, site = self._job, self._python.site
+        manifests: dict[Path, _Manifest] = {}
+
+        def whole(path: Path) -> bool:
+            with suppress(OSError, msgspec.DecodeError):
+                manifests[path] = msgspec.json.decode((path / "manifest.json").read_bytes(), type=_Manifest)
+                return manifests[path].site_changed_at == (path / site).stat().st_mtime_ns
+            return False
+
+        def build(path: Path) -> None:
+            job.setup.say(f"{heading}: building the environment")
+            path.mkdir()
+            built = self._fill_base(path)
+            bytecode.borrow(path, site)
+            (path / site / "__pycache__").mkdir(exist_ok=True)
+            manifest = _Manifest(built, (path / site).stat().st_mtime_ns)
+            (path / "manifest.json").write_bytes(msgspec.json.encode(manifest))
+
+        refresh_s = job.queue.packages.refresh_s if self._planned.moves else None
+        base = bases.obtain(job.setup, "envs", self._key(), build, refresh_s, whole, exposed=not self._runner)
+        if base.reused:
+            job.setup.say(f"{heading}: reusing the environment")
+        return base, manifests[base.path].built
+
+    def fill_layer(self, layer: Path, base: Path, plan: Plan) -> None:
+        self._job.setup.say(f"installing the repository's own packages: {', '.join(plan.local)}")
+        below = [str(base / self._python.site), *self._python.sites * self._found.own_packages]
+        with program(self._job, self._runner) as run:
+            self._install(run, "local", layer, {"plan": plan, "below": below}, [Mount(base)])
+
+    def _key(self) -> str:
+        place = self._runner and self._runner.identity, self._found.identity
+        if self._planned.empty:
+            return key_of(place)
+        pip = {} if self._runner else machine.own_settings(self._variables, self._python.prefix)
+        digests = [planning.local_digests(self._job, plan) for plan in self.plans]
+        variables = self._build_variables | self._matching(_INSTALLER_VARIABLES)
+        return key_of(place, self.plans, digests, self._method, variables, pip)
+
+    def _fill_base(self, path: Path) -> Built:
+        """uv's own git keeps the wheels that it builds. Ours knows other ways in, and says what it has tried."""
+        urls, pip = git_requirements.urls(self.plans), spare_pip()
+
+        def fill(run: Program, plans: list[Plan], origins: dict[str, str]) -> Built:
+            orders = {"plans": plans, "origins": origins, "on_own_packages": self._found.own_packages}
+            # No hard link leads from one of a container's mounts to another.
+            orders |= {"spare_pip": str(pip or ""), "link_mode": "copy" if self._runner else "hardlink"}
+            return msgspec.convert(self._install(run, "base", path, orders, [Mount(pip)] if pip else []), Built)
+
+        with program(self._job, self._runner) as run:
+            if not (self._runner or any(map(_NOT_FOR_UV.match, urls))):
+                with suppress(*[NoNetwork] * bool(urls)):
+                    return fill(run, self.plans, {})
+            return fill(run, *git_requirements.checked_out(self._job, self.plans, run.folder))
+
+    def _install(self, run: Program, verb: str, root: Path, orders: dict[str, Any], mounts: list[Mount]) -> Any:
+        job, runner = self._job, self._runner
+        # Wheels that were built from source fit only the system and the variables that they were built with.
+        cache = Entry.of(job.setup.paths.cache, "uv", key_of(runner and runner.identity, self._build_variables))
+        variables = {"TASK_AGENT_PYTHON": self._python.executable, "UV_CACHE_DIR": str(cache.path)}
+        variables["PIP_CACHE_DIR"] = str(cache.path / "pip")
+        writable = [Mount(path, True) for path in (root, job.root, cache.path)]
+        mounts = [*mounts, *self._found.mounts(job), *writable, *self._wheel_folders()]
+        orders = {**orders, "root": str(root), "code": str(job.root), "python": self._python, "method": self._method}
+        with job.setup.lock(cache.lock, "the package cache", shared=True):
+            cache.path.mkdir(exist_ok=True)
+            cache.touch()
+            return run.call(verb, orders, variables, mounts)
+
+    def _wheel_folders(self) -> list[Mount]:
+        """Those of the queue and the machine. A task's own list cannot have a folder mounted."""
+        places = [option.partition(" ")[2] for option in planning.queue_options(self._job)]
+        places += [place for key in ("index-url", "find-links") for place in self._method.defaults.get(key, "").split()]
+        paths = {Path(unquote(place.removeprefix("file://"))) for place in places}
+        return [Mount(path) for path in sorted(paths) if path.is_absolute() and path.exists()]
+
+    def _matching(self, names: re.Pattern[str]) -> dict[str, str]:
+        return {name: value for name, value in self._variables.items() if names.fullmatch(name)}
