@@ -171,6 +171,19 @@ def test_a_failed_build_leaves_nothing_behind(machine):
     assert machine.prepare(packages=("toy",)).version("toy") == "1.0"
 
 
+@pytest.mark.parametrize("packages", [("light",), ("vision", "heavy==1.4.0a0+abc"), ("vision", "heavy==1.4.0")])
+def test_a_vendors_build_stands_for_its_release(machine, packages):
+    own = [machine.wheel("heavy", "1.4.0a0+abc"), machine.wheel("vision", requires=["heavy (==1.4.0a0+abc)"])]
+    python = user_environment(machine.root / "own", *own)
+    for wheel in own:
+        wheel.unlink()
+    machine.wheel("heavy", "2.0")
+    machine.wheel("light", requires=["heavy>=1.4.0"])
+    task = machine.prepare(packages=packages, foundation=python)
+    assert task.version("heavy") == "1.4.0a0+abc"
+    assert len(task.facts.substitutions) == ("heavy==1.4.0a0+abc" not in packages)
+
+
 def test_a_users_environment_is_built_upon_and_never_changed(machine):
     (own := machine.root / "own-wheels").mkdir()
     for wheel in (machine.wheel("kept", "1.0+site"), machine.wheel("old")):

@@ -73,6 +73,7 @@ class Builder:
         installer = self._begin()
         plan = self._keep_own_builds(plan, installer)
         self._install(pytorch.adapt(plan, installer, self.substitutions), installer)
+        self._note_vendor_builds(plan, installer)
         torch = dists.installed([installer.site]).get("torch")
         if torch and pytorch.unfit(torch, self.method):
             other = pytorch.adapt(plan, installer, self.substitutions, instead_of=torch)
@@ -114,6 +115,21 @@ class Builder:
                     line = line[: pin.start(1)] + own.version + bare(line[pin.end(2) :])
             lines.append(line)
         return plan._replace(lines=lines)
+
+    def _note_vendor_builds(self, plan: Plan, installer: Installer) -> None:
+        """Those that stand for a release in a range, or for another package's dependency."""
+        own = dists.installed([installer.site])
+        needs = [
+            re.findall(r"(?m)^Requires-Dist: *(.*)", dist.metadata.read_text("utf-8", "replace"))
+            for dist in own.values()
+        ]
+        asked = {name_of(line) for lines in (plan.lines, *needs) for line in lines if re.match(r"[^;]*[<>=]", line)}
+        for name in sorted(asked - set(own) - {name_of(line) for line in plan.lines if _is_pin(line)}):
+            dist = installer.below.get(name)
+            if dist and dist.version != dist.shown_version:
+                self.substitutions.append(
+                    f"{name} {dist.version}, which is already there, counts as {dist.shown_version}"
+                )
 
     def _install(self, plan: Plan, installer: Installer) -> None:
         """Each refusal is met by the next of the remedies, until none is left."""

@@ -22,6 +22,11 @@ class Dist(NamedTuple):
     info: Path
     metadata: Path
 
+    @property
+    def shown_version(self) -> str:
+        """A vendor's 2.1.0a0+b5021ba is its build of 2.1.0, and must meet `>=2.1.0`."""
+        return re.sub(r"(?<=\d)(a|b|rc|\.dev)\d[^+]*(?=\+)", "", self.version, count=1)
+
     def origin(self) -> "dict[str, Any]":
         """Where it came from, if not from an index."""
         path = self.info / "direct_url.json"
@@ -65,16 +70,31 @@ def installed(sites: "Iterable[str | Path]") -> "dict[str, Dist]":
     return found
 
 
+def as_shown(text: str, below: "Iterable[Dist]") -> str:
+    """With its pins of a vendor's builds changed to the versions that uv is shown."""
+    for dist in below:
+        if dist.version != dist.shown_version:
+            public, _, local = map(re.escape, dist.version.partition("+"))
+            name = dist.name.replace("-", "[-_.]")
+            text = re.sub(
+                rf"(?i)(\b{name}(?:\[.*?\])? ?\(?== ?){public}(\+{local})?(?![\w.+])",
+                rf"\g<1>{dist.shown_version}",
+                text,
+            )
+    return text
+
+
 @contextmanager
 def shown_to_uv(below: "dict[str, Dist]", site: Path) -> Iterator[None]:
     """uv looks in one folder only, so the packages below get stand-ins there: metadata that owns no file."""
     own = installed([site])
-    markers = []
+    markers, vendored = [], [dist for dist in below.values() if dist.version != dist.shown_version]
     for dist in below.values():
         if dist.name not in own and _VALID_VERSION.fullmatch(dist.version):
-            info = site / f"{dist.name.replace('-', '_')}-{dist.version}.dist-info"
+            info = site / f"{dist.name.replace('-', '_')}-{dist.shown_version}.dist-info"
             info.mkdir()
-            shutil.copyfile(dist.metadata, info / "METADATA")
+            text = dist.metadata.read_text("utf-8", "replace").replace(dist.version, dist.shown_version)
+            (info / "METADATA").write_text(as_shown(text, vendored), "utf-8")
             if "vcs_info" in dist.origin():
                 shutil.copyfile(dist.info / "direct_url.json", info / "direct_url.json")
             markers.append(info / "STAND-IN")

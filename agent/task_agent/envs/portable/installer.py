@@ -144,7 +144,8 @@ class Installer:
 
     def _file(self, name: str, lines: "Iterable[str]") -> str:
         path = self.tools.work / (name if "." in name else name + ".txt")
-        path.write_text("".join(line + "\n" for line in lines), "utf-8")
+        text = "".join(line + "\n" for line in lines)
+        path.write_text(dists.as_shown(text, self.below.values()) if self.with_uv else text, "utf-8")
         return str(path)
 
     def fall_back_to_pip(self, refusal: Refused) -> bool:
