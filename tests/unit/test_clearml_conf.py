@@ -56,7 +56,11 @@ sdk {
 
 @pytest.fixture
 def load(tmp_path, monkeypatch):
-    for name in [name for name in os.environ if name.startswith(("CLEARML_", "TRAINS_", "AWS_", "AZURE_", "CUD"))]:
+    for name in [
+        name
+        for name in os.environ
+        if name.startswith(("CLEARML_", "TRAINS_", "AWS_", "AZURE_", "CUD", "TASK_AGENT_", "DOCKER_"))
+    ]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path))
 
@@ -276,6 +280,7 @@ def test_container_keys_are_no_obstacle_without_containers(load):
         ("azure.storage { containers: [] }", "it belongs inside sdk { }, as sdk.azure.storage"),
         ("sdk { environment { A: 1, B: 2 } }", "it belongs at the top level, as environment"),
         ("agent.extra_index_url: []", "as agent.package_manager.extra_index_url"),
+        ("agent.venvs_dir: /big/builds", "TASK_AGENT_STATE_DIR moves those files"),
         ("agent.git_usr: me", "did you mean agent.git_user?"),
     ],
 )

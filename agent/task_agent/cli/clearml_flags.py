@@ -2,6 +2,8 @@
 
 import logging
 import os
+import re
+import sys
 from collections.abc import Callable, Mapping
 from functools import partial, reduce
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -70,6 +72,15 @@ daemon_flags = _together(
 )
 
 
+def hide_git_pass(flags: Mapping[str, Any]) -> None:
+    """Every user of the machine can read a command line, so one that stays starts again with a variable instead."""
+    if git_pass := flags["git_pass"]:
+        argv = "\0".join(sys.orig_argv)
+        hidden = re.sub(rf"(\0--git-p\w*[=\0]){re.escape(git_pass)}(?=\0|$)", r"\1", argv)
+        if hidden != argv:
+            os.execve(sys.executable, hidden.split("\0"), {**os.environ, "CLEARML_AGENT_GIT_PASS": git_pass})
+
+
 def read_command_line(flags: Mapping[str, Any], paths: Paths) -> "CommandLine":
     from task_agent.config.clearml.command_line import CommandLine, Flags
 
@@ -98,7 +109,7 @@ def one_queue(name: str, flags: Mapping[str, Any], paths: Paths | None = None, *
     paths = paths or Paths.find()
     line = read_command_line(flags, paths)
     keys = merge(line.own_keys(cpu_worker=f"cpu:{name}")["default"], {"retries": 0, "on_interrupt": "fail"})
-    return make_queues(line, {name: {**keys, "clearml": clearml}}, paths)[0]
+    return make_queues(line, {name: {**keys, "clearml": {"uptime": [], "downtime": [], **clearml}}}, paths)[0]
 
 
 def _machine_gpus(paths: Paths) -> list[str]:

@@ -89,7 +89,7 @@ def _beyond_the_file(line: CommandLine) -> Tree:
         from_file = translate(read_conf(whole["clearml"]["config_file"], bare), line.backend)
     except (KeyError, InvalidConfig):  # there is no file, or it is not enough by itself
         return whole
-    added = merge(_difference(whole, from_file), {"backend": line.backend} if line.backend else {})
+    added = {**_difference(whole, from_file), "backend": whole["backend"]}
     return added if "config" not in added["clearml"] and merge(from_file, added) == whole else whole
 
 

@@ -1,13 +1,11 @@
 """`daemon`: the daemon itself, or with clearml-agent's flags one profile of it."""
 
 import os
-import re
-import sys
 from typing import Any
 
 import click
 
-from task_agent.cli.clearml_flags import daemon_flags, read_command_line, switch, words
+from task_agent.cli.clearml_flags import daemon_flags, hide_git_pass, read_command_line, switch, words
 from task_agent.cli.compat import CompatCommand
 from task_agent.cli.output import say
 from task_agent.host.paths import Paths
@@ -59,21 +57,13 @@ def _profile(
         profiles.print_schedule(read_command_line(flags, paths), paths)
     else:
         held = not detached or holding.in_systemd_unit()
-        if held and flags["git_pass"]:
-            _start_again_without(flags["git_pass"])
+        if held:
+            hide_git_pass(flags)
         mark, queues, descriptor = profiles.add_profile(read_command_line(flags, paths), paths, held)
         if held:
             if detached:
                 holding.leave_terminal()
             holding.hold(paths, mark.profile, queues, descriptor, show_logs=foreground)
-
-
-def _start_again_without(git_pass: str) -> None:
-    """Every user of the machine can read a command line, and this one stays for weeks."""
-    argv = "\0".join(sys.orig_argv)
-    hidden = re.sub(rf"(\0--git-p\w*[=\0]){re.escape(git_pass)}(?=\0|$)", r"\1", argv)
-    if hidden != argv:
-        os.execve(sys.executable, hidden.split("\0"), {**os.environ, "CLEARML_AGENT_GIT_PASS": git_pass})
 
 
 def _stop_all(paths: Paths) -> None:

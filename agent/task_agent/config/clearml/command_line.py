@@ -76,7 +76,9 @@ class CommandLine:
         host = self.conf.text("agent.worker_name") or socket.gethostname()
         if not self.gpus:
             return f"{host}:cpu:{cpu_slot}"
-        return f"{host}:{'dgpu' if self.flags.dynamic_gpus else 'gpu'}{','.join(self.gpus)}"
+        if self.flags.dynamic_gpus:
+            return f"{host}:dgpu{self.flags.gpus or ','.join(self.gpus)}"
+        return f"{host}:gpu{','.join(self.gpus)}"
 
     def own_keys(self, cpu_worker: str) -> dict[str, Tree]:
         """For each queue of the server, the keys that say how it is served."""
@@ -105,7 +107,7 @@ class CommandLine:
         """What configuration, variables and flags say about all of its queues."""
         variables = {"CLEARML_LOG_LEVEL": self.flags.log_level, "PYTHONOPTIMIZE": self.flags.optimize}
         environment = {name: str(value) for name, value in variables.items() if value}
-        keys = merge(translate(self.conf, self.backend), {"environment": environment})
+        keys = merge({"backend": "venv", **translate(self.conf, self.backend)}, {"environment": environment})
         if self.conf.files:
             keys["clearml"]["config_file"] = str(self.conf.files[-1])
         if self.flags.dynamic_gpus and "worker_id" in keys["clearml"]:  # each group needs an id of its own

@@ -13,7 +13,7 @@ _OPENCV_LIBRARIES = ("libsm6", "libxext6", "libxrender-dev", "libglib2.0-0")
 _TEMPLATE = re.compile(r"\$\{CLEARML_(TASK\.|USER|CONFIG\.|PROVIDERS_INFO|QUEUE_|PROJECT_|WORKER_ID)")
 
 
-def container_keys(conf: Conf, files: list[str]) -> Tree:
+def container_keys(conf: Conf, engine: str, files: list[str]) -> Tree:
     """`files` has the paths of the `files` section, as written."""
     if conf.value(key := "agent.docker_args_allowed_port_range"):
         raise conf.invalid(key, "ports are never remapped", "remove it, and give each task a port of its own")
@@ -21,6 +21,7 @@ def container_keys(conf: Conf, files: list[str]) -> Tree:
     labels = [f"--label={label}" for label in conf.words("CLEARML_AGENT_EXTRA_DOCKER_LABELS")]
     has_own_cache = conf.text(cache := "sdk.storage.cache.default_base_dir", _STOCK_CACHE) != _STOCK_CACHE
     options: Tree = {
+        "host": conf.text("DOCKER_HOST" if engine == "docker" else "CONTAINER_HOST"),
         "image": image,
         "image_arguments": image_arguments or _arguments(conf, "agent.default_docker.arguments"),
         "arguments": [*_arguments(conf, "agent.extra_docker_arguments"), *labels],

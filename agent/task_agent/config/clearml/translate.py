@@ -24,6 +24,7 @@ _REFUSED = {
     "CLEARML_AGENT_SERVICES_DOCKER_RESTART": "use the queue's retries and on_interrupt",
     "CLEARML_CONDA_ENV_PACKAGE": "unpack the archive, and name its folder in the queue's conda.base",
 }
+_MOVED_FOLDERS = {"agent.venvs_dir": "TASK_AGENT_STATE_DIR", "agent.venvs_cache.path": "TASK_AGENT_CACHE_DIR"}
 
 
 def queue_defaults(options: ClearmlOptions, backend: str | None = None) -> Tree:
@@ -39,11 +40,14 @@ def translate(conf: Conf, backend: str | None) -> Tree:
     for name, instead in _REFUSED.items():
         if SWITCHES.get(conf.text(name, "0").lower()) is not False:
             raise conf.invalid(name, "this is not supported", f"unset it, and {instead}")
+    for key, variable in _MOVED_FOLDERS.items():  # whoever moved these did so for want of room in the home folder
+        if "/.clearml/" not in conf.text(key, "~/.clearml/") and not conf.text(variable):
+            _warn_once(f"warning: {conf.origin}: {key} has no effect; {variable} moves those files")
     own = conf.section("task_agent")
     backend = backend or own.get("backend") or ("conda" if manager(conf) == "conda" else None)
     keys: Tree = {"clearml": {**_source_keys(conf), "config": sdk_config(conf)}, "environment": conf.exported()}
     if backend in ENGINES:
-        keys[backend] = container_keys(conf, [entry["path"] for entry in _files(conf).values()])
+        keys[backend] = container_keys(conf, backend, [entry["path"] for entry in _files(conf).values()])
     packages = package_keys(conf, backend or "venv", in_image=backend in (*ENGINES, "kubernetes"))
     return reduce(merge, (keys, git_keys(conf), packages, own, {"backend": backend} if backend else {}))
 
