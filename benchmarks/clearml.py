@@ -23,8 +23,19 @@ from tests.support.waiting import wait_for
 ADDED = "tabulate"
 IDLE_S = 30  # one period of both programs' worker reports
 LOG_WATCH_S = 5  # one period of clearml-agent's uploads
-# Appended to train.py by a patch, as uncommitted changes are.
-TICKS = 'print("PID", os.getpid())\nwhile not time.sleep(0.05): print("TICK", time.time(), flush=True)\n'
+# Uncommitted changes to train.py.
+IMPORTS = """\
+diff --git a/train.py b/train.py
+--- a/train.py
++++ b/train.py
+@@ -2,0 +3 @@
++os.environ["BENCH_IMPORTS"] = "1"
+"""
+TICKS = """\
+@@ -5,0 +7,2 @@
++print("PID", os.getpid())
++while not time.sleep(0.05): print("TICK", time.time(), flush=True)
+"""
 FAST = {"CLEARML_AGENT_QUEUE_POLL_FREQ_SEC": "0.25"}
 
 
@@ -63,12 +74,13 @@ def start_stock(program, clearml, agent, *flags, environment=(), config=""):
 def serving(contender, agent):
     with isolated_server() as clearml:
         if contender is OURS:
-            clearml.start(agent, "clearml.task_environment = true")
+            clearml.start(agent)
         else:
             ready = python_tools("clearml-agent-ready", "clearml-agent==3.0.3", *PACKAGES) / "bin/clearml-agent"
             program = ready if contender.home == "none" else stock_agent()
-            config = f"agent.enable_task_env = true\n{contender.config}"
-            start_stock(program, clearml, agent, "--cpu-only", environment=contender.environment, config=config)
+            start_stock(
+                program, clearml, agent, "--cpu-only", environment=contender.environment, config=contender.config
+            )
         try:
             wait_for(clearml.workers, "the worker")
             yield clearml
@@ -79,10 +91,8 @@ def serving(contender, agent):
 def measure(contender, clearml, script):
     """Yields (row, seconds)."""
 
-    def submit(imports=False, packages=PACKAGES, **changes):
-        variables = {"BENCH_IMPORTS": {"section": "Environment", "name": "BENCH_IMPORTS", "value": "1"}}
-        fields = {**script, "requirements": {"pip": "\n".join(packages)}, **changes}
-        task = clearml.create(script=fields, hyperparams={"Environment": variables} if imports else {})
+    def submit(patch="", packages=PACKAGES):
+        task = clearml.create(script={**script, "requirements": {"pip": "\n".join(packages)}, "diff": patch})
         return time.time(), clearml.enqueue(task)
 
     def finish(task, label="FIRST"):
@@ -96,18 +106,16 @@ def measure(contender, clearml, script):
         return "\n".join(event["msg"] for event in clearml.events(task))
 
     if contender.builds or contender.home == "none":
-        began, task = submit(imports=True)
+        began, task = submit(IMPORTS)
         took_s = finish(task, "IMPORTED") - began
         if contender.builds:
             yield "first-ever environment, enqueue to imports done", took_s
     if contender is OURS:  # its bytecode is compiled beside the first task, and is no part of a warm start
-        finish(submit(imports=True)[1])
+        finish(submit(IMPORTS)[1])
 
-    ticks = "".join(f"+{line}\n" for line in TICKS.splitlines())
-    patch = f"diff --git a/train.py b/train.py\n--- a/train.py\n+++ b/train.py\n@@ -5,0 +6,2 @@\n{ticks}"
     for _ in range(runs(3 if contender is OURS else 1)):
         time.sleep(random.uniform(0.5, 1))  # not in step with anyone's polling
-        began, task = submit(imports=True, diff=patch)
+        began, task = submit(IMPORTS + TICKS)
         wait_for(lambda task=task: "TICK " in output(task) or clearml.status(task) == "failed", timeout_s=600)
         if "TICK " not in (log := output(task)):
             raise TaskFailed(log[-600:])
@@ -130,7 +138,7 @@ def measure(contender, clearml, script):
     yield from (("each task of a sweep", later - earlier) for earlier, later in itertools.pairwise(starts))
 
     if contender.builds:
-        began, task = submit(imports=True, packages=(*PACKAGES, ADDED))
+        began, task = submit(IMPORTS, packages=(*PACKAGES, ADDED))
         yield "one package added, enqueue to imports done", finish(task, "IMPORTED") - began
 
 
@@ -142,6 +150,7 @@ def tasks(folder):
     agents = {home: Agent(folder / home) for home in {contender.home for contender in CONTENDERS}}
     rows = defaultdict(lambda: defaultdict(list))
     for contender in CONTENDERS:
+        print(f"measuring {contender.name}", flush=True)
         agent = agents[contender.home]
         agent.env["PIP_FIND_LINKS"] = wheels
         if contender.home == "uv":

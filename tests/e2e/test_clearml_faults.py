@@ -150,7 +150,7 @@ def test_a_refused_log_does_not_hold_up_the_status(agent, stand_in):
     stand_in.start(agent)
     task = stand_in.wait(stand_in.submit("print('hello')"))
     assert task["status"] == "completed"
-    assert "refused the log" in task["status_message"]
+    assert "does not take the log" in task["status_message"]
 
 
 def test_a_quiet_task_is_pinged_and_revived_after_the_watchdog(agent, stand_in, gates):

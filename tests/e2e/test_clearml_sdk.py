@@ -27,7 +27,8 @@ class Site:
         services = f'clearml {{ queue = "{self.services}", create_queue = true, services = true }}'
         clearml.serve(agent, f"slots = 2, cpu_worker = services, {services}", name="services")
         clearml.start(agent, "slots = 8, stop_grace = 1h")
-        self.config = clearml.write_config(agent.home / "clearml.conf")
+        # The user's own file. With its reporter in a subprocess, the SDK takes ten seconds to exit.
+        clearml.write_config(agent.home / "clearml.conf", "sdk.development.report_use_subprocess = false")
         self.git("init", "-qb", "main")
         self.git("remote", "add", "origin", f"file://{agent.project}")
 
@@ -56,7 +57,9 @@ class Site:
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     with isolated_server() as clearml, Agent(tmp_path_factory.mktemp("sdk")) as agent:
-        yield Site(clearml, agent)
+        site = Site(clearml, agent)
+        site.controller = start_pipeline(site)  # it mostly waits, so it runs beside the other tests
+        yield site
 
 
 def printed_id(output):
@@ -157,7 +160,7 @@ def test_stopping_tasks_that_use_the_sdk(site):
         "plain": ATTACH,
         "callback": ATTACH + save + "task.register_abort_callback(save, callback_execution_timeout=600)\n",
         "handler": ATTACH + save + handle,
-        "early handler": "def save(): print('saved')\n" + handle + ATTACH,
+        "early handler": save + handle + ATTACH,
     }
     tasks = {name: clearml.submit(INIT + source + WAIT, NEEDS_SDK, name=name) for name, source in sources.items()}
     for task in tasks.values():
@@ -166,12 +169,13 @@ def test_stopping_tasks_that_use_the_sdk(site):
     for name, task in tasks.items():
         document, log = clearml.wait(task), clearml.log(task)
         assert (document["status"], site.agent.wait(task)["reason"]) == ("stopped", "aborted"), log
-        assert ("saved\n" in log) == (name != "plain"), log
-        assert bool(document["execution"]["artifacts"]) == (name in ("callback", "handler"))
+        assert "failed" not in log.splitlines()[-1]
+        assert log.count("saved\n") == (name != "plain"), log
+        assert bool(document["execution"]["artifacts"]) == (name != "plain")
     assert site.agent.show(tasks["plain"])["exit_code"] == 143
 
 
-def test_a_pipeline_controller_on_a_services_queue(site):
+def start_pipeline(site):
     clearml = site.clearml
     site.commit(
         "pipeline.py",
@@ -190,11 +194,13 @@ def test_a_pipeline_controller_on_a_services_queue(site):
         pipeline.start("{site.services}")
         """,
     )
-    controller = printed_id(site.user("python", "pipeline.py"))
-    wait_for(
-        lambda: any(w["id"].endswith(f":service:{controller}") for w in clearml.call("workers.get_all")["workers"])
-    )
+    return printed_id(site.user("python", "pipeline.py"))
+
+
+def test_a_pipeline_controller_on_a_services_queue(site):
+    clearml, controller = site.clearml, site.controller
     site.completed(controller)
+    assert clearml.task(controller)["last_worker"].endswith(f":services:service:{controller}")
     steps = clearml.call("tasks.get_all", parent=controller, search_hidden=True, only_fields=["id", "name"])["tasks"]
     assert "doubled to 12\n" in site.completed(next(step["id"] for step in steps if step["name"] == "two"))
 

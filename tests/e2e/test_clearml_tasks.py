@@ -158,6 +158,17 @@ def test_a_handler_for_sigterm_gets_its_grace_and_the_task_is_stopped(agent, cle
     wait_for(lambda: "saved" in clearml.log(task))
 
 
+def test_a_restarted_daemon_goes_on_with_the_log_where_the_server_has_it(agent, clearml, gates):
+    clearml.start(agent)
+    task = clearml.submit_gated(gates, "a")
+    clearml.wait_for_output(task, "begun")
+    agent("daemon", "--stop")
+    gates.release("a")
+    agent("daemon", "--detached")
+    assert clearml.wait(task)["status"] == "completed"
+    assert clearml.log(task).count("begun\n") == clearml.log(task).count("ended\n") == 1
+
+
 def test_retries_go_through_the_servers_queue(agent, clearml):
     clearml.start(agent, "retries = 1")
     task = clearml.submit("import os\nprint('run', os.environ['TASK_AGENT_ATTEMPT'])\nraise SystemExit(1)")

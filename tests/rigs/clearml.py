@@ -78,7 +78,7 @@ class Clearml:
         """A task of `gates`, which prints "begun", and "ended" once it is released."""
         entry_point = shlex.join(["gate.sh", SCRIPT, str(gates.folder), name])
         script = {"binary": "sh", "entry_point": entry_point}
-        return self.submit('exec sh -c "$@"', script, queue, name=name)
+        return self.submit('exec sh -c "$@"', script, queue, name=f"gated {name}")
 
     def task(self, task):
         return self.call("tasks.get_by_id", task=task)["task"]

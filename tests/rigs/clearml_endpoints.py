@@ -102,6 +102,8 @@ def lookup(table, key, subcode, kind):
 
 
 def insert(table, **fields):
+    if len(fields["name"]) < 3:
+        raise Refusal(400, 800, "Data validation error: name=String value is too short")
     key = uuid.uuid4().hex
     stamps = {"created": now(), "last_update": now()}
     table[key] = {"tags": [], "system_tags": [], **fields, **OWNER, **stamps, "id": key}
@@ -131,8 +133,6 @@ class Endpoints:
     # Queues
 
     def queues_create(self, name, tags=(), **_):
-        if len(name) < 3:
-            raise Refusal(400, 800, "Data validation error: name=String value is too short")
         if any(queue["name"] == name for queue in self.queues.values()):
             raise Refusal(400, 801, f"Value combination already exists: name={name}")
         return insert(self.queues, name=name, tags=list(tags), entries=[])

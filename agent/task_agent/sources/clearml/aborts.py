@@ -1,5 +1,6 @@
 """What a task's status on the server means for its attempt."""
 
+import math
 import threading
 import time
 
@@ -25,43 +26,31 @@ def abort_reason(status: Status, taken: bool) -> str:
 
 
 class Watch:
-    """Remembers an abort, which the SDK's next status call would erase, and times the SDK's abort callback.
+    """Stops the attempt when its task's status asks for that. The link's thread and the run's both call it."""
 
-    The link's thread and the run's both call it.
-    """
-
-    def __init__(self, context: SourceContext, attempt: Attempt, options: ClearmlOptions) -> None:
+    def __init__(self, context: SourceContext, options: ClearmlOptions) -> None:
         self.status: Status | None = None
-        self.abort: str = attempt.source_state.get("abort", "")
+        self.abort = ""  # kept once seen, since the SDK's next status call would erase it
         self.taken = False  # by another agent
         self.silenced = False  # the task on the server is gone, wiped or another's: nothing more is written to it
-        self._stop_at: float = attempt.source_state.get("stop_at", 0.0)
-        self._stopped = False
+        self._signal_at = math.inf
         self._context, self._options = context, options
         self._lock = threading.Lock()
 
     def see(self, status: Status, attempt: Attempt) -> None:
         with self._lock:
             self.status = status
-            marked = attempt.spec is not None and CLAIM_KEY in status.runtime
             # A pinned task may run on several machines at once: `execute` is how each rank of a job starts.
-            taken = status.taken_from(attempt) and not (self._options.task and attempt.spec)
-            self.taken, self.silenced = taken, self.silenced or taken or not (marked or status.open)
+            self.taken = status.taken_from(attempt) and not (self._options.task and attempt.spec)
+            marked = attempt.spec is not None and CLAIM_KEY in status.runtime
+            self.silenced |= self.taken or not (marked or status.open)
             if attempt.outcome:
                 return
-            wait_s = self._callback_s(status) if attempt.progress.started_at and not self.silenced else 0
-            if self.abort:
-                self._stop_at = min(self._stop_at, time.time() + wait_s)
-            elif why := abort_reason(status, taken):
-                self.abort, self._stop_at = why, time.time() + wait_s
-                if wait_s:
-                    self._context.save(attempt.id, {"abort": why, "stop_at": self._stop_at})
-        self.enforce(attempt)
-
-    def enforce(self, attempt: Attempt) -> None:
-        if self.abort and not self._stopped and time.time() >= self._stop_at:
-            self._context.stop(attempt.id, Stop(Reason.ABORTED, self.abort))
-            self._stopped = True
+            self.abort = self.abort or abort_reason(status, self.taken)
+            wait_s = self._callback_s(status) if attempt.progress.started_at and not self.taken else 0
+            if self.abort and (signal_at := wait_s and time.time() + wait_s) < self._signal_at:
+                self._context.stop(attempt.id, Stop(Reason.ABORTED, self.abort, signal_at=signal_at))
+                self._signal_at = signal_at
 
     def _callback_s(self, status: Status) -> float:
         """How long to hold SIGTERM back. The SDK finds out by polling, and takes `queued` for no abort."""

@@ -23,7 +23,7 @@ RENEW_TOKEN_S = 3600.0  # an agent that has only a token needs a valid one to ge
 PAGE_SIZE = 500  # the server cuts longer lists without saying so
 MAX_BACKOFF_S = 10.0
 MAX_INTERNAL_ERRORS = 18  # in a row, which takes about a minute and a half: then it counts as permanent
-NO_SUCH_TASK, WRONG_STATUS, STATUS_RACE, NAME_TAKEN = 101, 110, 121, 801
+STATUS_RACE, NAME_TAKEN = 121, 801
 
 Json = dict[str, Any]
 

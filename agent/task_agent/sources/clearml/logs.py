@@ -115,8 +115,8 @@ class LogShipper:
         return events
 
     def _catch_up(self, api: Api) -> None:
+        time.sleep(SETTLE_S)
         if self._pending:
-            time.sleep(SETTLE_S)
             stored = {event["key"] for event in self._stored(api, self._pending[0]["timestamp"])}
             self._pending = [event for event in self._pending if event["key"] not in stored]
         elif newest := next(self._stored(api, self._timestamp), None):

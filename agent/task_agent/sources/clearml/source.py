@@ -137,9 +137,8 @@ class ClearmlSource(Source):
         options = options_of(attempt.queue)
         link = self._link(self._current(attempt.queue.name, Server.of(options.config)))
         in_use = {run.worker for run in self._runs.values() if not run.attempt.outcome}
-        run = Run(self.context, link, attempt, options, worker_id_for(attempt, options, in_use), turn)
-        self._runs[attempt.task] = run
-        run.start()
+        worker = worker_id_for(attempt, options, in_use)
+        self._runs[attempt.task] = Run(self.context, link, attempt, options, worker, turn)
 
     def _current(self, queue: str, server: Server) -> Server:
         """An attempt keeps its settings through a reload, but credentials may have been replaced for a reason."""

@@ -1,7 +1,7 @@
-"""Lets SIGTERM end a script that has called `Task.init`, as it would any other.
+"""Keeps the ClearML SDK away from SIGTERM, so that a script that has called `Task.init` stops like any other.
 
-The SDK installs a handler that calls the one before it, and does nothing at all if that was the default. So in that
-case alone its handler is not installed. A script's own handler, set before or after, works as it always does.
+The SDK's handler swallows the signal if the script has no handler, and shuts reporting down before calling one that
+it has.
 """
 
 import os
@@ -11,12 +11,25 @@ _signal = __import__("_signal")  # `signal` calls it, and would cost every proce
 _install = _signal.signal
 
 
-def _install_unless_deaf(number: int, handler: object) -> object:
+def _callers() -> "list[str]":
+    frame, modules = sys._getframe(1).f_back, []
+    while frame:
+        modules.append(str(frame.f_globals.get("__name__")))
+        frame = frame.f_back
+    return [module for module in modules if module != "signal"]
+
+
+def _install_unless_for_sdk(number: int, handler: object) -> object:
     """Set the action for the given signal, and return the previous one."""
-    from_sdk = type(getattr(handler, "__self__", None)).__name__ == "ExitHooks"
-    if from_sdk and number == _signal.SIGTERM and _signal.getsignal(number) == _signal.SIG_DFL:
-        return _signal.SIG_DFL
+    if number == _signal.SIGTERM and "".join(_callers()[:1]).startswith(("clearml.", "trains.")):
+        return _signal.getsignal(number)
     return _install(number, handler)
+
+
+def _after_fork() -> None:
+    """The SDK's reporter is a fork of the script. It must not run the script's handler, and save a stale checkpoint."""
+    if "clearml.utilities.process.mp" in _callers()[:1]:
+        _install(_signal.SIGTERM, _signal.SIG_DFL)
 
 
 def _run_the_next() -> None:
@@ -32,5 +45,7 @@ def _run_the_next() -> None:
 
 
 if __name__ == "sitecustomize":
-    vars(_signal)["signal"] = _install_unless_deaf
+    vars(_signal)["signal"] = _install_unless_for_sdk
+    if hasattr(os, "register_at_fork"):  # Python 3.7
+        os.register_at_fork(after_in_child=_after_fork)
     _run_the_next()

@@ -1,0 +1,155 @@
+"""What the server is told about an attempt: that it lives, its log, what it really got, and how it ended."""
+
+import logging
+import time
+from collections.abc import Callable
+
+from task_agent.config.clearml.options import ClearmlOptions
+from task_agent.host.attempt_folder import AttemptFolder
+from task_agent.host.logs import read_secrets
+from task_agent.model.attempt import Attempt, Facts, Outcome, Reason, State
+from task_agent.model.secrets import hide
+from task_agent.model.task import Repository
+from task_agent.sources.clearml.aborts import STOP_REQUESTED, Watch
+from task_agent.sources.clearml.api import MAX_INTERNAL_ERRORS, Api, InternalError, Rejected, backoff_s
+from task_agent.sources.clearml.claiming import requeue
+from task_agent.sources.clearml.logs import LogShipper
+from task_agent.sources.clearml.status import Status, claim_of, read_status
+
+FINAL_CALLS = {State.COMPLETED: "tasks.completed", State.FAILED: "tasks.failed", State.STOPPED: "tasks.stopped"}
+MAX_MESSAGE_LENGTH = 2000
+log = logging.getLogger(__name__)
+
+
+class _Errand:
+    """One kind of write. A server that fails at it, or refuses it, still gets the others."""
+
+    def __init__(self, task: str, what: str) -> None:
+        self.problem, self.refused, self.failures = "", False, 0
+        self._task, self._what, self._again_at = task, what, 0.0
+
+    @property
+    def stuck(self) -> bool:
+        return self.refused or self.failures >= MAX_INTERNAL_ERRORS
+
+    def run(self, write: Callable[[], object]) -> None:
+        if self.refused or time.monotonic() < self._again_at:
+            return
+        try:
+            write()
+            self.problem, self.failures = "", 0
+        except (InternalError, Rejected) as error:
+            problem = f"the server does not take {self._what} ({error.message})"
+            if not self.problem:
+                log.warning("task %s: %s", self._task, problem)
+            self.problem, self.refused, self.failures = problem, isinstance(error, Rejected), self.failures + 1
+            self._again_at = time.monotonic() + backoff_s(self.failures)
+
+
+class Reporter:
+    """Each method may raise, and is then safe to call again."""
+
+    def __init__(
+        self, folder: AttemptFolder, attempt: Attempt, options: ClearmlOptions, worker: str, watch: Watch, resumed: bool
+    ) -> None:
+        self._folder, self._options, self._worker, self._watch = folder, options, worker, watch
+        self._log = LogShipper(folder, attempt, worker, options.collapse_progress, resumed)
+        self._shipping, self._recording = _Errand(attempt.task, "the log"), _Errand(attempt.task, "commit and packages")
+        self._pinging = _Errand(attempt.task, "signs of life")
+        self._written, self._waiting = Facts(), ""
+        self._ping_at, self._ship_at = 0.0 if resumed else time.monotonic() + options.ping_interval_s, 0.0
+
+    @property
+    def behind(self) -> bool:
+        """There is more of the log to send at once."""
+        return self._log.behind and self._writes and not self._shipping.problem
+
+    @property
+    def _writes(self) -> bool:
+        return self._options.report and not self._watch.silenced
+
+    def look(self, api: Api, attempt: Attempt) -> Status:
+        self._watch.see(status := read_status(api, attempt.task), attempt)
+        return status
+
+    def follow(self, api: Api, attempt: Attempt, log_pause_s: float) -> bool:
+        """Does what is due. True once the attempt has ended, and its final status is next."""
+        ended, facts = attempt.outcome is not None, attempt.progress.facts
+        if not self._writes:
+            return ended
+        if not ended:
+            self._pinging.run(lambda: self._keep_alive(api, attempt))
+        if ended or self._log.behind or time.monotonic() >= self._ship_at:
+            self._shipping.run(lambda: self._ship(api, ended, log_pause_s))
+        self._recording.run(lambda: self._write_back(api, attempt))
+        return ended and (self._log.done or self._shipping.stuck) and (facts == self._written or self._recording.stuck)
+
+    def conclude(self, api: Api, attempt: Attempt) -> Outcome:
+        """Sets the final status, unless the script or a user has. Returns the outcome as the server knows it."""
+        outcome, status = attempt.outcome, self.look(api, attempt)
+        assert outcome
+        # After its abort callback the SDK kills itself, perhaps before we have seen the abort.
+        if status.stop_requested and outcome.state is State.FAILED:
+            outcome = Outcome(Reason.ABORTED, STOP_REQUESTED, outcome.exit_code)
+        if not status.open or self._watch.taken or not self._options.report:
+            return outcome
+        said = f"{outcome.message or outcome.state} (on {self._worker})"
+        message = self._fit("; ".join(filter(None, (said, self._shipping.problem, self._recording.problem))))
+        try:
+            if attempt.again and outcome.state is State.FAILED and not self._options.task:
+                requeue(api, attempt.task, status.queue, message, force=True, front=outcome.reason.interrupts)
+            else:
+                api.call(
+                    FINAL_CALLS[outcome.state], task=attempt.task, status_reason=outcome.reason, status_message=message
+                )
+        except Rejected as refusal:  # most likely a user has just decided otherwise
+            log.warning("task %s: the server refused its final status: %s", attempt.task, refusal.message)
+        return outcome
+
+    def finish_log(self, api: Api, attempt: Attempt) -> bool:
+        """The status does not wait long for a broken log store. The log does, unless that holds up the next attempt."""
+        status = self._watch.status
+        if self._log.done or self._shipping.refused or not self._writes or (status and status.name == "queued"):
+            return True
+        self._shipping.run(lambda: self._ship(api, ended=True, pause_s=0))
+        return False
+
+    def _ship(self, api: Api, ended: bool, pause_s: float) -> None:
+        if self._log.ship(api, ended):
+            self._ship_at = time.monotonic() + pause_s
+
+    def _keep_alive(self, api: Api, attempt: Attempt) -> None:
+        if time.monotonic() >= self._ping_at:
+            api.call("tasks.ping", task=attempt.task)
+            self._ping_at = time.monotonic() + self._options.ping_interval_s
+        seen, waiting = self._watch.status, attempt.progress.waiting
+        if self._watch.abort or not (waiting != self._waiting or (seen and seen.by_watchdog)):
+            return
+        status = self.look(api, attempt)  # either call below would erase a stop request that we have not seen
+        message = self._fit(waiting or f"on {self._worker}")
+        if status.by_watchdog and not self._watch.abort:
+            log.warning("task %s was stopped by the server's watchdog, but is alive; reviving it", attempt.task)
+            api.call("tasks.started", task=attempt.task, status_reason=claim_of(attempt), status_message=message)
+        elif status.open and not self._watch.abort:
+            api.call("tasks.update", task=attempt.task, status_message=message)
+        self._waiting = waiting
+
+    def _write_back(self, api: Api, attempt: Attempt) -> None:
+        """So that a clone gets the same commit and packages."""
+        facts, written, code = attempt.progress.facts, self._written, attempt.spec and attempt.spec.code
+        if facts.commit != written.commit and isinstance(code, Repository) and not code.commit:
+            api.call("tasks.edit", task=attempt.task, force=True, script={"version_num": facts.commit})
+        frozen = {
+            key: list(lines) for key, lines in (("pip", facts.packages), ("conda", facts.conda_packages)) if lines
+        }
+        if frozen and (facts.packages, facts.conda_packages) != (written.packages, written.conda_packages):
+            script = (api.task(attempt.task, "script.requirements") or {}).get("script") or {}
+            lists = script.get("requirements") or {}
+            originals = {f"org_{key}": lists.get(key) or "" for key in frozen}  # unless an earlier run has saved them
+            if (new := originals | lists | frozen) != lists:
+                api.call("tasks.set_requirements", task=attempt.task, requirements=new)
+        self._written = facts
+
+    def _fit(self, message: str) -> str:
+        """Without secrets, and without the lone surrogates that make the server refuse a request."""
+        return str(hide(message, read_secrets(self._folder)))[:MAX_MESSAGE_LENGTH].encode(errors="replace").decode()

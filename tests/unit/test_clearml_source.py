@@ -1,0 +1,114 @@
+"""What needs a machine or a server that is hard to come by, with the test in the dispatcher's place."""
+
+import time
+
+import msgspec
+import pytest
+from msgspec.structs import replace
+
+from task_agent.host.attempt_folder import AttemptFolder
+from task_agent.host.files import append
+from task_agent.host.gpus import GpuReading
+from task_agent.host.paths import Paths
+from task_agent.model.attempt import Attempt, Gpu, Outcome, Progress, Reason
+from task_agent.model.logs import Part
+from task_agent.model.settings import QueueSettings
+from task_agent.sources.clearml import ClearmlSource, link, reporter, statistics
+from task_agent.sources.contract import WorkerInfo
+from tests.rigs.clearml_endpoints import Refusal
+from tests.support.waiting import wait_for
+
+WORKER = WorkerInfo("gpu1", (Gpu("1"),), ("q",))
+
+
+def queue_of(clearml, **options):
+    options = {"config": clearml.config, "queue": clearml.queue_name, "worker_name": "box", **options}
+    return QueueSettings(name="q", source="clearml", sections={"clearml": options})
+
+
+class Dispatcher:
+    def __init__(self, clearml, root):
+        self.paths, self.queue, self.answers = Paths(root, root, root), queue_of(clearml), {}
+        self.source = ClearmlSource(self)
+
+    def __getattr__(self, name):
+        return lambda *arguments: self.answers.update({name: arguments})
+
+    def serve(self):
+        self.source.configure([self.queue])
+        self.source.update([], [WORKER])
+
+    def start(self):
+        self.serve()
+        offer = wait_for(lambda: self.source.offers("q"))[0]
+        self.attempt = Attempt(offer.task, 1, self.queue, WORKER.name, WORKER.gpus, time.time())
+        self.source.claim(self.attempt)
+        self.change(spec=wait_for(lambda: self.answers.get("claimed"))[1])
+
+    def change(self, **fields):
+        self.attempt = replace(self.attempt, **fields)
+        self.source.update([self.attempt], [WORKER])
+
+    def end(self):
+        self.change(progress=Progress(outcome=Outcome(Reason.SUCCESS), ended_at=time.time()))
+
+
+@pytest.fixture
+def dispatcher(stand_in, tmp_path):
+    dispatcher = Dispatcher(stand_in, tmp_path)
+    yield dispatcher
+    dispatcher.source.close()
+
+
+def test_a_worker_reports_its_own_gpus(dispatcher, stand_in, monkeypatch):
+    readings = [GpuReading(str(n), "GPU", 10 + n, (n + 1) << 30, 8 << 30, 60 + n, ()) for n in range(2)]
+    monkeypatch.setattr(statistics, "read_gpus", lambda: readings)
+    dispatcher.serve()
+    figures = wait_for(lambda: stand_in.server.state.workers.get("box:gpu1", {}).get("machine_stats"))
+    of_gpus = {name: value for name, value in figures.items() if name.startswith("gpu")}
+    assert of_gpus == {"gpu_usage": [11], "gpu_temperature": [61], "gpu_memory_used": [2048], "gpu_memory_free": [6144]}
+
+
+def test_why_a_task_waits_is_its_status_message(dispatcher, stand_in):
+    task = stand_in.submit("pass", runtime={"_abort_callback_timeout": 99, "kept": 1})
+    dispatcher.start()
+    assert {"_abort_callback_timeout", "kept"} & stand_in.task(task)["runtime"].keys() == {"kept"}
+    for waiting, message in (("the pod is pending", "the pod is pending"), ("", "on box:gpu1")):
+        dispatcher.change(progress=Progress(waiting=waiting))
+        wait_for(lambda: stand_in.task(task)["status_message"] == message)  # noqa: B023
+    dispatcher.end()
+    wait_for(lambda: "reported" in dispatcher.answers)
+
+
+def test_the_status_goes_ahead_of_a_log_that_the_server_cannot_store_yet(dispatcher, stand_in, monkeypatch):
+    monkeypatch.setattr(reporter, "MAX_INTERNAL_ERRORS", 1)
+    broken = stand_in.server.fault(Refusal(500, 100, "General data error"), "events.add_batch", times=1000)
+    task = stand_in.submit("pass")
+    dispatcher.start()
+    append(AttemptFolder.of(dispatcher.paths, dispatcher.attempt.id).log(Part.TASK), b"hello\n")
+    dispatcher.end()
+    assert "does not take the log" in stand_in.wait(task)["status_message"]
+    broken.release()
+    wait_for(lambda: "reported" in dispatcher.answers)
+    assert stand_in.log(task) == "hello\n"
+
+
+def test_polling_is_fast_only_after_something_has_happened(dispatcher, stand_in):
+    dispatcher.serve()
+    [(polling, _)] = dispatcher.source._links.values()
+    wait_for(stand_in.workers)
+    assert polling.pause_s == link.EASED_S
+    stand_in.submit("pass")
+    wait_for(lambda: polling.pause_s < link.EASED_S)
+
+
+def test_doctor_tells_server_keys_and_queue_apart(stand_in):
+    def failing(**options):
+        return [check.subject for check in ClearmlSource.probe(queue_of(stand_in, **options)) if not check.ok]
+
+    wrong = msgspec.json.decode(msgspec.json.encode(stand_in.config).replace(b"stand-in-secret", b"wrong"))
+    assert failing() == failing(queue="new", create_queue=True) == []
+    assert failing(queue="new") == ["ClearML queue"]
+    assert failing(config=wrong) == ["ClearML credentials"]
+    with stand_in.server.outage():
+        assert failing() == ["ClearML server"]
