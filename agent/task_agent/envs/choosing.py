@@ -16,7 +16,7 @@ from task_agent.model.errors import InvalidSpec, TaskAgentError
 _LOCKS = ("uv.lock", "poetry.lock", "pylock.toml")
 _FILES = (*_LOCKS, "requirements.txt", "pyproject.toml")
 _REPEATED_BY_SDK = ("clearml", "trains", "nbconvert", "ipython")
-_INLINE = re.compile(r"^# /// script\s*$((?:\n#(?: .*|\r)?)*?)\n# ///\s*$", re.MULTILINE)
+_INLINE = re.compile(r"^# /// script\s*$((?:\n#(?: .*)?)*?)\n# ///\s*$", re.MULTILINE)
 
 
 def choose(job: Job) -> list[Wanted]:
@@ -96,7 +96,7 @@ def _inline(job: Job) -> Wanted | None:
     script = _script(job)
     if not script or not (block := _INLINE.search(read_text(script))):
         return None
-    return _project(job, script, re.sub(r"(?m)^# ?", "", block[1]).replace("\r", ""))
+    return _project(job, script, re.sub(r"(?m)^# ?", "", block[1]))
 
 
 def _from_files(job: Job, names: tuple[str, ...]) -> Wanted | None:

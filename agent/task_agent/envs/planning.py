@@ -67,7 +67,7 @@ def method(job: Job, gpus: bool, here: bool = True) -> Method:
 def _plan(job: Job, wanted: Wanted) -> Plan:
     settings = job.queue.packages
     if settings.source == "none":
-        return Plan([], [], [], [], [], [], [], [], False)
+        return Plan([], [], [], [], [], [], [], [], {}, False)
 
     def read(lines: tuple[str, ...], origin: str) -> Wanted:
         return parse("\n".join(lines), origin, job.root, job.setup.environment)
@@ -75,14 +75,16 @@ def _plan(job: Job, wanted: Wanted) -> Plan:
     added = read((*settings.add, *job.spec.requirements.extra), "packages.add")
     named = set(map(name_of, wanted.lines)) - {""}
     lines = wanted.lines + [line for line in added.lines if name_of(line) not in named]
-    constraints = wanted.constraints + added.constraints
-    for name, replacement in settings.replace.items():
-        if canonical(name) in map(name_of, lines):
-            lines = [line for line in lines if name_of(line) != canonical(name)] + read(
-                (replacement,), "packages.replace"
-            ).lines
-            constraints = [line for line in constraints if name_of(line) != canonical(name)]
-    dropped = sorted(map(canonical, settings.drop))
+    replaced = {
+        canonical(name): line
+        for name, text in settings.replace.items()
+        for line in read((text,), "packages.replace").lines
+    }
+    lines = [replaced.get(name_of(line), line) for line in lines]
+    constraints = [line for line in wanted.constraints + added.constraints if name_of(line) not in replaced]
+    dropped = sorted(
+        {*map(canonical, settings.drop), *(name for name, line in replaced.items() if name != name_of(line))}
+    )
     late = {*map(canonical, settings.build_last)}
     optional = {*map(canonical, settings.optional), *wanted.optional} - late
     lines = sorted({line for line in lines if name_of(line) not in dropped})
@@ -90,11 +92,12 @@ def _plan(job: Job, wanted: Wanted) -> Plan:
         lines=[line for line in lines if _known_as(line) not in late | optional],
         options=list(dict.fromkeys(queue_options(job) + added.options + wanted.options)),
         constraints=sorted(set(map(bare, constraints))),
-        hints=sorted(set(wanted.hints)),
+        hints=sorted({line for line in wanted.hints if name_of(line) not in replaced}),
         optional=[line for line in lines if _known_as(line) in optional],
         late=[line for line in lines if _known_as(line) in late],
         local=list(dict.fromkeys(wanted.local + added.local)),
         dropped=dropped,
+        replaced=replaced,
         complete=wanted.complete,
     )
 

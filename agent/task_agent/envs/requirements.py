@@ -43,8 +43,8 @@ class Wanted(Struct):
 
 def read_text(path: Path) -> str:
     """UTF-8, or what its byte-order mark says."""
-    data = path.read_bytes()
-    return data.decode(json.detect_encoding(data), errors="replace")
+    with path.open("rb") as file:
+        return path.read_text(json.detect_encoding(file.read(4)), errors="replace")
 
 
 def parse(

@@ -78,14 +78,17 @@ def test_a_lock_file_is_obeyed(machine, toys, lock):
 
 def test_the_repositorys_packages_go_into_the_layer_and_their_dependencies_into_the_base(machine, toys):
     for text in ("VERSION = 'first'", "VERSION = 'second'"):
-        files = {"requirements.txt": "-e .\n./sub dir", **project_files("own", text, ["toy", "sub"])}
+        files = {
+            "requirements.txt": "-e .[x]\n./sub dir[y] ; os_name == 'posix'",
+            **project_files("own", text, ["toy", "sub"]),
+        }
         files |= {f"sub dir/{path}": text for path, text in project_files("sub", text).items()}
         task = machine.prepare(files)
         assert task.version("own") == task.version("sub") == text.split("'")[1]
         assert task.python("import toy; print(toy.__file__)").startswith(str(task.base))
         assert not list(task.base.glob("lib/*/site-packages/[os][wu][nb]*"))
     assert task.facts.environment_reused
-    assert task.facts.packages == ("below==1.0", "toy==1.0", "-e .", "./sub dir")
+    assert task.facts.packages == ("below==1.0", "toy==1.0", "-e .[x]", "./sub dir[y] ; os_name == 'posix'")
 
 
 def test_a_git_branch_is_resolved_each_time(machine):
@@ -129,6 +132,22 @@ def test_dropped_and_optional_packages(machine, toys, installer):
     task = machine.prepare(packages=("toy", "absent"), queue=queue)
     assert (task.facts.packages, task.version("below")) == (("toy==1.0",), None)
     assert "absent is optional" in task.facts.substitutions[0]
+
+
+def test_a_queue_replaces_a_dependency(machine, toys):
+    toys()
+    machine.wheel("headless", files={"below/__init__.py": "VERSION = 'headless'"})
+    machine.wheel("picky", requires=["below>=2"])
+    task = machine.prepare(packages=("toy",), queue={"replace": {"below": "headless", "unused": "absent"}})
+    assert (task.facts.packages, task.version("below")) == (("headless==1.0", "toy==2.0"), "headless")
+    assert machine.prepare(packages=("picky",), queue={"replace": {"below": "below==1.0"}}).version("below") == "1.0"
+
+
+def test_a_package_in_a_folder_that_is_edited_in_place_is_built_again(machine):
+    write_files(machine.root / "lib", project_files("lib"))
+    assert machine.prepare(packages=(f"{machine.root}/lib",)).version("lib") == "1.0"
+    write_files(machine.root / "lib", {"BUILD.py": project_files("lib", "VERSION = 2")["BUILD.py"]})
+    assert machine.prepare(packages=(f"{machine.root}/lib",)).version("lib") == "2"
 
 
 def test_a_list_that_only_pip_takes_gets_pip(machine):

@@ -119,10 +119,7 @@ class Builder:
     def _note_vendor_builds(self, plan: Plan, installer: Installer) -> None:
         """Those that stand for a release in a range, or for another package's dependency."""
         own = dists.installed([installer.site])
-        needs = [
-            re.findall(r"(?m)^Requires-Dist: *(.*)", dist.metadata.read_text("utf-8", "replace"))
-            for dist in own.values()
-        ]
+        needs = [dist.requires() for dist in own.values()]
         asked = {name_of(line) for lines in (plan.lines, *needs) for line in lines if re.match(r"[^;]*[<>=]", line)}
         for name in sorted(asked - set(own) - {name_of(line) for line in plan.lines if _is_pin(line)}):
             dist = installer.below.get(name)
@@ -161,6 +158,12 @@ class Builder:
         present = dists.installed([installer.site, *self.below])
         # What follows must not move what is there.
         plan = plan._replace(constraints=plan.constraints + [bare(line) for line in plan.lines if _is_pin(line)])
+        own = dists.installed([installer.site]).values()
+        needed = {name_of(line) for dist in own for line in dist.requires() if ";" not in line}
+        instead = [
+            line for name, line in plan.replaced.items() if name in needed and line not in plan.lines + plan.late
+        ]
+        installer.install(plan, instead)
         for line in apart:
             try:
                 installer.install(plan, [line])

@@ -47,8 +47,13 @@ class Dist(NamedTuple):
         subdirectory = "#subdirectory=" + origin["subdirectory"] if origin.get("subdirectory") else ""
         return f"{self.name} @ {url}{subdirectory}"
 
+    def requires(self) -> "list[str]":
+        return re.findall(r"(?m)^Requires-Dist: *(.*)", self.metadata.read_text("utf-8", "replace"))
+
     def remove(self) -> None:
-        for path in self.files():
+        """Leaves the files that another package has too, as the variants of one library do."""
+        others = {path for dist in installed([self.info.parent]).values() if dist != self for path in dist.files()}
+        for path in set(self.files()) - others:
             with suppress(FileNotFoundError):
                 os.unlink(path)
             with suppress(OSError):  # an empty folder would still be importable

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Iterable, NamedTuple
 
 from . import dists
-from .indexes import Indexes, file_url, pip_settings, variables_for_uv
+from .indexes import Indexes, pip_settings, variables_for_uv
 from .orders import Failure, Interpreter, Method, NetworkFailure, Plan, bare, name_of, say
 
 _NETWORK = re.compile(
@@ -70,19 +70,17 @@ class Installer:
         if not self.with_uv:  # one hash would make pip ask for all, of constraints and dependencies too
             keep = all("--hash" in line for line in lines)
             lines = [line if keep else re.sub(r" --hash=\S+", "", line) for line in lines]
-        arguments = [
-            *indexes.arguments(self.with_uv),
-            "-r",
-            self._file("requirements", [*indexes.lines(), *map(_absolute, lines)]),
-        ]
-        arguments += ["-c", self._file("constraints", plan.constraints + plan.hints)] * bool(
-            plan.constraints + plan.hints
-        )
+        listed = [*indexes.lines(), *(line for line in lines if line not in plan.local)]
+        arguments = [*indexes.arguments(self.with_uv), "-r", self._file("requirements", listed)]
+        # Named in a file, a folder would get the wheel that uv built from it before its code was edited.
+        arguments += [word for line in lines if line in plan.local for word in _local_arguments(line)]
+        if plan.constraints or plan.hints:
+            arguments += ["-c", self._file("constraints", plan.constraints + plan.hints)]
         arguments += ["--no-build-isolation"] * (variables is not None)
         if self.with_uv:
-            if plan.complete:
-                pins = [bare(line) for line in plan.lines if re.match(r"[^;]+(==| @ )", line)]
-                arguments += ["--overrides", self._file("overrides", pins)] * bool(pins)
+            pins = [bare(line) for line in plan.lines if plan.complete and re.match(r"[^;]+(==| @ )", line)]
+            pins += [bare(line) for name, line in plan.replaced.items() if name == name_of(line)]
+            arguments += ["--overrides", self._file("overrides", pins)] * bool(pins)
             arguments += ["--excludes", self._file("excludes", plan.dropped)] * bool(plan.dropped)
             arguments += self.method.uv_arguments
             code, output = self._uv(indexes, arguments, variables or {})
@@ -160,13 +158,8 @@ class Installer:
         return True
 
 
-def _absolute(line: str) -> str:
-    """A path as a URL, which is the one form with spaces and extras that both installers read alike."""
-    match = re.fullmatch(r"(-e )?([./][^;]*?)(\[[^]]*\])?(\s*;.*)?", line)
-    if not match:
-        return line
-    editable, path, extras, marker = match.groups("")
-    return f"{editable}{file_url(path)}{extras} {marker}".strip()
+def _local_arguments(line: str) -> "list[str]":
+    return ["-e", line[3:]] if line.startswith("-e ") else [line]
 
 
 def _run(argv: "list[str]", environment: "dict[str, str]", quiet: bool) -> "tuple[int, str]":

@@ -18,6 +18,7 @@ class Plan(NamedTuple):
     late: "list[str]"  # built after the rest, without isolation
     local: "list[str]"  # the repository's own packages: the base gets their dependencies, and the layer gets them
     dropped: "list[str]"  # names to leave out, even as dependencies
+    replaced: "dict[str, str]"  # name -> the line to install instead, if another package needs it
     complete: bool  # the lines pin every dependency, so what the packages themselves ask for gives way
 
 
