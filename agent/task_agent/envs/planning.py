@@ -94,7 +94,7 @@ def _plan(job: Job, wanted: Wanted) -> Plan:
         constraints=sorted(set(map(bare, constraints))),
         hints=sorted({line for line in wanted.hints if name_of(line) not in replaced}),
         optional=[line for line in lines if _known_as(line) in optional],
-        late=[line for line in lines if _known_as(line) in late],
+        late=[line if name_of(line) else f"{_known_as(line)} @ {line}" for line in lines if _known_as(line) in late],
         local=list(dict.fromkeys(wanted.local + added.local)),
         dropped=dropped,
         replaced=replaced,

@@ -35,7 +35,7 @@ def read_project(job: Job, path: Path, script_metadata: str = "") -> Wanted:
             {"uv.lock": project.uv_lock, "poetry.lock": project.poetry_lock, "pylock.toml": project.pylock}[path.name](
                 _load(path)
             )
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, OSError, RecursionError) as error:
         reason = f"{error} is missing" if isinstance(error, KeyError) else str(error).partition("\n")[0]
         hint = "correct it, or name another source with --requirements or packages.source"
         raise InvalidSpec(f"{name} cannot be read: {reason}", hint) from error
@@ -58,7 +58,7 @@ class _Project:
 
     def declared(self) -> None:
         poetry_python = _poetry_specifier(self._poetry.get("dependencies", {}).get("python", ""))
-        self._wanted.python = self._project.get("requires-python") or poetry_python
+        self._wanted.python = str(self._project.get("requires-python") or poetry_python)
         for line in self._dependencies():
             self._add(self._with_uv_source(line))
         for index in self._uv.get("index", []) + self._poetry.get("source", []):
@@ -79,7 +79,7 @@ class _Project:
         self._reader.read(exported.stdout.decode(), "uv.lock", self._folder)
         for package in lock.get("package", []):
             self._index(package["source"].get("registry", PYPI))
-        self._wanted.complete, self._wanted.python = True, lock.get("requires-python", "")
+        self._wanted.complete, self._wanted.python = True, str(lock.get("requires-python", ""))
 
     def poetry_lock(self, lock: Table) -> None:
         """Older locks do not say which platform a package is for, so the project chooses and the lock pins."""
@@ -125,7 +125,7 @@ class _Project:
                 for file in files:
                     if path := file.get("path") or file.get("url", "").partition("file://")[2]:
                         self._index(str(Path(path).parent))
-        self._wanted.complete, self._wanted.python = True, lock.get("requires-python", "")
+        self._wanted.complete, self._wanted.python = True, str(lock.get("requires-python", ""))
 
     def _stale(self, lock: Table) -> bool:
         """If the project has moved on from its lock, it is taken as declared, with the pins that still fit."""
@@ -203,7 +203,7 @@ class _Project:
             module = (self._project.get("name") or self._poetry.get("name", "")).replace("-", "_").lower()
             there = (
                 self._poetry.get("packages")
-                or any(self._folder.glob(f"{module}/"))
+                or (self._folder / module).is_dir()
                 or (self._folder / "src" / module).exists()
             )
             return bool(module and there and self._poetry.get("package-mode", True))

@@ -87,7 +87,7 @@ class Reader:
                 self.wanted.optional.append(name_of(line))
             try:
                 self.add(line, folder, constraints)
-            except ValueError as error:
+            except (ValueError, OSError) as error:
                 hint = "write it as pip takes it, such as numpy==2.1.0"
                 reason = str(error).partition("\n")[0]
                 raise InvalidSpec(f"{name}, line {number}: {line!r} is not a requirement: {reason}", hint) from error

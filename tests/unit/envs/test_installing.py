@@ -163,18 +163,26 @@ def test_a_wrong_hash_is_refused(machine):
         machine.prepare(packages=(f"toy==1.0 --hash=sha256:{'0' * 64}",))
 
 
-@pytest.mark.parametrize("named", [True, False])
-def test_a_package_that_needs_others_at_build_time(machine, named):
+@pytest.mark.parametrize(
+    "how", ["named by the queue", "listed", "a dependency", "git", "git, named", "in the repository"]
+)
+def test_a_package_that_needs_others_at_build_time(machine, how):
     for name in ("setuptools", "wheel", "numpy"):
         machine.wheel(name)
     machine.wheel("numpy", "2.0")
-    build = 'import numpy\ntext = f\'VERSION = "{numpy.VERSION} {os.environ.get("ARCH")}"\''
-    build_sdist(machine.wheels, "kernel", at_build=build.replace('("ARCH")', "(chr(65))"))
-    queue = {"build_last": ["kernel"] * named, "build_variables": {"Kernel": {"A": "sm80"}}}
-    for numpy in ("1.0", "2.0"):
-        task = machine.prepare(packages=("kernel", f"numpy=={numpy}"), queue=queue)
-        assert task.version("kernel") == f"{numpy} sm80"
-    assert machine.prepare(packages=("kernel", "numpy==2.0"), queue=queue).facts.environment_reused
+    machine.wheel("model", requires=["kernel"])
+    build = "import numpy; text = 'VERSION = %r' % (numpy.VERSION + os.environ.get('ARCH', ''))"
+    files = project_files("kernel", at_build=build)
+    build_sdist(machine.wheels, "kernel", at_build=build)
+    commit(machine.root / "kernel", files)
+    lines = {"a dependency": "model", "git": f"git+file://{machine.root}/kernel", "in the repository": "."}
+    line = lines.get(how.removesuffix(", named"), "kernel")
+    arch = " sm80" * (how != "git")  # a bare URL has no name for variables to go by
+    queue = {"build_last": ["kernel"] * ("named" in how), "build_variables": {"Kernel": {"ARCH": arch}}}
+    for numpy in ("1.0", "2.0", "2.0"):
+        task = machine.prepare(files, packages=(line, f"numpy=={numpy}"), queue=queue)
+        assert task.version("kernel") == numpy + arch
+    assert task.facts.environment_reused
 
 
 def test_indexes(machine, web):

@@ -71,6 +71,7 @@ def test_options_paths_and_nested_files(machine):
         ("-r gone.txt", "gone.txt does not exist"),
         ("-e ./gone", "there is no ./gone"),
         ("a\0b", "is not a requirement"),
+        ("./" + "x" * 300, "File name too long"),
     ],
 )
 def test_a_bad_list_is_refused_by_line(machine, text, message):
@@ -150,7 +151,9 @@ def test_a_poetry_project_without_a_lock(machine):
     ]
 
 
-@pytest.mark.parametrize("text", ["[project", "[project]\ndependencies = 3", '[project]\ndependencies = ["a b"]'])
+@pytest.mark.parametrize(
+    "text", ["[project", "[tool.poetry]\nname = 1", "[project]\ndependencies = 3", '[project]\ndependencies = ["a b"]']
+)
 def test_a_bad_pyproject_is_named(machine, text):
     with pytest.raises(InvalidSpec, match=r"pyproject\.toml"):
         plan(machine.job({"pyproject.toml": text}))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from . import dists, pytorch, venvs
 from .indexes import file_url
 from .installer import Installer, Refused, Tools
-from .orders import IN_BUNDLE, Failure, Interpreter, Method, Plan, bare, canonical, name_of, say
+from .orders import IN_BUNDLE, Failure, Interpreter, Method, Plan, bare, name_of, say
 
 # What packages that are built without isolation import in their setup.py, besides PyTorch.
 _BUILD_NEEDS = {"flash-attn": ["ninja", "packaging", "psutil"], "apex": ["ninja", "packaging"]}
@@ -60,13 +60,8 @@ class Builder:
             link.unlink()
             (site / "easy-install.pth").write_text("")
         exports = venvs.exports_of(self.root, self.python, self.on_own_packages) if self.root else venvs.Exports({}, {})
-        return Built(
-            number,
-            sorted(map(dists.without_login, frozen.values())),
-            self.substitutions,
-            exports,
-            not dists.installed([site]),
-        )
+        packages = sorted(map(dists.without_login, frozen.values()))
+        return Built(number, packages, self.substitutions, exports, empty=not dists.installed([site]))
 
     def _build(self, plan: Plan) -> Path:
         """Returns the folder that holds the packages."""
@@ -129,78 +124,81 @@ class Builder:
                 )
 
     def _install(self, plan: Plan, installer: Installer) -> None:
-        """Each refusal is met by the next of the remedies, until none is left."""
-        apart: list[str] = []
-        while True:
-            needs = [
-                need for line in plan.late for need in ["setuptools", "wheel", *_BUILD_NEEDS.get(name_of(line), [])]
-            ]
-            try:
-                installer.install(plan, plan.lines + plan.optional + plan.local + needs)
-                break
-            except Refused as refusal:
-                culprit = _needs_the_others(refusal, plan.lines + plan.local)
-                if plan.optional:
-                    apart, plan = plan.optional, plan._replace(optional=[])
-                elif culprit in plan.local:  # it is built in the layer
-                    local = [line for line in plan.local if line != culprit]
-                    plan = plan._replace(local=local, lines=[*plan.lines, "setuptools", "wheel"])
-                elif culprit:
-                    say(f"{culprit} imports other packages while it is built; building it after them")
-                    plan = plan._replace(
-                        lines=[line for line in plan.lines if line != culprit], late=[*plan.late, culprit]
-                    )
-                elif plan.hints:
-                    say("the repository's pins do not fit the task's list; going on without them")
-                    plan = plan._replace(hints=[])
-                elif not installer.fall_back_to_pip(refusal):
-                    raise
-        present = dists.installed([installer.site, *self.below])
+        taken = _install_most(plan, installer)
         # What follows must not move what is there.
-        plan = plan._replace(constraints=plan.constraints + [bare(line) for line in plan.lines if _is_pin(line)])
-        own = dists.installed([installer.site]).values()
-        needed = {name_of(line) for dist in own for line in dist.requires() if ";" not in line}
-        instead = [
-            line for name, line in plan.replaced.items() if name in needed and line not in plan.lines + plan.late
-        ]
-        installer.install(plan, instead)
-        for line in apart:
+        pinned = taken._replace(constraints=taken.constraints + [bare(line) for line in plan.lines if _is_pin(line)])
+        own = dists.installed([installer.site])
+        needed = {name_of(line) for dist in own.values() for line in dist.requires() if ";" not in line}
+        instead = {line for name, line in plan.replaced.items() if name in needed}
+        installer.install(pinned, sorted(instead - {*taken.lines, *taken.late}))
+        for line in [] if taken.optional else plan.optional:
             try:
-                installer.install(plan, [line])
+                installer.install(pinned, [line])
             except Refused:
                 self.substitutions.append(f"{line} is optional and cannot be installed here, so it was left out")
+        present = {**installer.below, **own}
         against = " ".join(present[name].frozen() for name in ("torch", "tensorflow", "numpy") if name in present)
-        for line in plan.late:
-            name = name_of(line) or "unnamed"
-            variables = {**self.method.build_variables.get(name, {}), "TASK_AGENT_BUILT_AGAINST": against}
-            installer.install(plan, [line], {name: variables})
+        for line in taken.late:
+            variables = {**self.method.build_variables.get(name_of(line), {}), "TASK_AGENT_BUILT_AGAINST": against}
+            installer.install(pinned, [line], {name_of(line): variables})
 
 
-def install_local(installer: Installer, plan: Plan) -> None:
+def _install_most(plan: Plan, installer: Installer) -> Plan:
+    """All that can be installed at once. Each refusal gets the next remedy; the result is the plan that worked."""
+    while True:
+        late = list(map(name_of, plan.late))
+        needs = [need for name in late for need in ["setuptools", "wheel", *_BUILD_NEEDS.get(name, [])]]
+        try:
+            first = plan._replace(dropped=plan.dropped + list(filter(None, late)))
+            installer.install(first, plan.lines + plan.optional + plan.local + needs)
+            return plan
+        except Refused as refusal:
+            culprit = _needs_the_others(refusal, plan.lines + plan.local)
+            if plan.optional:
+                plan = plan._replace(optional=[])
+            elif culprit in plan.local:  # it is built in the layer
+                local = [line for line in plan.local if line != culprit]
+                plan = plan._replace(local=local, lines=[*plan.lines, "setuptools", "wheel"])
+            elif culprit and culprit not in plan.late:
+                say(f"{culprit} imports other packages while it is built; building it after them")
+                plan = plan._replace(lines=[line for line in plan.lines if line != culprit], late=[*plan.late, culprit])
+            elif plan.hints:
+                say("the repository's pins do not fit the task's list; going on without them")
+                plan = plan._replace(hints=[])
+            elif not installer.fall_back_to_pip(refusal):
+                raise
+
+
+def install_local(installer: Installer, plan: Plan, lines: "list[str] | None" = None) -> None:
     """Whatever they need and the base lacks comes with them."""
-    plan = plan._replace(hints=[])
+    plan, lines = plan._replace(hints=[]), lines or plan.local
     try:
-        installer.install(plan, plan.local)
+        installer.install(plan, lines)
     except Refused as refusal:
-        if not _needs_the_others(refusal, plan.local):
+        if not _needs_the_others(refusal, lines):
             if not installer.fall_back_to_pip(refusal):
                 raise
-            installer.install(plan, plan.local)
-            return
-        say("the repository's packages import others while they are built; building them without isolation")
-        installer.install(plan, plan.local, {})
+            installer.install(plan, lines)
+        elif len(lines) > 1:
+            for line in lines:
+                install_local(installer, plan, [line])
+        else:
+            say(f"{lines[0]} imports other packages while it is built; building it without isolation")
+            installer.install(plan, lines, {})
 
 
 def _needs_the_others(refusal: Refused, lines: "list[str]") -> str:
     """The line whose isolated build failed on an import, if that is what happened."""
+    if "No module named" not in refusal.output:
+        return ""
     failed = re.search(r"Failed to (?:download and )?build\s+`([^`]+)`", refusal.output)
-    if failed and "No module named" in refusal.output:
-        name, _, url = " ".join(failed.group(1).split()).rpartition(" @ ")
-        for line in lines:
-            named = name_of(line) and name_of(line) == canonical(name or name_of(url))
-            if named or url == (_local_url(line) or line):
-                return line
-    return ""
+    what = " ".join(failed.group(1).split()) if failed else ""
+    url = what.rpartition(" @ ")[2]
+    named = [line for line in lines if name_of(line) and name_of(line) == name_of(what)]
+    named += [line for line in lines if url == (_local_url(line) or line)]
+    # It may be another package's dependency; and uv does not say which path or bare URL it was.
+    others = [what] if _is_pin(what) else [line for line in lines if not name_of(line) and not line.startswith("--")]
+    return next(iter(named + others), "")
 
 
 def _local_url(line: str) -> str:

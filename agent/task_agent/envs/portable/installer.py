@@ -83,14 +83,10 @@ class Installer:
             arguments += ["--overrides", self._file("overrides", pins)] * bool(pins)
             arguments += ["--excludes", self._file("excludes", plan.dropped)] * bool(plan.dropped)
             arguments += self.method.uv_arguments
+            # Variables go by name, so a wheel from a bare URL could not be told from one built against other versions.
+            arguments += ["--no-cache"] * ("" in (variables or {}))
             code, output = self._uv(indexes, arguments, variables or {})
-            cache = os.environ.get("UV_CACHE_DIR")
-            if (
-                code
-                and cache
-                and re.search(re.escape(os.path.basename(cache)) + r"/(archive|wheels|simple)-v", output)
-                and "Failed to build" not in output
-            ):
+            if code and _cache_is_damaged(output):
                 say("uv's cache is damaged; emptying it")
                 _run([self.tools.uv, "cache", "clean", "--no-config", "--force"], self._environment, quiet=True)
                 code, output = self._uv(indexes, arguments, variables or {})
@@ -118,7 +114,7 @@ class Installer:
     ) -> "tuple[int, str]":
         config = []
         for name, values in {**self.method.build_variables, **variables}.items():
-            config.append(f"[extra-build-variables.{json.dumps(name)}]")
+            config.append(f"[extra-build-variables.{json.dumps(name or 'unnamed')}]")
             config += [f"{json.dumps(key)} = {json.dumps(value)}" for key, value in values.items()]
         argv = [self.tools.uv, "pip", "install", "--python", self.python]
         argv += ["--config-file", self._file("uv.toml", config), "--color=never", "--no-progress"]
@@ -156,6 +152,12 @@ class Installer:
         say("uv did not take the list; trying pip")
         self.with_uv = False
         return True
+
+
+def _cache_is_damaged(output: str) -> bool:
+    cache = os.path.basename(os.environ.get("UV_CACHE_DIR", ""))
+    named = cache and re.search(re.escape(cache) + "/(archive|wheels|simple)-v", output)
+    return bool(named) and not re.search("Failed to (download and )?build|No space left", output)
 
 
 def _local_arguments(line: str) -> "list[str]":
