@@ -23,13 +23,15 @@ _proceed() {{
         {{ set +eux; }} 2>/dev/null
     done
     trap - EXIT
-    command -v python >/dev/null || ! command -v python3 >/dev/null || PATH=$PATH:{inside}
-    echo ready >>{inside}/record
 {body}
 }}
 _step=0
 trap '[ $? = 0 ] && _proceed' EXIT
 _proceed
+"""
+_READY = f"""\
+command -v python >/dev/null || ! command -v python3 >/dev/null || PATH=$PATH:{INSIDE}
+echo ready >>{INSIDE}/record
 """
 
 
@@ -50,7 +52,7 @@ class Control(NamedTuple):
         self.path.mkdir()
         self.path.chmod(0o755)
         self.put("init.sh", _INIT)
-        self.put("run.sh", os.fsencode(_RUN.format(cwd=shlex.quote(str(cwd)), inside=INSIDE, body=body)))
+        self.put("run.sh", os.fsencode(after_scripts(INSIDE, cwd, _READY + body)))
         for number, script in enumerate(scripts, 1):
             self.put(f"setup-{number}.sh", os.fsencode(script))
         self.put("python", b'#!/bin/sh\nexec python3 "$@"\n', 0o755)
@@ -77,6 +79,11 @@ class Control(NamedTuple):
     def record(self) -> dict[str, str]:
         """Each line's first word, and the rest of it."""
         return dict(line.partition(" ")[::2] for line in self.read("record").splitlines())
+
+
+def after_scripts(folder: str, cwd: Path | str, body: str) -> str:
+    """Shell code that sources the folder's setup-1.sh, setup-2.sh and so on, and then runs `body`."""
+    return _RUN.format(inside=shlex.quote(folder), cwd=shlex.quote(str(cwd)), body=body)
 
 
 def command(shell: str = "/bin/sh", entrypoint: Sequence[str] = ()) -> list[str]:

@@ -69,7 +69,8 @@ def export(sandbox: Sandbox, target: str, globally: bool) -> Path:
         argv += map(moved, job.spec.command.argv("python3"))
         if hide(argv, read_secrets(job.folder)) != argv:
             raise PrepareFailed("the task's command holds a secret", "pass it in a variable, with `docker run -e`")
-        engine.commit(name, target, [f"ENTRYPOINT {json.dumps(sandbox.entrypoint)}", f"CMD {json.dumps(argv)}"])
+        entrypoint = sandbox.entrypoint or ["env"]  # Docker takes an empty one for "as before"
+        engine.commit(name, target, [f"ENTRYPOINT {json.dumps(entrypoint)}", f"CMD {json.dumps(argv)}"])
     finally:
         sandbox.containers.clear(job.attempt)
     return home

@@ -88,7 +88,7 @@ def join_paths(*paths: str | None) -> str:
 
 def reach_server(spec: Spec, engine: Engine, job: Job) -> None:
     """A container has a loopback of its own, where a client would retry for ever. Only the host's network helps."""
-    if not (address := _loopback_server(spec["environment"])):
+    if not (address := loopback_server(spec["environment"])):
         return
     network = spec.get("network_mode")
     if network == "none":
@@ -104,7 +104,7 @@ def reach_server(spec: Spec, engine: Engine, job: Job) -> None:
         )
 
 
-def _loopback_server(variables: Mapping[str, str]) -> str | None:
+def loopback_server(variables: Mapping[str, str]) -> str | None:
     for address in filter(None, map(variables.get, _SERVERS)):
         try:
             host = urlsplit(address).hostname or ""

@@ -1,0 +1,192 @@
+"""`build`: a task's code and environment, as a folder or an image that no longer needs the agent."""
+
+import os
+import shlex
+import shutil
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+from msgspec.structs import replace
+
+from task_agent import envs
+from task_agent.backend import Job
+from task_agent.backend.loading import make_backend
+from task_agent.cli.clearml_flags import one_queue, queue_flags
+from task_agent.cli.compat import CompatCommand
+from task_agent.config.loading import load_agent_file, load_settings
+from task_agent.config.queues import make_queue
+from task_agent.dispatcher.store import Store
+from task_agent.host.account import become_daemons_user
+from task_agent.host.attempt_folder import AttemptFolder
+from task_agent.host.files import remove_tree
+from task_agent.host.logs import add_secrets, read_log, read_secrets
+from task_agent.host.paths import Paths
+from task_agent.model.attempt import Attempt, Gpu
+from task_agent.model.errors import InvalidSpec, TaskAgentError
+from task_agent.model.logs import Cursor
+from task_agent.model.secrets import hide, secrets_in
+from task_agent.model.settings import QueueSettings
+from task_agent.model.task import InPlace, TaskSpec
+from task_agent.worker.job import make_job, make_setup
+
+
+@click.command(cls=CompatCommand)
+@click.option("--id", "task", required=True, metavar="ID", help="A local task's number, or a ClearML task's id.")
+@click.option("--target", metavar="NAME", help="The folder to make; with --docker or --podman, the image.")
+@click.option("--python-version", metavar="X.Y", help="In place of the version that the task asks for.")
+@click.option("--install-globally", is_flag=True, help="Install into the interpreter itself, with no environment.")
+@click.option("--force-docker", is_flag=True, help="Use the given image even if the task names its own.")
+@click.option(
+    "--entry-point",
+    type=click.Choice(["reuse_task", "clone_task"]),
+    help="Have the image report to the ClearML server, as the task itself or as a new copy of it.",
+)
+@queue_flags
+def build(
+    task: str,
+    target: str | None,
+    python_version: str | None,
+    install_globally: bool,
+    force_docker: bool,
+    entry_point: str | None,
+    **flags: Any,
+) -> None:
+    """Make a folder or an image that holds a task's code and environment.
+
+    The task is neither run nor changed. An image runs it with a plain `docker run`, holds no credentials, and can be
+    the image of other tasks.
+    """
+    engine = next((name for name in ("docker", "podman") if flags[name] is not None), None)
+    is_local = task.isdecimal() and len(task) < 32
+    if entry_point and (is_local or not engine):
+        raise InvalidSpec("--entry-point is for the image of a ClearML task", "leave it out, or add --docker")
+    if not (task.isascii() and task.isalnum()):
+        raise InvalidSpec(f"{task!r} is no task id", "`task-agent ls` and ClearML's web UI show the ids")
+    target = target or f"task_id_{task}"
+    paths, place = Paths.find(), Path(target).expanduser().absolute()
+    if is_local and not become_daemons_user(paths):
+        raise TaskAgentError("a stored task may hold secrets, so only the daemon's user can read it", "use sudo")
+    with _workplace(paths) as own:
+        folder = AttemptFolder.of(own, f"{task}.1")
+        folder.create()
+        if is_local:
+            spec, queue = _local_task(task, engine, flags, paths)
+        else:
+            from task_agent.sources.clearml.exporting import exported_spec
+
+            queue = one_queue("build", flags, paths)
+            spec = exported_spec(task, queue, folder.path / "tools", entry_point)
+        if isinstance(spec.code, InPlace):
+            raise InvalidSpec(
+                f"task {task} runs in place, so it has no code of its own", "submit it without --in-place"
+            )
+        if python_version:
+            spec = replace(spec, requirements=replace(spec.requirements, python=python_version))
+        if force_docker:
+            spec = replace(spec, container=replace(spec.container, image="", arguments=()))
+        add_secrets(folder, [*spec.secrets, *secrets_in([spec.environment, queue.environment, queue.sections])])
+        # They choose PyTorch's flavour; none is leased or used.
+        gpus = (Gpu("0"),) if not flags["cpu_only"] and _uses_gpus(queue) else ()
+        attempt = Attempt(task, 1, queue, "build", gpus, time.time(), spec)
+        with _showing_log(folder):
+            job = make_job(attempt, make_setup(attempt, own))
+            if engine:
+                backend: Any = make_backend(queue, own)
+                home = backend.export(job, target, install_globally)
+            else:
+                home = _fill_folder(job, place, install_globally)
+    if engine:
+        click.echo(f"image: {target}")
+    click.echo(f"environment: {home}/env\nsource: {home}/code\nworking folder: {home / 'code' / spec.workdir}")
+    if not engine:
+        argv = [word.replace(str(folder.path), str(home)) for word in spec.command.argv("python")]
+        click.echo(f"command: . {shlex.quote(f'{home}/env/activate.sh')} && {hide(shlex.join(argv))}")
+
+
+def _uses_gpus(queue: QueueSettings) -> bool:
+    if queue.gpu_groups == "auto":
+        return os.path.exists("/dev/nvidiactl")
+    return bool(queue.gpu_groups or queue.gpus_per_task)
+
+
+def _local_task(task: str, engine: str | None, flags: dict[str, Any], paths: Paths) -> tuple[TaskSpec, QueueSettings]:
+    """With its own queue's settings. Those of the engine may come from another queue, which uses that engine."""
+    store = Store(paths.internal, read_only=True)
+    name, spec = store.task(task).queue, store.spec(task)
+    assert spec
+    queues = load_settings(paths.config).queues
+    backend = engine or "venv"
+    plain = make_queue({"name": name, "backend": backend}, "the command line", load_agent_file(paths.config)[1])
+    queue = queues.get(name, plain)
+    section = next(other for other in (queue, *queues.values(), plain) if other.backend == backend).sections.get(
+        backend, {}
+    )
+    if engine and (words := [word for word in flags[engine] if word]):
+        image, _, arguments = f"{words[0].strip()} {shlex.join(words[1:])}".partition(" ")
+        section = {**section, "image": image, "image_arguments": arguments}
+    return spec, replace(queue, backend=backend, sections={**queue.sections, backend: section})
+
+
+@contextmanager
+def _workplace(paths: Paths) -> Iterator[Paths]:
+    """State of its own, so that a daemon does not take the build for a leftover. Caches and snapshots are shared."""
+    shares = paths.cache.is_dir() and paths.cache.stat().st_uid == os.geteuid()
+    state = Path(tempfile.mkdtemp(prefix="build-", dir=paths.state if shares and paths.state.is_dir() else None))
+    try:
+        own = Paths(paths.config, state, paths.cache if shares else state / "cache")
+        own.create()
+        own.snapshots.symlink_to(paths.snapshots)
+        yield own
+    finally:
+        remove_tree(state)
+
+
+@contextmanager
+def _showing_log(folder: AttemptFolder) -> Iterator[None]:
+    ended = threading.Event()
+
+    def show() -> None:
+        cursor = Cursor()
+        while not (chunk := read_log(folder, cursor, ended.is_set())).done:
+            sys.stderr.buffer.write(chunk.data)
+            sys.stderr.buffer.flush()
+            cursor = chunk.next
+            ended.wait(0 if chunk.data else 0.1)
+
+    thread = threading.Thread(target=show)
+    thread.start()
+    try:
+        yield
+    except TaskAgentError as error:
+        raise TaskAgentError(*hide([error.message, error.hint], read_secrets(folder))) from error
+    finally:
+        ended.set()
+        thread.join()
+
+
+def _fill_folder(job: Job, home: Path, globally: bool) -> Path:
+    if home.exists() and (not home.is_dir() or any(home.iterdir())):
+        raise InvalidSpec(f"{home} exists already", "remove it, or give another --target")
+    bundle = job.folder.path / "bundle"
+    envs.bundle(job, bundle, image=False, gpus=bool(job.gpus))
+    home.mkdir(parents=True, exist_ok=True)
+    try:
+        for name in ("code", "tools"):
+            if (job.folder.path / name).exists():
+                shutil.copytree(job.folder.path / name, home / name, symlinks=True)
+        script: list[str | Path] = ["sh", bundle / "build.sh", home / "code", home / "env"]
+        environment = {**job.setup.environment, "TASK_AGENT_UV": str(envs.uv_path())}
+        if job.setup.run([*script, *(["--globally"] if globally else [])], env=environment, check=False).code:
+            raise TaskAgentError("the environment cannot be built; the reason is above")
+    except BaseException:
+        for name in ("code", "tools", "env"):
+            remove_tree(home / name)
+        raise
+    return home
