@@ -7,6 +7,7 @@ export KUBECONFIG=$PWD/admin.conf
 
 ip link add node0 type bridge
 ip addr add 10.99.0.1/24 dev node0
+ip addr add 10.96.0.1/32 dev node0 # the address of the API server's Service, for which there is no proxy
 ip link set node0 up
 mount --make-rshared /
 for folder in /run /var/log /var/lib; do mount -t tmpfs tmpfs $folder; done
@@ -52,7 +53,7 @@ rules: [{level: Metadata, userGroups: ["system:serviceaccounts:task-agent"]}]
 END
 etcd --data-dir /var/lib/etcd >etcd.log 2>&1 3>&- &
 kube-apiserver --etcd-servers=http://127.0.0.1:2379 --watch-cache=false --cert-dir=certs --advertise-address=10.99.0.1 \
-    --service-cluster-ip-range=10.96.0.0/24 --token-auth-file=tokens.csv --authorization-mode=RBAC \
+    --secure-port=443 --service-cluster-ip-range=10.96.0.0/24 --token-auth-file=tokens.csv --authorization-mode=RBAC \
     --service-account-issuer=rig --service-account-key-file=accounts.key \
     --service-account-signing-key-file=accounts.key --kubelet-preferred-address-types=InternalIP \
     --audit-policy-file=audit.yaml --audit-log-path=audit.jsonl >apiserver.log 2>&1 3>&- &
@@ -61,7 +62,7 @@ apiVersion: v1
 kind: Config
 current-context: rig
 contexts: [{name: rig, context: {cluster: rig, user: rig}}]
-clusters: [{name: rig, cluster: {server: "https://10.99.0.1:6443", certificate-authority: $PWD/certs/apiserver.crt}}]
+clusters: [{name: rig, cluster: {server: "https://10.99.0.1", certificate-authority: $PWD/certs/apiserver.crt}}]
 users: [{name: rig, user: {token: "$token"}}]
 END
 wait_for kubectl get --raw /readyz

@@ -106,7 +106,7 @@ class KubernetesBackend(Backend[KubernetesOptions, Submission]):
         setup.say(f"Job {record.job} in the namespace {record.namespace}, with the image {choice.image}")
         if options.output_volume:
             setup.say(f"its output stays on {options.output_volume}, in {manifests.output_on_volume(agent, job)}")
-        return Submission(record, manifest, manifests.secret_manifest(job, record.job, launch))
+        return Submission(record, manifest, manifests.secret_manifest(job, launch))
 
     def start(self, job: Job, prepared: Submission) -> Handle:
         if handle := self.find(job.attempt):
@@ -120,7 +120,7 @@ class KubernetesBackend(Backend[KubernetesOptions, Submission]):
         else:
             raise BackendUnavailable(f"an earlier Job {record.job} is still being deleted")
         owner = {"apiVersion": "batch/v1", "kind": "Job", "name": record.job, "uid": uid}
-        metadata = {"name": record.job, "ownerReferences": [owner]}
+        metadata = {"name": record.job, "labels": prepared.job["metadata"]["labels"], "ownerReferences": [owner]}
         self._create(record.namespace, "secrets", prepared.secret | {"metadata": metadata})
         replace(record, stage=Stage.WAITING).write(job.folder.scratch)
         return Handle(self.context.name, job.attempt)

@@ -93,11 +93,11 @@ def job_manifest(
     return manifest
 
 
-def secret_manifest(job: Job, name: str, launch: str) -> Manifest:
+def secret_manifest(job: Job, launch: str) -> Manifest:
     files = {key: path.read_bytes() for key, path in _private_files(job).items()}
     files |= {"pod.sh": Path(__file__).with_name("pod.sh").read_bytes(), "launch.sh": os.fsencode(launch)}
     data = {key: base64.b64encode(contents).decode() for key, contents in files.items()}
-    return {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "immutable": True, "data": data}
+    return {"apiVersion": "v1", "kind": "Secret", "immutable": True, "data": data}
 
 
 def _running(*arguments: str) -> Manifest:

@@ -90,7 +90,7 @@ collect() {
         find "$@" -name __pycache__ -prune -o -cnewer /task-agent/launched -print0 |
             tar -c -f - --null --no-recursion -T -
     else # BusyBox: the agent leaves out what has not changed
-        tar -c -f - --exclude __pycache__ "$@"
+        tar -c -f - "$@"
     fi
     code=$?
     touch /task-agent/collected

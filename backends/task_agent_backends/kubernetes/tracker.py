@@ -163,6 +163,8 @@ class Tracker:
         return self.record.stage < Stage.COLLECTED and self._lasted("cut short") < _DRAIN_S
 
     def _own_end(self, code: int | None) -> Exited:
+        if self.record.facts and code == 0 and self.record.remarks:
+            return Exited(code, Reason.INTERRUPTED, "it succeeded, but some of its files could not be brought back")
         if self.record.facts:
             return Exited(code)
         return Exited(None, Reason.SETUP_FAILED, f"the setup in its pod ended with code {code}; its output is above")

@@ -23,6 +23,7 @@ from task_agent.backend import (
     Handle,
     Job,
     Pending,
+    PrepareFailed,
     Status,
 )
 from task_agent.host.files import open_log, write_whole
@@ -92,15 +93,18 @@ class SlurmBackend(Backend[SlurmOptions, str]):
         name = f"{self._prefix}{job.attempt}-{os.urandom(2).hex()}"
         os.close(open_log(job.folder.log(Part.TASK)))
         write_whole(scratch / "launch.sh", os.fsencode(prepared), durable=False)
+        asked = self.options.sbatch_arguments(gpus_wanted(job))
         own = [f"--job-name={name}", "--no-requeue", "--chdir=/", f"--output={scratch / OUTPUT}".replace("%", "%%")]
         script = [str(JOB_SCRIPT), str(scratch), name, f"{MARKER}={job.folder.path}", str(job.folder.log(Part.TASK))]
         with open(scratch / f"{name}.id", "w") as record:
             write_whole(scratch / f"{name}.ticket", b"")
             # sbatch inherits the lock and writes the id, so it may outlive this process and still be heard.
             fcntl.flock(record, fcntl.LOCK_EX)
-            controller.submit(
-                [*self.options.sbatch_arguments(gpus_wanted(job)), *own, *script], job.queue.inherited, stdout=record
-            )
+            try:
+                controller.submit([*asked, *own, *script], job.queue.inherited, stdout=record)
+            except PrepareFailed:
+                self._withdraw(job.attempt, name)  # Slurm lists some jobs that it refused, and `find` would adopt them
+                raise
         return self._handle(job.attempt, name)
 
     def find(self, attempt: str) -> Handle | None:

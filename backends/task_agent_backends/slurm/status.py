@@ -83,5 +83,7 @@ def _ended(traces: Traces, job: Listed, scratch: Path) -> Status:
         return Lost(f"its Slurm job ended and left no result. {words}".strip())
     if job is FORGOTTEN:
         return Lost("its Slurm job ended without starting it, and Slurm has forgotten why")
+    if not job.nodes:
+        return Exited(None, Reason.SETUP_FAILED, f"Slurm refused the job: {job.reason}")
     why = words or f"the node does not seem to see {scratch.parent}; `task-agent doctor` checks that"
     return Exited(None, Reason.SETUP_FAILED, f"Slurm job {job.id} could not start it on {job.nodes}: {why}")

@@ -1,0 +1,174 @@
+"""The slurm backend on a real controller and node."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.rigs.clearml import Clearml
+from tests.rigs.clearml_server import SECRET, StandIn
+from tests.rigs.slurm import Slurm
+from tests.support.agent import Agent
+from tests.support.netns import entered
+from tests.support.waiting import wait_for
+from tests.support.wheels import build_wheel
+
+pytestmark = pytest.mark.xdist_group("slurm")
+# Exits with 0 when told to stop, which must never pass for success.
+OBLIGING = ("--", "sh", "-c", "trap 'echo saving; exit 0' TERM; echo ready; while :; do sleep 0.1; done 2>/dev/null")
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Slurm() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def agent(tmp_path, cluster):
+    with Agent(tmp_path / "100% mine", cluster.prefix) as agent:
+        agent.env.update(cluster.env)
+        agent.queue("default", queue_file())
+        yield agent
+    cluster.run("scancel", "--user=root")
+
+
+def queue_file(text="", slots=8):
+    return f"backend = slurm\nslots = {slots}\nslurm.poll = 2s\n{text}\n"
+
+
+def jobs_of(agent, cluster, task):
+    name = f"-{os.readlink(agent.state / 'internal/agent-id')}-{task}.1-"
+    return [row.split()[0] for row in cluster.jobs("%i %j") if name in row]
+
+
+def keep_state_local(agent, cluster):
+    agent.state = cluster.unshared / agent.root.parent.name[-20:]
+    agent.env["TASK_AGENT_STATE_DIR"] = str(agent.state)
+
+
+def test_a_task_gets_its_packages_and_resources_while_the_database_stays_local(agent, gates, cluster):
+    keep_state_local(agent, cluster)
+    agent.state.mkdir()
+    (agent.root / "tasks").mkdir()
+    (agent.state / "tasks").symlink_to(agent.root / "tasks")
+    agent.env.update(TASK_AGENT_CACHE_DIR=str(agent.root / "cache"), HF_TOKEN="CANARY123456", SQUEUE_STATES="PD")
+    wheels = f'packages.find_links = ["{agent.env.pop("PIP_FIND_LINKS")}"]'
+    settings = 'partition = main, account = lab, time = 2h, memory = "200m", cpus = 2, arguments = ["--comment hello"]'
+    agent.queue("default", queue_file(f"gpus_per_task = 2\nslurm {{ {settings} }}\n{wheels}"))
+    build_wheel(agent.wheels, "tiny", "2.0")
+    agent.write(
+        "train.py",
+        "import os, tiny\nprint(tiny.VERSION, os.environ['CUDA_VISIBLE_DEVICES'], os.environ['HF_TOKEN'])\n"
+        "os.system('echo again >/dev/stderr; cp -r %s state' % os.environ['SLURM_CONF'].replace('slurm.conf', 'state'))\n"
+        "raise SystemExit(3)",
+    )
+    assert "a compute node sees" in agent("doctor", code=None).stdout
+
+    task = agent.submit("--package", "tiny", "train.py")
+    ended = agent.wait(task)
+    assert (ended["reason"], ended["exit_code"]) == ("exit-code", 3)
+    assert agent.log(task) == "2.0 0,1 ************\nagain\n"
+    stored = [file.read_bytes() for file in Path(ended["workdir"], "state").rglob("environment")]
+    assert stored and not any(b"CANARY" in environment for environment in stored)
+    [job] = jobs_of(agent, cluster, task)
+    assert f"{job} main lab 2:00:00 200M 2 hello" in cluster.jobs("%i %P %a %l %m %c %k")
+
+
+def test_folders_that_nodes_do_not_see_are_named(agent, cluster):
+    keep_state_local(agent, cluster)
+    assert f"does not see {agent.state}/tasks" in agent("doctor", code=1).stdout.replace("\n", " ")
+    unseen, refused = agent.submit("--", "true"), agent.submit("--gpus", "3", "--", "true")
+    for task, words in ((unseen, "does not seem to see"), (refused, "Slurm refused the job")):
+        ended = agent.wait(task)
+        assert ended["reason"] == "setup-failed" and words in ended["message"]
+
+
+def test_each_ending_has_its_reason(agent, cluster):
+    agent.queue("default", queue_file("slurm.time = 1h"))
+    aborted, cancelled, timed_out, on_dead_node = tasks = [agent.submit(*OBLIGING) for _ in range(4)]
+    preempted = agent.submit("--gpus", "2", *OBLIGING)
+    for task in (*tasks, preempted):
+        agent.wait_for_output(task, "ready")
+
+    cluster.run("scontrol", "update", f"job={jobs_of(agent, cluster, timed_out)[0]}", "EndTime=now")
+    agent("abort", aborted)
+    cluster.run("scancel", *jobs_of(agent, cluster, cancelled))
+    cluster.run("sbatch", "--partition=urgent", "--gres=gpu:2", "--output=/dev/null", "--wrap=true")
+    expected = {aborted: "aborted", cancelled: "cancelled", preempted: "preempted", timed_out: "timeout"}
+    assert {task: agent.wait(task)["reason"] for task in expected} == expected
+    assert {agent.log(task) for task in expected} == {"ready\nsaving\n"}
+
+    cluster.run("scontrol", "update", "node=n1", "state=down", "reason=test")
+    try:
+        assert agent.wait(on_dead_node)["reason"] == "node-failed"
+    finally:
+        cluster.run("scontrol", "update", "node=n1", "state=resume")
+
+
+@pytest.mark.parametrize("fate", ["heard", "late"])
+def test_a_death_during_sbatch_runs_the_task_once(agent, gates, cluster, fate):
+    """`late`: the request reaches the controller only after the new agent has given it up."""
+    sbatch = shutil.which("sbatch")
+    stand_in = agent.root / "bin/sbatch"
+    stand_in.parent.mkdir()
+    first_call = {"heard": f'{sbatch} "$@" >/dev/null', "late": 'printf "%q " "$@" >"$0.request"'}[fate]
+    stand_in.write_text(
+        f'#!/bin/bash\n[ -e "$0.called" ] && exec {sbatch} "$@"\n{first_call}\n'
+        f'touch "$0.called"\nexec env TASK_AGENT_STATE_DIR="{agent.state}" sh -c \'touch "$0.hangs"; sleep 600\' "$0"\n'
+    )
+    stand_in.chmod(0o755)
+    agent.env["PATH"] = f"{stand_in.parent}:{agent.env['PATH']}"
+    task = gates.submit("once")
+    wait_for(stand_in.with_suffix(".hangs").exists, "sbatch to be called")
+    agent.kill_all()
+
+    agent("daemon", "--detached")
+    agent.wait_for_output(task, "begun")
+    if fate == "late":
+        stray = cluster.run("bash", "-c", f"{sbatch} {stand_in.with_suffix('.request').read_text()}")
+        wait_for(lambda: f"{stray} FAILED" in cluster.jobs("%i %T"), "the stray job to give up")
+    agent.kill_all()
+    gates.release("once", 5)
+    agent("daemon", "--detached")
+    assert agent.wait(task)["exit_code"] == 5
+    assert (gates.order(), agent.log(task)) == (["once"], "begun\nended\n")
+    assert len(jobs_of(agent, cluster, task)) == {"heard": 1, "late": 2}[fate]
+
+
+def test_waiting_jobs_say_why_and_share_one_query(agent, cluster):
+    slots = 40
+    agent.queue("default", queue_file('slurm { arguments = "--hold", poll = 10s }', slots))
+    before = cluster.status_queries()
+    tasks = agent.submit("--sweep", f"n={','.join(map(str, range(slots)))}", "--", "echo", "{n}").split()
+    wait_for(lambda: sum("JobHeld" in task["waiting"] for task in agent.json("ls")) == slots, "each job's reason")
+    assert cluster.status_queries() - before < slots / 2
+    [worker] = (psutil.Process(worker["pid"]) for worker in agent.json("status")["workers"] if worker["tasks"])
+    assert worker.num_threads() < slots
+
+    agent("abort", *tasks)
+    agent("wait", *tasks, code=1)
+    assert cluster.jobs(states="pending") == []
+
+
+def test_clearml_tasks(agent, cluster):
+    with entered(cluster.network.path):
+        server = StandIn()
+        try:
+            clearml = Clearml(server)
+            clearml.serve(agent, queue_file("gpus_per_task = 2"))
+            source = "import os, time\nprint(open(os.environ['CLEARML_CONFIG_FILE']).read(), 'ready')\ntime.sleep(600)"
+            first = clearml.submit(source)
+            agent("daemon", "--detached")
+            clearml.wait_for_output(first, "ready")
+            assert server.api_url in clearml.log(first) and SECRET not in clearml.log(first)
+            second = clearml.submit("print('my turn')")
+            wait_for(lambda: "Resources" in json.dumps(clearml.task(second).get("status_message")), "the reason")
+            clearml.call("tasks.stop", task=first)
+            assert [clearml.wait(task)["status"] for task in (first, second)] == ["stopped", "completed"]
+            assert "my turn" in clearml.log(second)
+        finally:
+            server.close()
