@@ -95,7 +95,7 @@ def test_code_goes_in_files_come_back_and_secrets_stay_out_of_the_pod_spec(agent
     template.write_text(yaml.safe_dump({"kind": "Pod", "spec": {"containers": [container]}}))
     gates.folder.chmod(0o777)
     settings = f'gpus_per_task = 1\nkubernetes {{ template = "{template}", resources.limits.memory = 1Gi }}\n'
-    agent.queue("default", queue_file(settings + 'kubernetes.arguments = ["-v", "%s:/gates"]' % gates.folder))
+    agent.queue("default", queue_file(settings + f'kubernetes.arguments = ["-v", "{gates.folder}:/gates"]'))
     agent.write("data/in put.txt", "given")
     agent.write(
         "train.sh",
@@ -280,7 +280,11 @@ def test_the_packaged_manifests_run_an_agent_that_outlives_its_pod(cluster, tmp_
     queues["data"]["default.conf"] += f'kubernetes.image = "{IMAGE}"\n{mounting(tmp_path)}'
     pod = agent["spec"]["template"]["spec"]
     pod["securityContext"] |= {"runAsUser": 0, "runAsNonRoot": False}  # whoever may read the checkout
-    folders = {"TASK_AGENT_CONFIG_DIR": "/etc/task-agent", "TASK_AGENT_STATE_DIR": "/state/task-agent", "HOME": "/state"}
+    folders = {
+        "TASK_AGENT_CONFIG_DIR": "/etc/task-agent",
+        "TASK_AGENT_STATE_DIR": "/state/task-agent",
+        "HOME": "/state",
+    }
     variables = [{"name": name, "value": value} for name, value in folders.items()]
     pod["containers"][0] |= {"image": IMAGE, "command": [str(COMMAND), "daemon"], "env": variables}
     for number, path in enumerate({"/usr", sys.base_prefix, sys.prefix, str(MANIFESTS.parents[1])}):

@@ -66,6 +66,7 @@ def test_a_task_gets_its_packages_and_resources_while_the_database_stays_local(a
         "os.system('echo again >/dev/stderr; cp -r %s state' % os.environ['SLURM_CONF'].replace('slurm.conf', 'state'))\n"
         "raise SystemExit(3)",
     )
+    agent("daemon", "--detached")
     assert "a compute node sees" in agent("doctor", code=None).stdout
 
     task = agent.submit("--package", "tiny", "train.py")

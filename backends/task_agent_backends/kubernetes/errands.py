@@ -7,13 +7,14 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from task_agent import envs
 from task_agent.host.attempt_folder import AttemptFolder
 from task_agent.host.files import open_log
 from task_agent.model.logs import Part
 from task_agent_backends.kubernetes import transfer
 from task_agent_backends.kubernetes.api import Api
 from task_agent_backends.kubernetes.log_pump import LogPump, Stream, fail
-from task_agent_backends.kubernetes.manifests import BUNDLE
+from task_agent_backends.kubernetes.manifests import BUNDLE, CACHE
 from task_agent_backends.kubernetes.record import Record
 from task_agent_backends.kubernetes.remote import Call
 
@@ -30,7 +31,8 @@ class Errands:
     def deliver(self, record: Record, folder: AttemptFolder, image_id: str) -> Future[None]:
         def work() -> None:
             folders = {path: str(path) for path in _carried(record, folder)} | {folder.scratch / "bundle": BUNDLE}
-            with closing(self._call(record, "deliver", image_id, folder.code)) as call:
+            kept_uv = f"{CACHE}/uv-{os.path.getsize(envs.uv_path())}" if record.with_uv else ""  # one for each release
+            with closing(self._call(record, "deliver", image_id, folder.code, kept_uv)) as call:
                 transfer.deliver(call, folders, record.with_uv, folder.scratch)
 
         return self._waking(self._transfers.submit(work))

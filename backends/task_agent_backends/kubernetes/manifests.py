@@ -57,9 +57,6 @@ def job_manifest(
     container = merge({"volumeMounts": [shared_memory]}, container)
     container = merge(container, _running("task") | {"image": image, "volumeMounts": mounts})
     _ask_for_gpus(job, options.gpu_resource, container)
-    if options.cache_volume:
-        container["volumeMounts"].append({"name": "task-agent-cache", "mountPath": CACHE})
-        own_volumes.append({"name": "task-agent-cache", "persistentVolumeClaim": {"claimName": options.cache_volume}})
     grace_s = math.ceil(job.queue.stop_grace_s)
     sidecar = {key: container[key] for key in ("image", "imagePullPolicy", "securityContext") if key in container} | {
         "env": [_NO_GPUS],
@@ -151,6 +148,8 @@ def _storage(job: Job, agent: str, options: KubernetesOptions) -> tuple[list[Man
         "attempt": (folder.path, {"emptyDir": {}}),
         "output": (folder.output, kept if options.output_volume else {"emptyDir": {}}),
     }
+    if options.cache_volume:
+        places["cache"] = (CACHE, {"persistentVolumeClaim": {"claimName": options.cache_volume}})
     if private:
         places["private"] = (folder.private, {"secret": {"secretName": secret, "items": private}})
     mounts = {name: {"name": f"task-agent-{name}", "mountPath": str(path)} for name, (path, _) in places.items()}
