@@ -175,6 +175,7 @@ def test_a_package_that_needs_others_at_build_time(machine, how):
     files = project_files("kernel", at_build=build)
     build_sdist(machine.wheels, "kernel", at_build=build)
     commit(machine.root / "kernel", files)
+    files["pyproject.toml"] += '[project]\nname = "kernel"\nversion = "1.0"\n'
     lines = {"a dependency": "model", "git": f"git+file://{machine.root}/kernel", "in the repository": "."}
     line = lines.get(how.removesuffix(", named"), "kernel")
     arch = " sm80" * (how != "git")  # a bare URL has no name for variables to go by
