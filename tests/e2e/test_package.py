@@ -217,7 +217,7 @@ def test_the_user_units_do_the_same_without_the_service(host):
     command = "#!/opt/task-agent/bin/python\nfrom task_agent.cli.main import main\nmain()\n"
     host.write(".local/bin/task-agent", command, "alice")
     host("chmod +x ~alice/.local/bin/task-agent; ln -s ~alice/.local/bin/task-agent /usr/bin")
-    host("loginctl enable-linger alice; systemctl start user@$(id -u alice)")
+    host("systemd-run --wait loginctl enable-linger alice; systemctl start user@$(id -u alice)")
     systemctl = "XDG_RUNTIME_DIR=/run/user/$(id -u) systemctl --user"
     host(f"{systemctl} enable --now task-agent", "alice")
     host(f"{systemctl} stop task-agent; XDG_RUNTIME_DIR=/run/user/$(id -u) task-agent submit -- true", "alice")

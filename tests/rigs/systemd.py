@@ -15,7 +15,7 @@ PACKAGES = ("systemd", "systemd-sysv", "dbus", "libpam-systemd", "git", "ca-cert
 # Changes go to an overlay that only the container sees. systemd-nspawn exits with 133 to ask for a reboot.
 BOOT = """
 for group in $CGROUPS; do echo $$ >"$group/cgroup.procs"; done
-mount -t overlay -o "lowerdir=$IMAGE,upperdir=upper,workdir=work" overlay root
+mount -t overlay -o "lowerdir=$IMAGE,upperdir=upper,workdir=work,volatile" overlay root
 mount -t tmpfs tmpfs /run
 while
     systemd-nspawn -D root --boot --private-network --register=no --keep-unit --console=pipe --link-journal=no "$@"
