@@ -47,6 +47,12 @@ def test_each_example_is_a_valid_queue(agent, name):
     assert name in (queue.backend, queue.source)
 
 
+def test_a_daemon_that_starts_unasked_gets_the_variables_that_its_files_name(agent):
+    agent.queue("default", "environment { DATA = ${DATA_ROOT}, MAYBE = ${?OPTIONAL} }")
+    agent.env.update(DATA_ROOT="/data", OPTIONAL="yes", UNRELATED="leaked")
+    assert agent("run", "--", "sh", "-c", 'echo "$DATA $MAYBE $UNRELATED"').stdout == "/data yes \n"
+
+
 def test_doctor_passes_a_sound_machine_with_and_without_a_daemon(agent):
     assert "daemon: not running" in agent("doctor").stdout
     agent("daemon", "--detached")

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 
 from task_agent.host.account import become_daemons_user, is_daemons_user
 from task_agent.host.files import open_log, write_whole
@@ -36,11 +37,21 @@ def ensure_daemon(paths: Paths) -> None:
         return _await_service(paths)
     if _start_user_unit(paths):
         return
-    environment = {name: value for name, value in os.environ.items() if _OF_THE_MACHINE.fullmatch(name)}
+    named = _named_in_configuration(paths)
+    environment = {k: v for k, v in os.environ.items() if k in named or _OF_THE_MACHINE.fullmatch(k)}
     if activated := os.environ.get("VIRTUAL_ENV"):
         folders = environment.get("PATH", "").split(os.pathsep)
         environment["PATH"] = os.pathsep.join(folder for folder in folders if folder != f"{activated}/bin")
     start_detached(paths, environment)
+
+
+def _named_in_configuration(paths: Paths) -> set[str]:
+    """The variables that files use as ${NAME} or ${?NAME}."""
+    names = set()
+    for file in (paths.config / "agent.conf", *paths.config.glob("queues.d/*.conf")):
+        with suppress(OSError):  # the daemon says what is wrong with it
+            names.update(re.findall(r"\$\{\??\s*(\w+)\s*\}", file.read_text(errors="replace")))
+    return names
 
 
 def _await_service(paths: Paths) -> None:
