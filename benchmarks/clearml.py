@@ -22,7 +22,6 @@ from tests.support.waiting import wait_for
 
 ADDED = "tabulate"
 IDLE_S = 30  # one period of both programs' worker reports
-LOG_WATCH_S = 5  # one period of clearml-agent's uploads
 # Uncommitted changes to train.py.
 IMPORTS = """\
 diff --git a/train.py b/train.py
@@ -45,13 +44,14 @@ class Contender(NamedTuple):
     environment: dict = {}
     config: str = ""
     builds: bool = False
+    period_s: float = 1.0  # at least one round of its polls and uploads
 
 
 OURS = Contender("task-agent", "ours", builds=True)
 CONTENDERS = (
     OURS,
     Contender("clearml-agent, polling at 0.25 s", "pip", FAST, builds=True),
-    Contender("clearml-agent, defaults", "pip"),
+    Contender("clearml-agent, defaults", "pip", period_s=5.0),
     Contender(
         "clearml-agent, 0.25 s, builds no environment", "none", FAST | {"CLEARML_AGENT_SKIP_PYTHON_ENV_INSTALL": "1"}
     ),
@@ -114,7 +114,7 @@ def measure(contender, clearml, script):
         finish(submit(IMPORTS)[1])
 
     for _ in range(runs(3 if contender is OURS else 1)):
-        time.sleep(random.uniform(0.5, 1))  # not in step with anyone's polling
+        time.sleep(0.5 + random.uniform(0, contender.period_s))  # not in step with anyone's polling
         began, task = submit(IMPORTS + TICKS)
         wait_for(lambda task=task: "TICK " in output(task) or clearml.status(task) == "failed", timeout_s=600)
         if "TICK " not in (log := output(task)):
@@ -122,9 +122,10 @@ def measure(contender, clearml, script):
         yield "warm, enqueue to first line", stamp(log) - began
         yield "warm, enqueue to imports done", stamp(log, "IMPORTED") - began
         for _ in range(20):
-            time.sleep(random.uniform(0, LOG_WATCH_S / 10) / (1 if contender.name.endswith("defaults") else 3))
+            time.sleep(contender.period_s / 20)
             newest = stamp("\n".join(reversed(output(task).splitlines())), "TICK")
             yield "age of the newest log line on the server", time.time() - newest
+        time.sleep(random.uniform(0, contender.period_s))
         process, began = psutil.Process(int(stamp(log, "PID"))), time.time()
         clearml.call("tasks.stop", task=task)
         with suppress(psutil.NoSuchProcess):
