@@ -88,7 +88,7 @@ authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}
 END
 wait $importing
 kubelet --config=kubelet.yaml --kubeconfig=admin.conf --hostname-override=node1 --node-ip=10.99.0.1 \
-    >kubelet.log 2>&1 3>&- &
+    --root-dir="$PWD/kubelet" >kubelet.log 2>&1 3>&- &
 kubectl wait --for=create node/node1 --timeout=120s
 kubectl wait --for=condition=Ready node/node1 --timeout=120s
 kubectl patch node node1 --subresource=status --type=json \

@@ -26,6 +26,7 @@ from task_agent.model.errors import TaskAgentError
 from task_agent.model.secrets import secrets_in
 from task_agent_backends.clusters import gpus_wanted
 from task_agent_backends.containers.policy import Policy
+from task_agent_backends.containers.surroundings import loopback_server
 from task_agent_backends.kubernetes import manifests
 from task_agent_backends.kubernetes.api import Api, Refused, path_of
 from task_agent_backends.kubernetes.errands import Errands
@@ -87,12 +88,14 @@ class KubernetesBackend(Backend[KubernetesOptions, Submission]):
         manifest = manifests.job_manifest(job, agent, options, template, choice.image, choice.arguments)
         given = dict(argument.value for argument in choice.arguments if argument.flag == "--env")
         setup.secret(*secrets_in([given, container]), *(given.get(name, "") for name in options.hide_variables))
-        launch = launch_script(job, given, choice.scripts, keep_environments=bool(options.cache_volume))
+        if address := loopback_server(job.environment | given):
+            setup.say(f"the task itself cannot reach the ClearML server at {address}: a pod's localhost is its own")
 
         bundle = job.folder.scratch / "bundle"
         remove_tree(bundle)
         job.folder.scratch.mkdir(mode=0o700, exist_ok=True)
         bundle.mkdir()
+        launch = launch_script(job, given, choice.scripts, bundle, cached=bool(options.cache_volume))
         record = Record(
             namespace=self._namespace(template),
             job=manifest["metadata"]["name"],

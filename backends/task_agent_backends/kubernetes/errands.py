@@ -14,7 +14,7 @@ from task_agent.model.logs import Part
 from task_agent_backends.kubernetes import transfer
 from task_agent_backends.kubernetes.api import Api
 from task_agent_backends.kubernetes.log_pump import LogPump, Stream, fail
-from task_agent_backends.kubernetes.manifests import BUNDLE, CACHE
+from task_agent_backends.kubernetes.manifests import BUNDLE, CACHE, SIDECAR
 from task_agent_backends.kubernetes.record import Record
 from task_agent_backends.kubernetes.remote import Call
 
@@ -66,8 +66,10 @@ class Errands:
 
         return self._waking(self._calls.submit(work))
 
-    def _call(self, record: Record, *arguments: object) -> Call:
-        return Call(self._api, record.namespace, record.pod, *arguments)
+    def _call(self, record: Record, function: str, *arguments: object) -> Call:
+        # What is unpacked counts against a container's memory, and a signal must arrive also if the sidecar has died.
+        container = record.container if function in ("deliver", "signal") else SIDECAR
+        return Call(self._api, record.namespace, record.pod, container, function, *arguments)
 
     def _waking(self, future: Future[Any]) -> Future[Any]:
         future.add_done_callback(lambda _: self._wake())

@@ -1,12 +1,15 @@
 """launch.sh: what the task's container does once the code has arrived."""
 
-import hashlib
 import os
-import shlex
 from collections.abc import Sequence
+from pathlib import Path
+from shlex import quote
 
 from task_agent.backend import Job
+from task_agent.envs.notes import key_of
 from task_agent_backends.clusters import exports, line
+from task_agent_backends.containers.control import after_scripts
+from task_agent_backends.containers.surroundings import join_paths
 from task_agent_backends.kubernetes.manifests import BUNDLE, CACHE, CONTROL, UV
 
 _PRELUDE = f"""\
@@ -19,53 +22,32 @@ _need() {{
     exit 1
 }}
 """
-# The scripts are sourced, so that what they export stays. One that ends with `exit 0` is followed by the rest.
-_STEPS = """\
-_proceed() {{
-    while _step=$((_step + 1)); cd {cwd} || exit; [ $_step -le {count} ]; do
-        set -e
-        eval "eval \\"\\$_script$_step\\""
-        {{ set +eux; }} 2>/dev/null
-    done
-    trap - EXIT
-    TASK_AGENT_IMAGE_ID="$(cat {control}/image) {digest}" sh {bundle}/build.sh {root} {layer} || exit
-    . {layer}/activate.sh
-    [ ! -e {control}/stopped ] || exit 143
-    cp {layer}/facts.json {control}/setup.result
-    touch {control}/launched {control}/setup.end
-    sleep 0.01 # file times tick slowly, and what the task writes must be newer
-    exec >{control}/output 2>&1
-    exec {command}
-}}
-_step=0
-trap '[ $? = 0 ] && _proceed' EXIT
-_proceed
-"""
 
 
-def launch_script(job: Job, given: dict[str, str], scripts: Sequence[str], keep_environments: bool) -> str:
-    """`given` are the variables among the container's arguments."""
-    variables = job.environment | given | ({"TASK_AGENT_ENV_CACHE": CACHE} if keep_environments else {})
+def launch_script(job: Job, given: dict[str, str], scripts: Sequence[str], bundle: Path, cached: bool) -> str:
+    """`given` are the variables among the container's arguments. The setup scripts are put into `bundle`."""
+    for number, script in enumerate(scripts, 1):
+        (bundle / f"setup-{number}.sh").write_bytes(os.fsencode(script))
+    variables = job.environment | given | ({"TASK_AGENT_ENV_CACHE": CACHE} if cached else {})
     variables.pop("PYTHONPATH", None)
-    python_path = os.pathsep.join(filter(None, (job.environment.get("PYTHONPATH"), given.get("PYTHONPATH"))))
-    carried = job.root.is_relative_to(job.folder.code)
-    steps = _STEPS.format(
-        cwd=shlex.quote(str(job.cwd)),
-        root=shlex.quote(str(job.root)),
-        layer=shlex.quote(str(job.folder.layer)),
-        control=CONTROL,
-        bundle=BUNDLE,
-        count=len(scripts),
-        digest=hashlib.sha256(repr(scripts).encode()).hexdigest()[:16],
-        command=line(*job.spec.command.argv("python")),
-    )
+    python_path = join_paths(job.environment.get("PYTHONPATH"), given.get("PYTHONPATH"))
+    in_place = [] if job.root.is_relative_to(job.folder.code) else [job.root]
+    root, layer = quote(str(job.root)), quote(str(job.folder.layer))
+    body = f"""\
+    TASK_AGENT_IMAGE_ID="$(cat {CONTROL}/image) {key_of(scripts)}" sh {BUNDLE}/build.sh {root} {layer} || exit
+    . {layer}/activate.sh
+    [ ! -e {CONTROL}/stopped ] || exit 143
+    cp {layer}/facts.json {CONTROL}/setup.result
+    touch {CONTROL}/launched {CONTROL}/setup.end
+    sleep 0.01 # file times tick slowly, and what the task writes must be newer
+    exec >{CONTROL}/output 2>&1
+    exec {line(*job.spec.command.argv("python"))}"""
     return "".join(
         [
             exports(variables),
-            f'export PYTHONPATH={shlex.quote(python_path)}"${{PYTHONPATH:+:$PYTHONPATH}}"\n' if python_path else "",
+            f'export PYTHONPATH={quote(python_path)}"${{PYTHONPATH:+:$PYTHONPATH}}"\n' if python_path else "",
             _PRELUDE,
-            *(line("_need", path) for path in (*job.spec.links.values(), *([] if carried else [job.root]))),
-            *(f"_script{number}={line(script)}" for number, script in enumerate(scripts, 1)),
-            steps,
+            *(line("_need", path) for path in (*job.spec.links.values(), *in_place)),
+            after_scripts(BUNDLE, job.cwd, body),
         ]
     )

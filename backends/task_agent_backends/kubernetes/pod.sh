@@ -1,5 +1,5 @@
 # usage: sh pod.sh FUNCTION [ARGUMENT...]. Everything that runs in an attempt's pod on the agent's behalf.
-# `task` and `sidecar` are the two containers' commands; the agent runs the others in the sidecar.
+# `task` and `sidecar` are the two containers' commands; the agent runs the others through `exec`.
 cd /task-agent || exit
 mkfifo signals output 2>/dev/null
 

@@ -3,6 +3,7 @@
 import re
 
 from task_agent.backend import Exited, Lost, Reason
+from task_agent_backends.kubernetes.manifests import SIDECAR
 from task_agent_backends.kubernetes.objects import Condition, Object, StateDetail
 
 _DISRUPTIONS = {
@@ -68,8 +69,13 @@ def failure_to_start(pod: Object) -> Exited | Lost | None:
     for container in (*pod.status.init_container_statuses, *pod.status.container_statuses):
         if (end := container.state.terminated) and end.exit_code and not pod.status.reason:
             hint = "; the image needs sh" if end.reason == "StartError" else ""
-            return Exited(None, Reason.SETUP_FAILED, f"the container {container.name} failed: {_text(end)}{hint}")
+            return Exited(None, Reason.SETUP_FAILED, f"the container {container.name} failed ({end.exit_code}): {_text(end)}{hint}")
     return Lost(f"its node refused the pod: {pod.status.reason} {pod.status.message}") if is_over(pod) else None
+
+
+def sidecar_end(pod: Object) -> str:
+    end = pod.container(SIDECAR).state.terminated or StateDetail(pod.status.reason, pod.status.message)
+    return f"its pod's container {SIDECAR} ended too soon ({_text(end)})"
 
 
 def without_pod(job: Object | None, had_pod: bool, code: int | None) -> Exited | None:

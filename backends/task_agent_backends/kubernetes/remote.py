@@ -1,4 +1,4 @@
-"""The functions of pod.sh, called in a pod's sidecar."""
+"""The functions of pod.sh, called in one of a pod's containers."""
 
 import json
 import ssl
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from task_agent.backend import BackendUnavailable, PrepareFailed
 from task_agent_backends.kubernetes.api import Api, path_of
-from task_agent_backends.kubernetes.manifests import POD_SCRIPT, SIDECAR
+from task_agent_backends.kubernetes.manifests import POD_SCRIPT
 
 _STDIN, _STDOUT, _STDERR, _STATUS = b"\0", b"\1", b"\2", b"\3"
 _MAX_ERROR_BYTES = 4 << 20
@@ -16,11 +16,11 @@ _MAX_ERROR_BYTES = 4 << 20
 class Call:
     """A broken connection raises BackendUnavailable, and so is never taken for the end of the output."""
 
-    def __init__(self, api: Api, namespace: str, pod: str, *arguments: object) -> None:
+    def __init__(self, api: Api, namespace: str, pod: str, container: str, *arguments: object) -> None:
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), "true")
         command = ["sh", POD_SCRIPT, *arguments]
         self.socket = api.socket(
-            f"{path_of(namespace, 'pods')}/{pod}/exec", container=SIDECAR, command=command, **streams
+            f"{path_of(namespace, 'pods')}/{pod}/exec", container=container, command=command, **streams
         )
         self.stderr = b""
         self.code: int | None = None

@@ -99,7 +99,13 @@ class Tracker:
                 self._trouble, self._failures = str(error), self._failures + 1
                 self._retry_at = time.monotonic() + min(0.1 * 2 ** min(self._failures, 10), _MAX_RETRY_PAUSE_S)
         if not pod or reasons.is_over(pod) or pod.container(SIDECAR).state.terminated:
+            if pod and pod.container(self.record.container).state.running and not reasons.is_over(pod):
+                self.stop(kill=True)  # nobody keeps its log any more
+                self._keep_signalling()
             return None if self._step and self._lasted("over") < _DRAIN_S else self._conclude(pod)
+        undeliverable = self.record.stage is Stage.DELIVERING and self._failures and not self._step
+        if undeliverable and pod.container(self.record.container).state.terminated:
+            self._save(stage=Stage.SETUP)  # there is nowhere to deliver to; the sidecar knows how far it got
         if self.record.stage is Stage.COLLECTED:
             return self._conclude(pod)
         if not self._step and time.monotonic() >= self._retry_at:
@@ -156,7 +162,7 @@ class Tracker:
             return Exited(code, Reason.OUT_OF_MEMORY, "it went over its pod's memory limit")
         if ending := reasons.disruption(pod, code):
             return ending
-        return self._own_end(code) if whole and not record.signalled_by_cluster else Lost("its pod's sidecar ended")
+        return self._own_end(code) if whole and not record.signalled_by_cluster else Lost(reasons.sidecar_end(pod))
 
     def _cut_short(self) -> bool:
         """The sidecar has gone before its time, and the pod may be about to say why."""
