@@ -90,6 +90,26 @@ def test_doctor_sees_a_socket_that_is_open_to_everyone_and_its_fix_works(agent):
     agent("doctor")
 
 
+def test_doctor_asks_the_server_and_shows_no_secret(agent, stand_in):
+    stand_in.serve(agent)
+    assert "ClearML server (queue remote)" in agent("doctor").stdout
+    stand_in.config["api"]["credentials"]["secret_key"] = "CANARY123456"
+    stand_in.serve(agent)
+    failed = failures(agent)
+    assert list(failed) == ["ClearML credentials (queue remote)"]
+    assert "CANARY" not in str(failed)
+
+
+def test_a_server_has_been_told_when_an_interrupt_returns(agent, gates, stand_in):
+    stand_in.start(agent)
+    task = stand_in.submit_gated(gates, "first")
+    gates.wait_started("first")
+    agent("daemon", "--stop")
+    agent("drain", "--interrupt")
+    assert stand_in.status(task) == "failed"
+    agent("status", code=1)
+
+
 def test_top_follows_tasks_through_a_restart_and_quits_on_q(agent, gates):
     agent.configure(gpus=["0"])
     first = gates.submit("first")

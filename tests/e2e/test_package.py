@@ -133,6 +133,8 @@ def test_a_member_runs_a_task_right_after_installing(host):
     assert host("ls -A | grep -v -e bash -e profile", "bob", code=1).stdout == ""
     host(f"ls {STATE}/tasks", "bob", code=2)
 
+    host("echo 'metrics.port = 9464' >>/etc/task-agent/agent.conf; systemctl reload task-agent")
+    wait_for(lambda: "ok    metrics" in host("task-agent doctor", code=None).stdout, "the metrics port")
     host("task-agent doctor")
     host.agent("doctor")
     host("task-agent run -- true; task-agent cache prune")
@@ -197,8 +199,11 @@ def test_tasks_outlive_restart_crash_hang_and_upgrade(host):
     assert host.json("status")["version"] == "99.0"
 
     host("mkdir /run/systemd/system/task-agent.service.d")
-    host.write("/run/systemd/system/task-agent.service.d/quick.conf", "[Service]\nWatchdogSec=6\nRestartSec=0\n")
+    host.write("/run/systemd/system/task-agent.service.d/quick.conf", "[Service]\nWatchdogSec=10\nRestartSec=0\n")
     host("systemctl daemon-reload; systemctl restart task-agent")
+    fed = host.unit("WatchdogTimestampMonotonic")
+    wait_for(lambda: host.unit("WatchdogTimestampMonotonic") != fed, "the watchdog to be fed")
+    assert "Watchdog timeout" not in host("journalctl -u task-agent").stdout
     hung = host.json("status")["dispatcher"]["pid"]
     host(f"kill -STOP {hung}")
     wait_for(lambda: "Watchdog timeout" in host("journalctl -u task-agent").stdout, "the watchdog")
@@ -208,6 +213,13 @@ def test_tasks_outlive_restart_crash_hang_and_upgrade(host):
     started, finished = host.finish(task).splitlines()
     assert started.split()[-1] == finished.split()[-1]
     assert host.json(f"show {task}")["attempts"] == 1
+
+
+def test_in_an_image_without_systemd_root_starts_the_daemon_as_its_user(host):
+    host("systemctl stop task-agent")
+    script = "mount -t tmpfs tmpfs /run; task-agent daemon -d; task-agent run -- id -un; task-agent daemon --stop"
+    assert host(f"unshare --mount sh -ec '{script}'").stdout == "task-agent\n"
+    assert host(f"find {STATE} -user root").stdout == ""
 
 
 def test_the_user_units_do_the_same_without_the_service(host):
@@ -260,6 +272,10 @@ def test_a_stopped_service_stays_stopped_and_its_tasks_still_get_their_grace(hos
     host("systemctl stop task-agent; apt-get install -y /dist/later.deb")
     assert host.unit("ActiveState") == "inactive"
     assert "systemctl start task-agent" in host.agent("submit -- true", code=1).stderr
+    host.write("/etc/task-agent/queues.d/hub.conf", "environment.HF_TOKEN = ${HF_TOKEN}")
+    host("umask 077; echo 'HF_TOKEN=\"abcd efgh\"' >/etc/task-agent/environment")
+    failed = [line for line in host("task-agent doctor", code=1).stdout.splitlines() if line.startswith("FAIL")]
+    assert failed == ["FAIL  daemon: not running"]
 
     host.reboot()
 

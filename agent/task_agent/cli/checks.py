@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import re
 import shutil
 import subprocess
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -34,15 +35,18 @@ from task_agent.model.settings import AgentSettings, MetricsSettings, QueueSetti
 from task_agent.model.units import format_size
 
 ANSWER_WITHIN_S = 15.0
+_ASSIGNMENT = re.compile(r"""^[ \t]*(\w+)=(["']?)(.*?)\2[ \t]*$""", re.MULTILINE)
 _DRIVER_FIX = "sudo apt install nvidia-driver (Ubuntu: sudo ubuntu-drivers install); after a driver upgrade, reboot"
 
 
 def examine(paths: Paths) -> Iterator[Check]:
+    environment = _daemons_environment(paths)  # first, since its file may be root's alone
+    os.environ.clear()
+    os.environ.update(environment)
     if not become_daemons_user(paths):
         yield from _daemon(paths)
         yield Check("the rest", True, "not checked, as that needs the service's rights: sudo task-agent doctor")
         return
-    _adopt_environment(paths)
     yield (permissions := _permissions(paths))
     if not permissions.ok:
         return
@@ -81,12 +85,18 @@ def _guarded(subject: str, probe: Callable[[], Iterable[Check]]) -> list[Check]:
         return [Check(subject, False, f"the check itself failed: {error!r}", "report this as a bug")]
 
 
-def _adopt_environment(paths: Paths) -> None:
+def _daemons_environment(paths: Paths) -> dict[str, str]:
+    """What it has, or else what it would get."""
     if pid := supervisor_pid(paths):
         with suppress(psutil.Error):
-            environment = psutil.Process(pid).environ()
-            os.environ.clear()
-            os.environ.update(environment)
+            return psutil.Process(pid).environ()
+    if not paths.under_systemd:
+        return dict(os.environ)
+    environment = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin"}
+    with suppress(OSError):
+        text = (paths.config / "environment").read_text(errors="replace")
+        environment.update((name, value) for name, _, value in _ASSIGNMENT.findall(text))
+    return environment
 
 
 def _permissions(paths: Paths) -> Check:
@@ -97,15 +107,12 @@ def _permissions(paths: Paths) -> Check:
     with suppress(OSError):
         kept += [*paths.internal.iterdir(), *paths.cache.iterdir()]
     for path in kept:
-        if not path.is_symlink() and not os.access(path, os.R_OK | os.W_OK):
+        if not os.path.islink(path) and not os.access(path, os.R_OK | os.W_OK):
             name = quote(str(path))
             fix = f"sudo chown -R {user}: {name}; sudo chmod u+rwX {name}"
-            return Check(
-                "permissions",
-                False,
-                f"the daemon cannot write to {path}",
-                fix if path.exists() else f"sudo install -d -m 700 -o {user} {name}",
-            )
+            if not os.path.exists(path):
+                fix = f"sudo install -d -m 700 -o {user} {name}"
+            return Check("permissions", False, f"the daemon cannot write to {path}", fix)
     if paths.state.stat().st_mode & paths.run.stat().st_mode & 0o001:
         return Check("permissions", False, "every user can submit tasks", f"sudo chmod o-rwx {quote(str(paths.run))}")
     return Check("permissions", True, f"{paths.state} is writable, and closed to others")

@@ -16,10 +16,11 @@ from task_agent.host.processes import boot_id
 from task_agent.ipc.client import Client
 from task_agent.ipc.sockets import control_socket, listener, pid_file, supervisor_pid
 from task_agent.model.errors import Unreachable
-from task_agent.model.messages import Interrupt
+from task_agent.model.messages import GetStatus, Interrupt
 
 START_TIMEOUT_S = 120.0
 RESTART_TIMEOUT_S = 30.0
+REPORT_TIMEOUT_S = 20.0
 MAX_LOG_BYTES = 10 << 20
 # A daemon that starts unasked outlives the shell, and every later task inherits its environment. So it takes only
 # what describes the machine and the user, and nothing that one project exported.
@@ -131,7 +132,12 @@ def interrupt_tasks(paths: Paths) -> None:
             return
         write_whole(paths.interrupted, boot_id().encode())
         start_detached(paths, os.environ)
-    Client(paths).call(Interrupt(), timeout_s=None)
+    client = Client(paths)
+    client.call(Interrupt(), timeout_s=None)
+    # Reports are durable, but until they are sent a server shows the tasks as running, perhaps for days.
+    deadline = time.monotonic() + REPORT_TIMEOUT_S
+    while client.call(GetStatus()).unreported and time.monotonic() < deadline:
+        time.sleep(0.1)
     if absent:
         stop_daemon(paths)
 
