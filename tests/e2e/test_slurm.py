@@ -1,6 +1,5 @@
 """The slurm backend on a real controller and node."""
 
-import json
 import os
 import shutil
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from task_agent_backends.slurm.status import FORGOTTEN, OUTPUT, Traces, status_of
 from tests.rigs.clearml import Clearml
 from tests.rigs.clearml_server import SECRET, StandIn
 from tests.rigs.slurm import Slurm
@@ -95,6 +95,10 @@ def test_each_ending_has_its_reason(agent, cluster):
     for task in (*tasks, preempted):
         agent.wait_for_output(task, "ready")
 
+    kept = {task: agent.root / f"kept-{task}" for task in (cancelled, preempted, timed_out)}
+    for task, folder in kept.items():
+        folder.mkdir()
+        (folder / OUTPUT).hardlink_to(agent.state / f"tasks/{task}/1/backend" / OUTPUT)
     cluster.run("scontrol", "update", f"job={jobs_of(agent, cluster, timed_out)[0]}", "EndTime=now")
     agent("abort", aborted)
     cluster.run("scancel", *jobs_of(agent, cluster, cancelled))
@@ -102,6 +106,9 @@ def test_each_ending_has_its_reason(agent, cluster):
     expected = {aborted: "aborted", cancelled: "cancelled", preempted: "preempted", timed_out: "timeout"}
     assert {task: agent.wait(task)["reason"] for task in expected} == expected
     assert {agent.log(task) for task in expected} == {"ready\nsaving\n"}
+    # An agent that comes back after Slurm has forgotten these jobs has only the node's last words to go by.
+    for task, folder in kept.items():
+        assert status_of(Traces(True, 0, "slurm"), FORGOTTEN, folder).reason == expected[task]
 
     cluster.run("scontrol", "update", "node=n1", "state=down", "reason=test")
     try:
@@ -167,7 +174,7 @@ def test_clearml_tasks(agent, cluster):
             clearml.wait_for_output(first, "ready")
             assert server.api_url in clearml.log(first) and SECRET not in clearml.log(first)
             second = clearml.submit("print('my turn')")
-            wait_for(lambda: "Resources" in json.dumps(clearml.task(second).get("status_message")), "the reason")
+            wait_for(lambda: "Resources" in clearml.task(second).get("status_message", ""), "the reason")
             clearml.call("tasks.stop", task=first)
             assert [clearml.wait(task)["status"] for task in (first, second)] == ["stopped", "completed"]
             assert "my turn" in clearml.log(second)

@@ -57,6 +57,7 @@ class KubernetesBackend(Backend[KubernetesOptions, Submission]):
     Options = KubernetesOptions
     runs_images = True
     places_tasks = True
+    place_keys = ("kubeconfig", "context", "namespace")
     poll_s = 1.0  # asks the cluster nothing: a watch keeps the pods' status, and wakes the worker
 
     def __init__(self, options: KubernetesOptions, context: BackendContext) -> None:

@@ -69,7 +69,11 @@ def failure_to_start(pod: Object) -> Exited | Lost | None:
     for container in (*pod.status.init_container_statuses, *pod.status.container_statuses):
         if (end := container.state.terminated) and end.exit_code and not pod.status.reason:
             hint = "; the image needs sh" if end.reason == "StartError" else ""
-            return Exited(None, Reason.SETUP_FAILED, f"the container {container.name} failed ({end.exit_code}): {_text(end)}{hint}")
+            return Exited(
+                None,
+                Reason.SETUP_FAILED,
+                f"the container {container.name} failed ({end.exit_code}): {_text(end)}{hint}",
+            )
     return Lost(f"its node refused the pod: {pod.status.reason} {pod.status.message}") if is_over(pod) else None
 
 

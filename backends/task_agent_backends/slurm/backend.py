@@ -53,6 +53,7 @@ class _Watched:
 class SlurmBackend(Backend[SlurmOptions, str]):
     Options = SlurmOptions
     places_tasks = True
+    place_keys = ("partition",)
     poll_s = 0.2  # looks at files; `slurm.poll` paces the controller's queries
 
     def __init__(self, options: SlurmOptions, context: BackendContext) -> None:

@@ -15,7 +15,9 @@ signal_leftovers() {
     [ -n "$found" ] && kill -s "$1" $found 2>/dev/null
 }
 
-trap 'cause=slurm' CONT TERM # Slurm sends both, in this order, to every process of a job that it ends
+# Slurm sends these two, in this order, to every process of a job that it ends. SIGCONT also ends a suspension.
+trap '[ $cause = itself ] && cause=unsure' CONT
+trap 'cause=slurm' TERM
 trap 'cause=agent; signal_command TERM' VTALRM
 trap 'cause=agent; signal_command KILL' PROF
 trap 'signal_command USR1' USR1

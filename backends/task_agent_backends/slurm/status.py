@@ -77,10 +77,10 @@ def _ended(traces: Traces, job: Listed, scratch: Path) -> Status:
     if state in _ENDS:
         reason, message = _ENDS[state]
         return Exited(traces.code, reason, message)
-    if traces.code is not None:
+    if traces.code is not None and (traces.cause != "slurm" or job is not FORGOTTEN):
         return Exited(traces.code)
     if traces.started:
-        return Lost(f"its Slurm job ended and left no result. {words}".strip())
+        return Lost(f"its Slurm job ended, and how cannot be told any more. {words}".strip())
     if job is FORGOTTEN:
         return Lost("its Slurm job ended without starting it, and Slurm has forgotten why")
     if not job.nodes:
