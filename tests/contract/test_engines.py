@@ -1,7 +1,9 @@
 import pytest
 
-from task_agent.backend.suite import BackendContract
+from task_agent.backend import Lost
+from task_agent.backend.suite import WAITS, BackendContract
 from task_agent.host.paths import Paths
+from task_agent.model.logs import Part
 from task_agent.model.settings import QueueSettings
 from tests.rigs.engines import Docker, Podman
 
@@ -29,3 +31,35 @@ class TestEngine(BackendContract):
     def queue(self, engine):
         section = {"host": engine.host, "image": engine.base()}
         return QueueSettings(name="contract", backend=engine.backend, sections={engine.backend: section})
+
+    def test_a_container_that_was_made_but_not_started_is_replaced(self, bench):
+        job, backend = bench.job("print('once')"), bench.backend()
+        prepared = backend.prepare(job)
+        prepared.sandbox.open_log(Part.TASK)
+        backend.engine.create(prepared.sandbox.containers.name(job.attempt), prepared.spec)
+        assert backend.find(job.attempt) is None
+        handle = bench.start(job)
+        assert (bench.exit_code(handle), bench.log(handle)) == (0, "once\n")
+
+    def test_the_result_survives_a_start_or_a_removal_from_outside(self, bench, engine):
+        handle = bench.start(bench.job("print('once')\nraise SystemExit(7)"))
+        assert bench.exit_code(handle) == 7
+        [name] = engine.containers()
+        engine("start", name)
+        assert bench.exit_code(handle) == 7
+        engine("rm", name)
+        assert (bench.exit_code(bench.backend().find(handle.attempt)), bench.log(handle)) == (7, "once\n")
+
+    def test_a_reboot_is_told_from_a_failure(self, bench, engine):
+        handle = bench.start(job := bench.job(WAITS))
+        bench.ready(handle)
+        engine("kill", *engine.containers())
+        (job.folder.scratch / "boot").write_text("an earlier boot")
+        assert bench.end(handle) == Lost("the machine restarted while it ran")
+
+    def test_the_sweep_removes_only_this_agents_leftovers(self, bench, engine):
+        kept, _ = (bench.start(bench.job(WAITS)) for _ in range(2))
+        engine("create", "--name=task-agent-another-9.1-task", engine.base(), "true")
+        bench.backend().sweep(lambda attempt: attempt == kept.attempt)
+        assert {name.split("-")[3] for name in engine.containers()} == {kept.attempt, "9.1"}
+        engine("rm", "task-agent-another-9.1-task")

@@ -31,8 +31,7 @@ class Site:
         network = ["--network=host"] if self.kind == "rootless" else []
         options = {"host": self.engine.host, "image": self.engine.base(), **options}
         options["arguments"] = [*network, *options.get("arguments", ())]
-        packages = f'packages.find_links = ["{self.agent.wheels}"]\nenvironment.PIP_NO_INDEX = "1"'
-        return f"backend = {self.engine.backend}\n{packages}\n{self.engine.backend} {json.dumps(options)}\n"
+        return f"backend = {self.engine.backend}\n{self.engine.backend} {json.dumps(options)}\n"
 
     def queue(self, text="", **options):
         """Adds a queue, and returns the option that selects it."""

@@ -15,7 +15,6 @@ from task_agent import envs
 from task_agent.backend import (
     Backend,
     BackendContext,
-    BackendUnavailable,
     Check,
     Exited,
     Handle,
@@ -31,7 +30,7 @@ from task_agent.model.errors import TaskAgentError
 from task_agent.model.logs import Part
 from task_agent_backends.containers.containers import Containers
 from task_agent_backends.containers.control import exports
-from task_agent_backends.containers.engine import KILLED, Engine, Refused, Spec, State
+from task_agent_backends.containers.engine import KILLED, Engine, Spec, State
 from task_agent_backends.containers.options import EngineOptions, check_image_name
 from task_agent_backends.containers.sandbox import Sandbox, never_ready
 
@@ -93,18 +92,12 @@ class ContainerBackend(Backend[EngineOptions, Launch]):
         return Handle(self.context.name, attempt) if ran else None
 
     def inspect(self, handles: Sequence[Handle]) -> list[Status]:
-        try:
-            return [self._inspect(handle.attempt) for handle in handles]
-        except Refused as error:
-            raise BackendUnavailable(error.message) from error
+        return [self._inspect(handle.attempt) for handle in handles]
 
     def stop(self, handle: Handle, grace_s: float) -> None:
-        with suppress(FileNotFoundError):
+        with suppress(OSError):
             self._containers.control(handle.attempt).put("stop", b"")
-        try:
-            self.engine.signal(self._containers.name(handle.attempt), "SIGTERM" if grace_s else "SIGKILL")
-        except Refused as error:
-            raise BackendUnavailable(error.message) from error
+        self.engine.signal(self._containers.name(handle.attempt), "SIGTERM" if grace_s else "SIGKILL")
 
     def destroy(self, attempt: str) -> None:
         self._containers.clear(attempt)
@@ -149,11 +142,10 @@ class ContainerBackend(Backend[EngineOptions, Launch]):
             return Exited(code, Reason.OUT_OF_MEMORY, _OUT_OF_MEMORY)
         if "told" in record:
             return Exited(code, Reason.INTERRUPTED, "its container was stopped from outside, as at a shutdown")
-        # On a full disk there is no record either, and then the engine's code is the command's.
-        if not recorded and (not state.ended or code in (KILLED, 255, -1)):
-            return Lost("its container was killed or removed from outside")
-        if "started" not in record:
+        if not record and state.ended and code != KILLED:
             return Exited(None, Reason.SETUP_FAILED, f"its container did not start: {self.engine.output(name)}")
+        if not recorded:
+            return Lost("its container was killed or removed from outside")
         if "ready" not in record:
             return Exited(None, Reason.SETUP_FAILED, never_ready(code))
         return Exited(code)

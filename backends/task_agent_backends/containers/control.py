@@ -56,7 +56,7 @@ class Control(NamedTuple):
         for number, script in enumerate(scripts, 1):
             self.put(f"setup-{number}.sh", os.fsencode(script))
         self.put("python", b'#!/bin/sh\nexec python3 "$@"\n', 0o755)
-        self.put("record", b"", 0o666)
+        self.put("record", b"\n", 0o666)  # takes its block now, so that the result fits on a full disk too
         self.put("log", b"", 0o666)
 
     def put(self, name: str, data: bytes, mode: int = 0o644) -> Path:
@@ -78,7 +78,7 @@ class Control(NamedTuple):
 
     def record(self) -> dict[str, str]:
         """Each line's first word, and the rest of it."""
-        return dict(line.partition(" ")[::2] for line in self.read("record").splitlines())
+        return dict(line.partition(" ")[::2] for line in self.read("record").splitlines() if line)
 
 
 def after_scripts(folder: str, cwd: Path | str, body: str) -> str:

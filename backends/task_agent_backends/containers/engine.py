@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO, Any, ClassVar, NamedTuple
 
 from task_agent.backend import BackendUnavailable, PrepareFailed
+from task_agent.model.errors import TaskAgentError
 
 TIMEOUT_S = 120
 KILLED = 137
@@ -32,10 +33,6 @@ _LIMITS = {
 
 class Refused(PrepareFailed):
     """The engine answered, with an error."""
-
-    def __init__(self, message: str, status: int = 500) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 class Image(NamedTuple):
@@ -66,7 +63,8 @@ class Engine(ABC):
         return self._connect()
 
     @contextmanager
-    def _asking(self, *harmless: int) -> Iterator[None]:
+    def _asking(self, *harmless: int, failure: type[TaskAgentError] = Refused) -> Iterator[None]:
+        """`failure` is BackendUnavailable for questions whose failure says nothing against the task."""
         from urllib3.exceptions import HTTPError
 
         try:
@@ -75,7 +73,7 @@ class Engine(ABC):
             if not (status := getattr(error, "status_code", None)):
                 raise BackendUnavailable(f"{self.name} does not answer at {self.host}", self._access_hint()) from error
             if status not in harmless:
-                raise Refused(f"{self.name}: {getattr(error, 'explanation', error)}", status) from error
+                raise failure(f"{self.name}: {getattr(error, 'explanation', error)}") from error
 
     def _access_hint(self) -> str:
         path, user = self.host.removeprefix("unix://"), str(os.geteuid())
@@ -145,7 +143,7 @@ class Engine(ABC):
             self._start(name)
 
     def state(self, name: str) -> State | None:
-        with self._asking(404):
+        with self._asking(404, failure=BackendUnavailable):
             state = self._inspect(name)["State"]
             created = state["Status"] in ("created", "configured", "initialized")
             ended = state["Status"] in ("exited", "stopped", "dead", "removing")
@@ -153,16 +151,16 @@ class Engine(ABC):
         return None
 
     def wait(self, name: str) -> None:
-        with self._asking(404):
+        with self._asking(404, failure=BackendUnavailable):
             self._wait(name)
 
     def signal(self, name: str, signal: str) -> None:
         try:
             with self._asking(404, 409):
                 self._signal(name, signal)
-        except Refused:
+        except Refused as error:
             if (state := self.state(name)) and not state.ended:
-                raise
+                raise BackendUnavailable(error.message) from error
 
     def remove(self, name: str) -> None:
         """Kills it if need be. Its anonymous volumes go with it."""
@@ -174,7 +172,7 @@ class Engine(ABC):
                 raise BackendUnavailable(error.message) from error
 
     def names(self, prefix: str) -> list[str]:
-        with self._asking():
+        with self._asking(failure=BackendUnavailable):
             names = (name.lstrip("/") for container in self._list(prefix) for name in container["Names"])
             return [name for name in names if name.startswith(prefix)]
 

@@ -131,6 +131,7 @@ def _pack(folders: Mapping[str, Path], home: Path, user: str, archive: IO[bytes]
 def _lasting(sandbox: Sandbox, variables: dict[str, str]) -> dict[str, str]:
     before = sandbox.image.environment
     new = {key: value for key, value in variables.items() if key not in _OF_ONE_RUN and before.get(key) != value}
+    new = {key: value for key, value in new.items() if not key.startswith(("PIP_", "UV_"))}  # this site's indexes
     shown = hide(new, read_secrets(sandbox.job.folder))
     if secret := [key for key in new if shown[key] != new[key]]:
         sandbox.job.setup.say(f"left out of the image as secret, for `docker run -e` to supply: {', '.join(secret)}")

@@ -3,7 +3,7 @@
 # it would pass on its own value for one that the task was given.
 _control=/.task-agent
 
-[ -s $_control/record ] && exit 125  # started a second time
+{ read -r _line && read -r _line; } <$_control/record && exit 125  # started a second time
 exec >>$_control/log 2>&1 </dev/null
 note() { echo "$*" >>$_control/record; }
 note started

@@ -140,6 +140,11 @@ class Sandbox:
             home = str(folder.private / "home")
             Path(home).mkdir(exist_ok=True)
             variables = {"USER": "task", **variables, "HOME": home}  # without a name, getpass.getuser() raises
+        if self.habits.host_uid != os.geteuid():  # git refuses a repository that belongs to another user
+            control.put("gitconfig", b"[include]\npath = /etc/gitconfig\n[safe]\ndirectory = *\n")
+            variables.setdefault(
+                "GIT_CONFIG_SYSTEM", self.image.environment.get("GIT_CONFIG_SYSTEM", f"{INSIDE}/gitconfig")
+            )
         caches = {name: self._cache(name, path) for name, path in self.options.caches.items()}
         variables |= {name: str(path) for name, path in caches.items()}
 
