@@ -33,6 +33,10 @@ from task_agent.model.logs import Part
 from task_agent_backends import cgroups
 
 SHIM = Path(__file__).with_name("shim.py")
+_CAUSES = {
+    "oom": (Reason.OUT_OF_MEMORY, "the kernel killed it for lack of memory"),
+    "shutdown": (Reason.INTERRUPTED, "it was told to stop from outside, as at a shutdown"),
+}
 
 
 @dataclass(frozen=True)
@@ -111,17 +115,13 @@ class ProcessBackend(Backend[OptionsT, Launch]):
 
     def _inspect(self, attempt: str) -> Status:
         alive, record = self._state(attempt)
-        match record:
-            case ["exited", code, "oom"]:
-                return Exited(int(code), Reason.OUT_OF_MEMORY, "the kernel killed it for lack of memory")
-            case ["exited", code, "shutdown"]:
-                return Exited(int(code), Reason.INTERRUPTED, "it was told to stop from outside, as at a shutdown")
-            case ["exited", code, _]:
-                return Exited(int(code))
+        folder = self.context.folder(attempt)
+        if record[:1] == ["exited"]:
+            reason, message = _CAUSES.get(record[2], (None, ""))
+            return Exited(int(record[1]), reason, message, at=(folder.scratch / "record").stat().st_mtime)
         if alive:
             self._watch(attempt)
             return Running()
-        folder = self.context.folder(attempt)
         boot = folder.scratch / "boot"
         if not boot.exists() or boot.read_text() != boot_id():
             return Lost("the machine restarted while it ran")

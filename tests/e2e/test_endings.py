@@ -57,6 +57,16 @@ def test_abort_while_queued_and_during_setup_with_the_hooks_told(agent):
     assert told.read_text().splitlines() == ["1 stopped aborted", "3 failed setup-failed", "4 failed exit-code"]
 
 
+def test_hooks_leave_nothing_running_and_an_abort_ends_the_after_hook(agent):
+    before, after = f"601.{os.getpid()}", f"602.{os.getpid()}"
+    agent.queue("default", f'hooks {{ before = "sleep {before} &", after = "sleep {after}" }}')
+    task = agent.submit("true")
+    wait_for(lambda: processes_with(after), "the hook")
+    agent("abort", task)
+    agent("wait", task)
+    assert processes_with(before) + processes_with(after) == []
+
+
 def test_setup_has_a_deadline(agent):
     agent.queue("default", 'setup_timeout = 1s\nhooks.before = "sleep 600"')
     assert "setup_timeout" in agent("run", "true", code=1).stderr

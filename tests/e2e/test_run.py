@@ -47,6 +47,8 @@ def test_modules_commands_and_exit_codes(agent):
     assert "SIGSEGV" in done.stderr
     assert "cannot run 'no-such-program'" in agent("run", "--", "no-such-program", code=127).stdout
     assert "there is no file trian.py" in agent("run", "trian.py", code=1).stderr
+    agent.write("n.ipynb", "{}")
+    assert "n.ipynb is a notebook" in agent("run", "n.ipynb", code=1).stderr
     assert "there is no queue 'gpu'" in agent("run", "--queue", "gpu", "true", code=1).stderr
     assert "there is no task '99'" in agent("show", 99, code=1).stderr
     agent("wait", 1, code=1)
@@ -102,6 +104,15 @@ def test_ctrl_c_aborts_and_a_closed_terminal_does_not(agent):
         client.communicate()
         assert client.returncode == (130 if number == signal.SIGINT else -signal.SIGHUP)
         assert agent.json("ls")[-1]["state"] == state
+
+
+def test_ctrl_c_aborts_when_it_also_ends_the_reader_of_the_output(agent):
+    client = agent.popen("run", "--", "sh", "-c", "echo begun; sleep 600", stderr=subprocess.STDOUT)
+    wait_for(lambda: client.stdout.readline() == "begun\n")
+    client.stdout.close()
+    client.send_signal(signal.SIGINT)
+    client.wait()
+    assert agent.wait(1)["reason"] == "aborted"
 
 
 def test_a_terminal_gets_a_live_line(agent, gates):

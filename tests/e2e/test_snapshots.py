@@ -121,6 +121,21 @@ def test_a_plain_folder_and_a_home_folder(agent):
     assert agent("run", *LIST, cwd=agent.home).stdout.split() == ["./train.py"]
 
 
+def test_links_lead_where_they_did_but_never_round_the_snapshot(agent, git):
+    agent.write("data/README", "tracked")
+    git("add", ".")
+    shutil.move(agent.project / "data", agent.root / "mounted")
+    (agent.project / "data").symlink_to(agent.root / "mounted")
+    (agent.project / "current").symlink_to(config := agent.write("configs/a", " old"))
+    agent("daemon", "--detached")
+    agent("drain")
+    task = agent.submit("--", "cat", "data/README", "current")
+    config.write_text(" new")
+    agent("resume")
+    agent("wait", task)
+    assert agent.log(task) == "tracked old"
+
+
 def test_in_place_runs_in_the_folder_and_rm_leaves_it(agent):
     assert f"it ran in place, in {agent.project}" in agent("run", "--in-place", "--", "touch", "made").stderr
     agent("rm", 1)

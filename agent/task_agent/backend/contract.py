@@ -73,6 +73,7 @@ class Exited:
     reason: Reason | None = None  # where the code does not tell the story
     message: str = ""
     facts: Facts | None = None
+    at: float | None = None  # when, if that is known: it may be long ago
 
 
 @dataclass(frozen=True)

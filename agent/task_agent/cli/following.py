@@ -89,8 +89,9 @@ def follow_to_the_end(
         if interrupts > 2:
             sys.exit(EXIT_INTERRUPTED)
         words = "killing it" if interrupts > 1 else "aborting; press Ctrl-C again to kill it without its grace"
-        os.write(2, f"\ntask-agent: {words}\n".encode())
+        # First, since the same Ctrl-C has ended a `tee` that was reading our output.
         Client(client.paths).call(Abort(tuple(tasks), grace_s=0 if interrupts > 1 else None))
+        os.write(2, f"\ntask-agent: {words}\n".encode())
 
     signal.signal(signal.SIGINT, abort)
     code = 0

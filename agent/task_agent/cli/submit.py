@@ -17,7 +17,7 @@ from task_agent.code.snapshot import Snapshotter
 from task_agent.host.paths import Paths
 from task_agent.ipc.client import Client
 from task_agent.model.errors import InvalidSpec
-from task_agent.model.messages import Submit
+from task_agent.model.messages import Abort, Submit
 from task_agent.model.task import Command, InPlace, Repository, Snapshot, TaskSpec
 
 # Everything after the script's name is the script's.
@@ -65,10 +65,7 @@ def _submit(client: Client, options: TaskOptions) -> tuple[str, ...]:
 
     def send(spec: TaskSpec, packs: tuple[str, ...] = (), builds_on: Snapshot | None = None) -> tuple[str, ...]:
         request = Submit(os.urandom(16).hex(), spec, options.queue, options.after, grid, packs, builds_on)
-        try:
-            return client.call(request, timeout_s=None).ids
-        except UnicodeEncodeError as error:
-            raise InvalidSpec(f"{error.object!r} is not UTF-8 text", "rename it, or pass it in a file") from error
+        return _send_or_take_back(client, request)
 
     if options.repo:
         url = os.path.abspath(options.repo) if os.path.exists(options.repo) else options.repo
@@ -83,6 +80,15 @@ def _submit(client: Client, options: TaskOptions) -> tuple[str, ...]:
             raise InvalidSpec(f"--requirements {options.requirements} is outside the project", "copy it in")
         return send(replace(spec, code=InPlace(str(project.root)), links={}))
     return _send_snapshot(client.paths, project, spec, script, send)
+
+
+def _send_or_take_back(client: Client, request: Submit) -> tuple[str, ...]:
+    """After a Ctrl-C the daemon may have the request all the same. Repeating it is how to learn the ids to abort."""
+    try:
+        return client.call(request, timeout_s=None).ids
+    except KeyboardInterrupt:
+        Client(client.paths).call(Abort(Client(client.paths).call(request).ids))
+        raise
 
 
 def _send_snapshot(
@@ -102,7 +108,7 @@ def _send_snapshot(
         snapshot: Snapshot, listing: Listing, packs: tuple[str, ...], builds_on: Snapshot | None
     ) -> tuple[str, ...]:
         left_behind = tuple(map(printable, listing.left_behind[:_NAMED_LEFT_BEHIND]))
-        links = {**listing.links_out, **spec.links}
+        links = {**listing.links, **spec.links}
         return send(replace(spec, code=snapshot, left_behind=left_behind, links=links), packs, builds_on)
 
     if not paths.spool.exists():

@@ -118,8 +118,14 @@ class TaskOptions:
             first = f"./{first}"
         if first.endswith(".sh"):
             return Command("program", ("bash", first, *rest))
-        is_program = not first.endswith(".py") and os.access(first, os.X_OK)
-        return Command("program" if is_program else "python", (first, *rest))
+        if first.endswith(".py"):
+            return Command("python", (first, *rest))
+        if first.endswith(".ipynb"):
+            hint = f"run it with: task-agent run --package papermill --package ipykernel -- papermill {first} out.ipynb"
+            raise InvalidSpec(f"{script} is a notebook", hint)
+        if not os.access(first, os.X_OK):
+            raise InvalidSpec(f"{script} is not executable", f"name its interpreter, as in: -- python {script}")
+        return Command("program", (first, *rest))
 
     def _environment(self) -> dict[str, str]:
         environment = {}

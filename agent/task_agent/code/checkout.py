@@ -35,7 +35,7 @@ def place_code(spec: TaskSpec, git: GitSettings, setup: Setup) -> None:
         if not os.path.lexists(path := _place_for(root, name, "the file")):
             path.write_bytes(contents)
     for name, target in spec.links.items():
-        if not os.path.exists(target):
+        if os.path.isabs(target) and not os.path.exists(target):
             raise PrepareFailed(f"{target}, which the task links to, is gone", "put it back, and retry the task")
         path = _place_for(root, name, "the link")
         if path.is_dir() and not path.is_symlink():

@@ -28,7 +28,7 @@ class Listing(NamedTuple):
     files: list[str]
     empty_folders: list[str]
     left_behind: list[str]
-    links_out: dict[str, str]  # relative links that leave the project, and so would dangle in a checkout
+    links: dict[str, str]  # those that would lead elsewhere from a checkout, and where they must lead
 
 
 class Git:
@@ -80,13 +80,28 @@ def list_files(project: Project, spare_git_dir: Path, named: Sequence[str], excl
     _list(root, "", patterns, None if project.git_dir else plain, listing, sizes)
     for path in named:
         sizes.setdefault(path, (root / path).stat().st_size)
-    below = tuple(f"{path}/" for path in excluded)
+    below = tuple(f"{path}/" for path in (*excluded, *listing.links))  # git may still track files behind a link
     files = [path for path in sizes if path not in excluded and not path.startswith(below)]
     if len(files) > MAX_FILES or sum(sizes[path] for path in files) > MAX_BYTES:
         raise _too_large(root, {path: sizes[path] for path in files})
     left = [path for path in listing.left_behind if path.rstrip("/") not in (*named, *excluded)]
     empty = [path for path in listing.empty_folders if path not in excluded and path.isprintable()]
-    return Listing(files, empty, left, listing.links_out)
+    return Listing(files, empty, left, _relinked(root, listing.links, files))
+
+
+def _relinked(root: Path, links: Mapping[str, str], files: Sequence[str]) -> dict[str, str]:
+    """A relative link out of the project would dangle, and an absolute one into it would get round the snapshot."""
+    relinked, taken = {}, set(files) if links else set()
+    for path, target in links.items():
+        if path not in taken or not os.path.exists(target):
+            continue
+        is_absolute, within = os.readlink(root / path).startswith("/"), os.path.relpath(target, root)
+        if not Path(target).is_relative_to(root):
+            if not is_absolute:
+                relinked[path] = target
+        elif is_absolute and (within in taken or within == "." or any(file.startswith(f"{within}/") for file in files)):
+            relinked[path] = os.path.relpath(target, (root / path).parent)
+    return relinked
 
 
 def _list(
@@ -116,13 +131,8 @@ def _list(
                 _list(root, f"{prefix}{path.rstrip('/')}/", [], None, listing, sizes)
         elif not path.startswith(deeper):
             sizes[prefix + path] = status.st_size
-            is_relative_link = stat.S_ISLNK(status.st_mode) and not os.readlink(folder / path).startswith("/")
-            if (
-                is_relative_link
-                and (target := Path(os.path.realpath(folder / path))).exists()
-                and not target.is_relative_to(root)
-            ):
-                listing.links_out[prefix + path] = str(target)
+            if stat.S_ISLNK(status.st_mode):
+                listing.links[prefix + path] = os.path.realpath(folder / path)
     parents = {os.path.dirname(path) for path in paths}
     for path in untracked.paths():
         if not path.endswith("/"):

@@ -40,6 +40,7 @@ class History:
     def view(self, row: TaskRow, waiting: str | None = None) -> TaskView:
         attempt = None if row.state is State.QUEUED else self._store.attempt(row.id, row.attempts)
         outcome = row.outcome if row.state.ended else None
+        last_phase = attempt.progress.phases[-1:] if attempt and attempt.outcome and row.ended_at else ()
         return TaskView(
             id=row.id,
             name=row.name,
@@ -54,7 +55,7 @@ class History:
             attempts=row.attempts,
             submitted_at=row.submitted_at,
             started_at=attempt.progress.started_at if attempt else None,
-            ended_at=row.ended_at,
+            ended_at=last_phase[0].started_at if last_phase else row.ended_at,  # the clean-up is not its time
             waiting=self._waiting(row, attempt) if waiting is None else waiting,
         )
 

@@ -28,7 +28,12 @@ class Client:
 
     def call(self, request: Request[ReplyT], timeout_s: float | None = TIMEOUT_S) -> ReplyT:
         """Sends it again if the dispatcher restarts before replying. The dispatcher's errors are raised here."""
-        id, body = os.urandom(8), msgspec.msgpack.encode(request)
+        try:
+            id, body = os.urandom(8), msgspec.msgpack.encode(request)
+        except UnicodeEncodeError as error:
+            raise InvalidSpec(f"{error.object!r} is not UTF-8 text", "rename it, or pass it in a file") from error
+        except OverflowError as error:
+            raise InvalidSpec("a number is too large", "give a smaller one") from error
         if len(body) > MAX_MESSAGE_BYTES:
             raise InvalidSpec(f"the request is over {MAX_MESSAGE_BYTES >> 20} MiB", "pass large data as files")
         deadline = time.monotonic() + (timeout_s or float("inf"))

@@ -76,7 +76,7 @@ class TaskSpec(Value, frozen=True):
     command: Command
     code: Snapshot | Repository | InPlace | None = None  # None: an empty folder
     files: dict[str, bytes] = {}  # written below the code's root, unless the code has a file of that name
-    links: dict[str, str] = {}  # path below the root -> absolute path on this machine
+    links: dict[str, str] = {}  # path below the root -> absolute path on this machine, or one relative to the link
     workdir: str = "."  # relative to the root
     python_path: tuple[str, ...] = ()  # put on PYTHONPATH; absolute, or relative to the root
     requirements: Requirements = Requirements()

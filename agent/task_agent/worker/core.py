@@ -14,10 +14,9 @@ from task_agent.host.attempt_folder import AttemptFolder
 from task_agent.host.paths import Paths
 from task_agent.ipc.loop import Loop
 from task_agent.ipc.sockets import endpoint, new_socket, workers_socket
-from task_agent.model.attempt import Attempt, Outcome, Progress, Reason, Stop
+from task_agent.model.attempt import Attempt, Outcome, Progress
 from task_agent.model.messages import PROTOCOL, Assign, Report
 from task_agent.model.settings import QueueSettings
-from task_agent.model.units import format_duration
 from task_agent.worker.run import Run
 from task_agent.worker.watcher import Watcher
 
@@ -68,8 +67,9 @@ class Worker:
         fresh = run is None
         if run is None:
             run = self._runs[attempt.id] = Run(attempt, watcher.backend, self._paths, self._changed)
+        is_news = run.attempt.stop != attempt.stop
         run.attempt = attempt
-        if attempt.stop and not run.progress.outcome:
+        if attempt.stop and (is_news or not run.progress.outcome):
             run.request_stop(attempt.stop)
             watcher.wake()
             # One that still waits for its turn to be set up need not wait in order to end.
@@ -112,12 +112,7 @@ class Worker:
 
     def _beat(self) -> None:
         for run in self._runs.values():
-            progress, limit_s = run.progress, run.attempt.queue.setup_timeout_s
-            setting_up = progress.phases and not (progress.handle or progress.outcome or progress.stop)
-            if setting_up and time.time() - progress.phases[0].started_at > limit_s:
-                run.request_stop(
-                    Stop(Reason.SETUP_FAILED, f"its setup took over {format_duration(limit_s)} (setup_timeout)")
-                )
+            run.keep_setup_deadline()
         due_s = HEARTBEAT_S - 1 if any(self._problems.values()) else PROBE_S
         if self._probed_at is not None and time.monotonic() - self._probed_at > due_s:
             self._probe()

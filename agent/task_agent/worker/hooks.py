@@ -27,7 +27,7 @@ def run_after(attempt: Attempt, setup: Setup, cwd: Path, outcome: Outcome) -> No
         if code := _run(attempt.queue.hooks.after, attempt, setup, cwd, told):
             setup.say(f"the queue's hooks.after exited with code {code}")
     except (Cancelled, PrepareFailed):
-        setup.say("the queue's hooks.after could not run, or did not end within setup_timeout")
+        setup.say("the queue's hooks.after did not finish: it was aborted, or outlasted setup_timeout")
     finally:
         deadline.cancel()
 

@@ -24,6 +24,7 @@ from task_agent.model.attempt import Attempt, Handle, Outcome, Phase, Progress, 
 from task_agent.model.errors import BackendUnavailable, Cancelled, PrepareFailed, TaskAgentError
 from task_agent.model.logs import Part
 from task_agent.model.secrets import hide
+from task_agent.model.units import format_duration
 from task_agent.worker import closing, hooks, outputs
 from task_agent.worker.job import make_job, make_setup
 
@@ -46,6 +47,7 @@ class Run:
             self.progress = json.decode(self.folder.progress.read_bytes(), type=Progress)
         self._paths, self._changed = paths, changed
         self._lock = threading.RLock()
+        self._setup_began: float | None = None  # of this try: waiting for a daemon, an engine or a disk does not count
         self._setup = make_setup(attempt, paths, self.update)
 
     def update(self, phase: str = "", **fields: Any) -> None:
@@ -77,10 +79,26 @@ class Run:
         return replace(self.progress, **{"phases": phases, "waiting": "", **fields})
 
     def request_stop(self, stop: Stop) -> None:
-        """Cancels the setup. Once the command runs, it is the watcher that acts on this."""
+        """Cancels the setup, or `hooks.after`. While the command runs, it is the watcher that acts on this."""
         with self._lock:
             self.update(stop=stop.after(self.progress.stop, self.attempt.queue.stop_grace_s))
         self._setup.cancel()
+
+    def exited(self, at: float) -> None:
+        """The command may have ended, or even begun, while no worker was watching."""
+        with self._lock:
+            phases, started_at = self.progress.phases, self.progress.started_at
+            if not started_at:
+                started_at = self.progress.launched_at or at
+                phases = (*phases, Phase("run", started_at))
+            self.update(started_at=started_at, phases=(*phases, Phase("cleanup", max(at, started_at))))
+
+    def keep_setup_deadline(self) -> None:
+        limit_s, began = self.attempt.queue.setup_timeout_s, self._setup_began
+        if began and time.monotonic() - began > limit_s and not self.progress.stop:
+            self.request_stop(
+                Stop(Reason.SETUP_FAILED, f"its setup took over {format_duration(limit_s)} (setup_timeout)")
+            )
 
     def begin(self) -> Outcome | None:
         """Returns None once there is a handle to watch, or else how the attempt has ended."""
@@ -102,7 +120,11 @@ class Run:
         pause_s = 0.1
         while not self._adopt():
             try:
-                return self._launch()
+                self._setup_began = time.monotonic()
+                try:
+                    return self._launch()
+                finally:
+                    self._setup_began = None
             except Exception as error:
                 if self._adopt():  # `start` failed, but not before the command was on its way
                     return
@@ -196,12 +218,15 @@ class Run:
         outputs.forget_launch(self.folder)
 
     def _close(self, outcome: Outcome) -> None:
-        setup = make_setup(self.attempt, self._paths, part=Part.CLOSING)
+        setup = self._setup = make_setup(self.attempt, self._paths, part=Part.CLOSING)
         if outcome.reason is not Reason.SUCCESS:
             setup.say(f"{outcome.state} ({outcome.reason}): {outcome.message}")
         if self.attempt.queue.hooks.after and self.progress.setups:
             root = code_root(self.spec, self.folder)
             cwd = Path(self.progress.workdir or root)
+            kill_marked(self.folder.path)  # the same hook, if a worker died while it ran
             hooks.run_after(self.attempt, setup, cwd if cwd.is_dir() else self.folder.path, outcome)
+        if self.attempt.queue.hooks.before or self.attempt.queue.hooks.after:
+            kill_marked(self.folder.path)  # what they left running may be on the GPUs
         for words in closing.advice(outcome, self.spec, self.folder):
             setup.say(words)

@@ -74,8 +74,8 @@ class Watcher:
         elif isinstance(status, Exited | Lost):
             self._runs.remove(run)
             self._signalled.discard(run)
-            if not progress.started_at and isinstance(status, Exited) and status.code is not None:
-                run.update("run", started_at=time.time())
+            if isinstance(status, Exited) and status.code is not None:
+                run.exited(status.at or time.time())
             # A command that had ended by itself before it could be signalled keeps its own result.
             counts = progress.kill_at or isinstance(status, Lost) or (progress.stop and progress.stop.signal_at)
             self._ended(run, outcome_of(status, progress.stop if counts else None))
