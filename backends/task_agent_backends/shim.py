@@ -5,6 +5,7 @@ lock shows that it lives. It uses the standard library only, and imports all of 
 pull anything from under it. SIGUSR1 asks the task to stop, SIGUSR2 kills it, and SIGTERM means a shutdown.
 """
 
+import _thread
 import ctypes
 import marshal
 import os
@@ -14,6 +15,7 @@ import time
 
 PR_SET_CHILD_SUBREAPER = 36
 LEFTOVER_GRACE_S = 2.0  # for what the command left running when it exited by itself
+DRAIN_S = 10.0  # for the last output, if the disk is full or a stranger holds the pipe
 RECORD_BYTES = 128
 SIGNALS = {signal.SIGCHLD, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGHUP, signal.SIGINT}
 
@@ -55,8 +57,10 @@ def write_record(descriptor: int, *words: object) -> None:
     os.fsync(descriptor)
 
 
-def become_command(argv: list[str], cwd: str, environment: dict[str, str], cgroup: str) -> None:
+def become_command(argv: list[str], cwd: str, environment: dict[str, str], cgroup: str, output: int) -> None:
     try:
+        os.dup2(output, 1)
+        os.dup2(output, 2)
         os.setsid()
         if cgroup:
             with open(f"{cgroup}/cgroup.procs", "w") as members:
@@ -71,6 +75,17 @@ def become_command(argv: list[str], cwd: str, environment: dict[str, str], cgrou
         os._exit(127 if isinstance(error, FileNotFoundError) else 126)
     finally:
         os._exit(126)
+
+
+def copy_output(pipe: int, copying: "_thread.LockType") -> None:
+    """The task gets a pipe, not the log itself: `echo x >/dev/stderr` would open that anew and empty it."""
+    while data := os.read(pipe, 1 << 16):
+        while data:
+            try:
+                data = data[os.write(1, data) :]
+            except OSError:  # on a full disk the task waits, and loses nothing
+                time.sleep(0.2)
+    copying.release()
 
 
 def watch(command: int, grace_s: float) -> tuple[int, str]:
@@ -118,11 +133,17 @@ def main() -> None:
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     # Durable before the command can run: an attempt with an empty record has not started, even after a power loss.
     write_record(record, "started", shim, 0)
+    pipe, output = os.pipe()
     command = os.fork()
     if command == 0:
-        become_command(argv, cwd, environment, cgroup)
+        become_command(argv, cwd, environment, cgroup, output)
+    os.close(output)
+    copying = _thread.allocate_lock()
+    copying.acquire()
+    _thread.start_new_thread(copy_output, (pipe, copying))
     write_record(record, "started", shim, command)
     code, cause = watch(command, grace_s)
+    copying.acquire(timeout=DRAIN_S)
     write_record(record, "exited", code, cause)
     os._exit(0)
 

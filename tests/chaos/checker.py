@@ -47,6 +47,7 @@ def _check(report, runs, secret):
                 yield f"it needs {plan['gpus']} GPUs, and saw {note}"
         printed = sum(note.startswith("printed") for note in notes)
         logged = [int(number) for number in re.findall(rf"line {attempt} (\d+) ", report.log)]
-        # A kill may fall between printing a line and noting that.
-        if logged != list(range(len(logged))) or len(logged) - printed not in (0, 1):
+        # A killed shim takes the last output with it, and a kill may fall between printing a line and noting that.
+        shim_died = attempt != attempts[-1] or report.result == "interrupted"
+        if logged != list(range(len(logged))) or len(logged) not in (range(printed + 2) if shim_died else [printed]):
             yield f"attempt {attempt} printed {printed} lines, and its log has a gap, a repeat or disorder: {logged}"

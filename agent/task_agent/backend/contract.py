@@ -96,6 +96,7 @@ class Backend(ABC, Generic[OptionsT, PreparedT]):
     Options: ClassVar[type[Section]] = Section  # the queue file's section of the backend's name
     runs_images: ClassVar[bool] = False  # it honours a task's container image
     places_tasks: ClassVar[bool] = False  # a cluster: no GPUs are leased here, and attempts outlive this machine
+    place_keys: ClassVar[tuple[str, ...]] = ()  # of a cluster's section: queues that agree in these share slots
     poll_s: float = 1.0  # between calls of `inspect`, unless the backend calls `wake`
 
     def __init__(self, options: OptionsT, context: BackendContext) -> None:

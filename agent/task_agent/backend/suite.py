@@ -196,6 +196,12 @@ class BackendContract:
         assert [getattr(status, "code", None) for status in backend.inspect([program, loud])] == [5, 0]
         assert bench.log(loud).split() == [str(number) for number in range(lines)]
 
+    def test_opening_stderr_by_name_does_not_empty_the_log(self, bench: Bench) -> None:
+        script = "echo one; echo two >/dev/stdout; echo three >/dev/stderr"
+        handle = bench.start(bench.job("", command=Command("program", ("sh", "-ec", script))))
+        assert bench.exit_code(handle) == 0, bench.log(handle)
+        assert sorted(bench.log(handle).split()) == ["one", "three", "two"]
+
     def test_destroying_what_never_started_is_no_error(self, bench: Bench) -> None:
         job = bench.job("")
         bench.backend().prepare(job)

@@ -1,5 +1,7 @@
 """Where each queue's tasks may run, given its settings and the GPUs that are there."""
 
+import re
+import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -70,9 +72,9 @@ def _place(queue: QueueSettings, everyone: Sequence[QueueSettings], machine: Mac
     except InvalidConfig as error:
         return Placement(queue, problem=error.message)
     if backend.places_tasks:
-        name = "".join(character if character.isalnum() else "-" for character in queue.name)[:64]
-        alike = [other.slots for other in everyone if other.backend == queue.backend]
-        return Placement(queue, (Group(f"{queue.backend}-{name}", capacity=sum(alike)),), cluster=True)
+        name = _cluster_worker(queue, backend.place_keys)
+        alike = [other.slots for other in everyone if _cluster_worker(other, backend.place_keys) == name]
+        return Placement(queue, (Group(name, capacity=max(alike)),), cluster=True)
 
     cpu_slots = [other.slots for other in everyone if other.cpu_worker == queue.cpu_worker and not _wants_gpus(other)]
     cpu = Group(queue.cpu_worker, capacity=max([*cpu_slots, queue.slots]))
@@ -101,6 +103,15 @@ def _place(queue: QueueSettings, everyone: Sequence[QueueSettings], machine: Mac
     there = machine.no_gpus or f"this machine has GPU {', '.join(gpu.id for gpu in machine.gpus)}"
     wanted = f"GPU {missing}" if missing else f"{size} GPU{'s' * (size > 1)}"
     return Placement(queue, problem=f"waiting for {wanted}: {there}")
+
+
+def _cluster_worker(queue: QueueSettings, place_keys: Sequence[str]) -> str:
+    """Queues that feed the same place share a worker, so that their priorities count."""
+    section = queue.sections.get(queue.backend, {})
+    parts = [queue.backend, *map(section.get, place_keys), queue.cpu_worker != "cpu" and queue.cpu_worker]
+    name = "-".join(str(part) for part in parts if part)
+    plain = re.sub(r"[^\w.,-]", "-", name)[:64]
+    return plain if plain == name else f"{plain}-{zlib.crc32(name.encode()):x}"
 
 
 def _wants_gpus(queue: QueueSettings) -> bool:

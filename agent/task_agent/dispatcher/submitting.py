@@ -37,7 +37,7 @@ def check(dispatcher: Dispatcher, request: Submit) -> QueueSettings:
     placement = dispatcher.placements[name]
     placement.demand("", spec.gpus)
     in_place = [spec.code.path] if isinstance(spec.code, InPlace) else []
-    for path in (*in_place, *filter(os.path.isabs, spec.links.values())):
+    for path in (*in_place, *spec.linked):
         if not os.access(path, os.R_OK | (os.X_OK if os.path.isdir(path) else 0)):
             hint = "move it to a folder that the daemon's user may enter and read, or give that user access"
             raise InvalidSpec(f"the daemon cannot reach {path}", hint)

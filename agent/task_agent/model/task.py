@@ -88,6 +88,11 @@ class TaskSpec(Value, frozen=True):
     retries: int | None = None
     left_behind: tuple[str, ...] = ()  # some git-ignored paths that the snapshot omits
 
+    @property
+    def linked(self) -> list[str]:
+        """The paths of this machine that the task's links lead to."""
+        return [target for target in self.links.values() if target.startswith("/")]
+
     def check(self) -> None:
         """Refuses what no process could be given."""
         if not self.command.args:

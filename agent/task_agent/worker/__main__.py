@@ -3,6 +3,7 @@
 import fcntl
 import signal
 import sys
+import sysconfig
 
 from task_agent.host.paths import Paths
 from task_agent.host.service import serve
@@ -17,6 +18,7 @@ def main(paths: Paths) -> None:
     signal.signal(signal.SIGHUP, lambda *_: None)
     with (paths.internal / f"worker {NAME}.lock").open("a") as lock:
         fcntl.lockf(lock, fcntl.LOCK_EX)  # two of one name would both launch its attempts
+        sysconfig.get_config_vars()  # before Python 3.12, a second thread could see them half loaded
         loop = Loop()
         Worker(NAME, paths, loop)
         while True:

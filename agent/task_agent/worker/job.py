@@ -34,9 +34,8 @@ def make_setup(
     attempt: Attempt, paths: Paths, on_phase: Callable[[str], None] = lambda name: None, part: Part = Part.SETUP
 ) -> Setup:
     folder = AttemptFolder.of(paths, attempt.id)
-    backend = load_plugin("backend", attempt.queue.backend)
     # A task that is to run in a container must not steer git on this machine through PATH or GIT_SSH_COMMAND.
-    environment = task_environment(attempt, folder, its_own=not (backend.runs_images or backend.places_tasks))
+    environment = task_environment(attempt, folder, its_own=_runs_here(attempt))
     return Setup(paths, folder, environment, on_phase, part, attempt.queue.inherited)
 
 
@@ -57,8 +56,13 @@ def make_job(attempt: Attempt, setup: Setup) -> Job:
         )
     environment = task_environment(attempt, folder)
     if spec.python_path:
-        given = [environment["PYTHONPATH"]] if environment.get("PYTHONPATH") else []
+        given = filter(None, [(setup.environment if _runs_here(attempt) else environment).get("PYTHONPATH")])
         environment["PYTHONPATH"] = os.pathsep.join(
             [*(os.path.normpath(root / path) for path in spec.python_path), *given]
         )
     return Job(attempt.id, spec, attempt.queue, attempt.gpus, folder, root, cwd, environment, setup)
+
+
+def _runs_here(attempt: Attempt) -> bool:
+    backend = load_plugin("backend", attempt.queue.backend)
+    return not (backend.runs_images or backend.places_tasks)
