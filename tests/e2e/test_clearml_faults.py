@@ -1,4 +1,4 @@
-"""Outages, lost replies and crashes, between the dispatcher and the stand-in."""
+"""Outages, lost replies, crashes and tokens, between the dispatcher and the stand-in."""
 
 import os
 import signal
@@ -190,3 +190,12 @@ def test_a_reboot_is_reported_as_such(agent, stand_in, gates, policy, status, ru
     document = stand_in.wait(task)
     assert (document["status"], stand_in.log(task).count("begun\n")) == (status, runs)
     assert document["status_reason"] == ("interrupted" if policy == "fail" else "success")
+
+
+def test_an_agent_with_only_a_token_hands_tasks_a_fresh_one_and_masks_it(agent, stand_in):
+    del stand_in.config["api"]["credentials"]
+    agent.env["CLEARML_AUTH_TOKEN"] = first = stand_in.call("auth.login")["token"]
+    stand_in.start(agent)
+    task = stand_in.submit(f"import os\ntoken = os.environ['CLEARML_AUTH_TOKEN']\nprint(token, token == {first!r})")
+    stand_in.wait(task)
+    assert f"\n{'*' * len(first)} False\n" in stand_in.log(task)

@@ -30,8 +30,6 @@ def equip(spec: TaskSpec, private: Path, api: Api, options: ClearmlOptions, atte
         shutil.copyfile(_INSIDE / "launch.py", launcher(private))
 
     config = {**options.config, "api": dict(options.config["api"])}
-    if isinstance(agent := config.get("agent"), dict):  # git runs on the host, and its logins stay there
-        config["agent"] = {key: value for key, value in agent.items() if not key.startswith("git")}
     if isinstance(server.verify, str) and os.path.isfile(server.verify):  # a container does not see the original
         config["api"]["verify_certificate"] = shutil.copyfile(server.verify, str(private / "clearml-ca.pem"))
     # The SDK's parser knows no \u escapes.
