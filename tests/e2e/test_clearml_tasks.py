@@ -35,7 +35,7 @@ def commit(agent, **files):
 
 
 def test_a_task_gets_its_variables_and_reports_its_log_and_status(agent, clearml):
-    agent.env |= {"CLEARML_PROC_MASTER_ID": "1:other", "CLEARML_AGENT_GIT_PASS": "git-password"}
+    agent.env |= {"CLEARML_PROC_MASTER_ID": "1:other", "CLEARML_AGENT_GIT_PASS": "git-password", "PYTHONPATH": "/lib0"}
     clearml.start(agent)
     good = clearml.submit(
         "import json, os, sys\n"
@@ -50,6 +50,7 @@ def test_a_task_gets_its_variables_and_reports_its_log_and_status(agent, clearml
     variables = json.loads(next(line for line in log.splitlines() if line.startswith('{"')))
     assert variables["CLEARML_TASK_ID"] == variables["TRAINS_TASK_ID"] == good
     assert (variables["CLEARML_WORKER_ID"], variables["CLEARML_PROC_MASTER_ID"]) == (f"{HOST}:cpu", "")
+    assert variables["PYTHONPATH"].endswith("/code:/lib0")
     assert "\n3%\ncafé \ufffd\nno newline" in log
     assert '"secret_key": "****' in log
     assert clearml.config["api"]["credentials"]["secret_key"] not in log
