@@ -4,6 +4,7 @@
 
 import base64
 import json
+import os
 import socket
 import stat
 import subprocess
@@ -15,6 +16,7 @@ import pytest
 from tests.rigs.engines import registry
 from tests.rigs.sites import on, site, sites  # noqa: F401
 from tests.support.netns import entered
+from tests.support.rigs import conda_tools
 from tests.support.waiting import wait_for
 from tests.support.wheels import build_wheel
 
@@ -380,3 +382,54 @@ def test_a_port_is_published_from_a_named_network(site):
         connection.sendall(b"hello")
         site.agent.wait(task)
     assert site.agent.log(task) == "begun\nb'hello'\n"
+
+
+@on("docker")
+def test_an_image_without_python_is_given_one(site):
+    """A local archive of conda-forge's Python stands in for uv's download."""
+    prefix, downloads = conda_tools("python3.7", "python=3.7"), site.agent.project / "downloads"
+    downloads.mkdir()
+    parts = ["bin/python3.7", "bin/python3", "lib/python3.7", *(f"lib/{p.name}" for p in prefix.glob("lib/lib[zf]*"))]
+    pack = ["tar", "cf", downloads / "python.tar", "-C", prefix, "--exclude=__pycache__", "--exclude=site-packages/*"]
+    subprocess.run([*pack, "--transform=s,^,python/,S", *parts], check=True)
+    download = {"name": "cpython", "arch": {"family": os.uname().machine}, "os": "linux", "libc": "gnu"}
+    download |= {"major": 3, "minor": 7, "patch": 12, "url": "file:///downloads/python.tar"}
+    (downloads / "list.json").write_text(json.dumps({"only": download}))
+    queue = site.queue(arguments=[f"-v {downloads}:/downloads", "-e UV_PYTHON_DOWNLOADS_JSON_URL=/downloads/list.json"])
+    site.fresh_project()
+    site.agent.write("job.py", "import sys\nprint(sys.version[:3])")
+    image = site.engine.image("dash", "rm /bin/bash /usr/bin/setsid /usr/bin/python3*")
+    assert site.agent("run", queue, "--image", image, "--python", "3.7", "job.py").stdout == "3.7\n"
+
+
+@on("docker")
+def test_a_link_needs_the_queues_consent_where_users_share_the_daemon(site):
+    agent, data = site.agent, site.agent.write("data/file", "linked").parent
+    read = ["--link", "data", "--", "sh", "-c", "cat data/file; touch data/new 2>/dev/null || echo -only"]
+    (agent.state / "run").chmod(0o770)
+    try:
+        assert "docker.allow_mounts" in agent("run", *read, code=None).stderr
+        assert agent("run", site.queue(allow_mounts=[f"{data}:ro"]), *read).stdout == "linked-only\n"
+    finally:
+        (agent.state / "run").chmod(0o700)
+    assert agent("run", *read).stdout == "linked"
+    assert "own records" in agent("run", "--in-place", "--", "true", cwd=agent.root, code=None).stderr
+
+
+@on("docker")
+def test_the_engine_may_know_the_agents_folders_by_other_paths(site):
+    (site.agent.root / "as-the-host").symlink_to(site.agent.root)
+    queue = site.queue(host_paths={str(site.agent.root): f"{site.agent.root}/as-the-host"})
+    build_wheel(site.agent.wheels, "elsewhere")
+    task, name = waiting_task(site, queue, "--package", "elsewhere", script="python -c 'import elsewhere' || exit; ")
+    sources = [mount["Source"] for mount in site.engine.inspect(name)["HostConfig"]["Mounts"]]
+    release(site, task)
+    assert all("/as-the-host/" in source for source in sources)
+
+
+@on("docker")
+def test_an_abort_ends_a_setup_container(site):
+    task = site.agent.submit(site.queue(setup_script="echo stuck; sleep 600"), "--package", "toy", "--", "true")
+    wait_for(lambda: "stuck" in site.agent("logs", task).stderr, "the script to begin")
+    site.agent("abort", task)
+    assert site.agent.wait(task)["reason"] == "aborted"

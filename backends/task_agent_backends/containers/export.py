@@ -1,7 +1,7 @@
 """An image that holds a task's code and environment, and none of the secrets that it was built with."""
 
 import json
-import os
+import re
 import shlex
 import tarfile
 import tempfile
@@ -22,23 +22,11 @@ from task_agent_backends.containers.sandbox import Sandbox, never_ready
 
 # Nothing here ends up in the image's configuration.
 _FOR_THE_BUILD = ("image", "user", "network_mode", "dns", "dns_search", "extra_hosts", "shm_size", "ulimits")
-_PROXIES = ("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
-_OF_ONE_RUN = {
-    *(
-        "_",
-        "container",
-        "HOME",
-        "HOSTNAME",
-        "LC_CTYPE",
-        "OLDPWD",
-        "PWD",
-        "PYTHONPATH",
-        "SHLVL",
-        "SSH_AUTH_SOCK",
-        "TERM",
-    ),
-    *("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "TASK_AGENT_ATTEMPT", "TASK_AGENT_TASK_ID", *_PROXIES),
-}
+# What belongs to one run, one shell or one site's network.
+_PASSING = re.compile(
+    r"_|container|HOME|HOSTNAME|LC_CTYPE|(OLD)?PWD|PYTHONPATH|SHLVL|SSH_AUTH_SOCK|TERM|(CUDA|NVIDIA)_VISIBLE_DEVICES"
+    r"|TASK_AGENT_(ATTEMPT|TASK_ID)|(PIP|UV)_.*|(?i:.*_proxy)"
+)
 _BUILD = """\
 TASK_AGENT_UV={inside}/uv UV_CACHE_DIR={inside}/work sh {inside}/bundle/build.sh {home}/code {home}/env {flags} || exit
 . {home}/env/activate.sh
@@ -56,8 +44,7 @@ def export(sandbox: Sandbox, target: str, globally: bool) -> Path:
     def moved(text: object) -> str:
         return str(text).replace(str(job.folder.output), f"{home}/output").replace(str(job.folder.path), str(home))
 
-    given = {key: os.environ[key] for key in _PROXIES if key in os.environ} | sandbox.spec["environment"]
-    given = {key: moved(value) for key, value in given.items()}
+    given = {key: moved(value) for key, value in (sandbox.way_out | sandbox.spec["environment"]).items()}
     try:
         built = _build(sandbox, name, home, moved(job.cwd), given, globally)
         filled = engine.commit(name)
@@ -130,8 +117,7 @@ def _pack(folders: Mapping[str, Path], home: Path, user: str, archive: IO[bytes]
 
 def _lasting(sandbox: Sandbox, variables: dict[str, str]) -> dict[str, str]:
     before = sandbox.image.environment
-    new = {key: value for key, value in variables.items() if key not in _OF_ONE_RUN and before.get(key) != value}
-    new = {key: value for key, value in new.items() if not key.startswith(("PIP_", "UV_"))}  # this site's indexes
+    new = {key: value for key, value in variables.items() if not _PASSING.fullmatch(key) and before.get(key) != value}
     shown = hide(new, read_secrets(sandbox.job.folder))
     if secret := [key for key in new if shown[key] != new[key]]:
         sandbox.job.setup.say(f"left out of the image as secret, for `docker run -e` to supply: {', '.join(secret)}")

@@ -80,7 +80,7 @@ def _observe(containers: Containers, job: Job, spec: Spec, entrypoint: list[str]
         raise PrepareFailed(f"the image cannot run a command: {error.message}", hint) from error
     finally:
         engine.remove(name)
-    passes = "passed" in record
+    passes = "passed" in record or not entrypoint
     if not passes:
         job.setup.say(control.read("log"))
     host_uid = (out / "owner").lstat().st_uid

@@ -26,6 +26,8 @@ from task_agent_backends.containers.policy import Policy
 
 # A build ends with the worker that holds its lock: that closes the other end of this pipe.
 _WHILE_WORKER_LIVES = f"exec 3<{INSIDE}/worker; (read -r _ <&3; kill -KILL 0) & exec 3<&-\n"
+# The daemon's variables that installers need to get out of this machine's network.
+_WAY_OUT = ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "UV_PYTHON_INSTALL_MIRROR")
 _KEPT_OUTPUT_BYTES = 64 << 10
 
 
@@ -40,17 +42,18 @@ class Sandbox:
         policy = Policy(options, containers.context.name, {**inherited, **job.queue.environment}, job.setup.say)
         choice = policy.choose(job.spec.container)
         self.scripts = choice.scripts
+        self.way_out = {name: value for name, value in inherited.items() if name.upper() in _WAY_OUT}
         self._users_folders = surroundings.users_folders(job, policy, self._paths)
         spec = surroundings.from_arguments(choice, job, options, inherited)
         if needs_server:
             surroundings.reach_server(spec, self.engine, job)
 
-        self.image = images.obtain(self.engine, choice.image, spec.pop("pull", options.pull), job.setup)
+        pull = spec.pop("pull", options.pull)
+        self.image = images.obtain(self.engine, choice.image, "never" if options.pull == "never" else pull, job.setup)
         job.setup.record(image=choice.image)
         self.spec = surroundings.with_image(spec, self.image)
-        self.entrypoint = (
-            list(filter(None, [self.spec.pop("entrypoint")])) if "entrypoint" in spec else self.image.entrypoint
-        )
+        chosen = self.spec.pop("entrypoint", None)
+        self.entrypoint = self.image.entrypoint if chosen is None else [chosen] if chosen else []
         containers.clear(job.attempt)  # after a worker that died here
         containers.lend(job.attempt, Lent(self.image.id))
         self.habits = habits(containers, job, self.spec, self.entrypoint)
@@ -71,6 +74,7 @@ class Sandbox:
         spec = self._furnish(control, log, mounts)
         for key in ("ports", "pid_mode"):
             spec.pop(key, None)
+        spec["environment"] = self.way_out | spec["environment"]
         offset = self.open_log(Part.SETUP).stat().st_size
         with open(control.path / "worker", "r+b", buffering=0):
             try:
