@@ -2,6 +2,7 @@
 
 import os
 import pty
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -160,3 +161,24 @@ def test_shell_completion_offers_commands_and_ids(agent):
     agent("run", "true")
     assert complete("task-agent", "sub") == ["plain,submit"]
     assert complete("task-agent", "logs", "") == ["plain,1"]
+
+
+def test_files_are_found_wherever_the_task_put_them(agent):
+    script = 'mkdir ../results many; touch ../results/a "$TASK_AGENT_OUTPUT_DIR/model.pt"; cd many; touch $(seq 30)'
+    said = agent("run", "--", "sh", "-c", script).stderr
+    assert f"are in {agent.state}/tasks/1: output/model.pt, 1/results/a, " in said
+    assert agent.show(1)["output_count"] == 32
+
+
+def test_a_new_database_does_not_take_an_old_folder_for_its_tasks(agent):
+    agent("run", "echo", "old")
+    agent("daemon", "--stop")
+    for file in agent.state.glob("internal/tasks.db*"):
+        file.write_text("damaged " * 100)
+    assert "tasks.db cannot be read" in agent("run", "true", code=1).stderr
+    for file in agent.state.glob("internal/tasks.db*"):
+        file.unlink()
+    assert agent("run", "--", "sh", "-c", "echo new; exit 3", code=3).stdout == "new\n"
+    shutil.move(agent.state, agent.root / "moved")
+    shutil.rmtree(agent.root / "moved/internal")
+    wait_for(lambda: not agent.processes(), "a daemon without its state to end")

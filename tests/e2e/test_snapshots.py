@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -147,3 +148,23 @@ def test_a_project_over_the_limit_is_refused_with_its_largest_part(agent):
         sparse.truncate(3 << 30)
     assert "the largest parts are images" in agent("submit", "true", code=1).stderr
     agent("run", "--link", "images", "--", "test", "-e", "images/all.bin")
+
+
+def test_an_editable_install_in_the_activated_environment_does_not_lead_back_to_the_project(agent):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv := agent.root / "venv"], check=True)
+    [packages] = venv.glob("lib/*/site-packages")
+    (packages / "__editable__.mine-1.pth").write_text(f"{agent.project}/src\n")
+    agent.write("src/mine.py", "print('old')")
+    agent("daemon", "--detached")
+    agent("drain")
+    task = agent("submit", "-m", "mine", env={**agent.env, "VIRTUAL_ENV": str(venv)}).stdout.strip()
+    agent.write("src/mine.py", "print('new')")
+    agent("resume")
+    agent("wait", task)
+    assert agent.log(task) == "old\n"
+
+
+def test_a_link_never_silently_replaces_other_data(agent):
+    agent.write("data/own", "")
+    (agent.root / "data").mkdir()
+    assert "would take the place of" in agent("submit", "--link", "../data", "true", code=1).stderr

@@ -16,7 +16,7 @@ from task_agent.model.settings import AgentSettings
 from task_agent.model.units import parse_duration, parse_size
 
 QUEUE = 'gpu_groups = ["0", "1,2"]\ntimeout = 2h\nhooks.before = """\necho a\necho b"""\n'
-QUEUE += "environment { N = 4, ON = false }\n"
+QUEUE += "environment { N = 004, ON = false }\n"
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def test_a_queue_file_goes_over_the_defaults(load):
     settings = load({"agent.conf": defaults, "queues.d/train.conf": QUEUE, "queues.d/b.conf": 'name = "other one"'})
     train = settings.queues["train"]
     assert (train.gpu_groups, train.gpus_per_task, train.timeout_s, train.stop_grace_s) == (("0", "1,2"), 0, 7200, 5)
-    assert train.environment == {"N": "4", "M": "2", "ON": "false"}
+    assert train.environment == {"N": "004", "M": "2", "ON": "false"}
     assert settings.queues["other one"].gpus_per_task == 2
     assert settings.agent.cache.max_size == 3 << 29
 
@@ -67,6 +67,10 @@ def test_a_bom_crlf_and_leftovers_change_nothing(load):
         ("agent.conf", "defaults.slotz = 1", "defaults.slotz: unknown key"),
         ("queues.d/q.conf", "environment.PY = 3.10", 'environment.PY = "3.10"'),
         ("queues.d/q.conf", "max_log_size = 512m", 'max_log_size = "512m"'),
+        ("queues.d/q.conf", "keep_outputs = 30", "needs a unit"),
+        ("queues.d/q.conf", "keep_outputs = 6M", "needs a unit"),
+        ("queues.d/q.conf", "max_log_size = 0", "would leave no log"),
+        ("queues.d/q.conf", 'environment.PATH = "/x:$PATH"', '"/more:"${PATH}'),
         ("queues.d/q.conf", "slots = 0", "slots: Expected `int` >= 1"),
         ("queues.d/q.conf", "slots = two", "slots: expected a whole number"),
         ("queues.d/q.conf", "timeout = soon", "timeout: 'soon' is not a duration"),
@@ -124,5 +128,6 @@ def test_a_quantity_is_a_number_or_a_clear_error(text):
 def test_the_docs_name_every_key():
     docs = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
     keys = [*ALL_KEYS, *key_paths(type_info(AgentSettings))]
+    keys = [re.sub(r"^podman\.", "docker.", key) for key in keys]  # the two have the same
     leaves = [key for key in keys if not any(other.startswith(f"{key}.") for other in keys)]
     assert [key for key in leaves if not re.search(rf"`{re.escape(key)}[` ]", docs)] == []

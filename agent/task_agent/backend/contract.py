@@ -73,6 +73,7 @@ class Exited:
     reason: Reason | None = None  # where the code does not tell the story
     message: str = ""
     facts: Facts | None = None
+    never_ran: bool = False  # proof that the command did not start, so that running it again harms nothing
     at: float | None = None  # when, if that is known: it may be long ago
 
 

@@ -110,9 +110,7 @@ def _summarise(task: TaskDetail) -> None:
     took = f" after {format_duration(task.ended_at - task.started_at)}" if task.started_at and task.ended_at else ""
     why = "" if task.state is State.COMPLETED else f" ({task.reason})" if task.attempts else f": {task.message}"
     say(f"task {task.id} {task.state}{took}{why}")
-    if task.outputs:
-        folders = [os.path.dirname(path) for path in task.outputs]
-        folder = os.path.commonpath(folders)
+    if folder := task.outputs_in:
         names = ", ".join(os.path.relpath(path, folder) for path in task.outputs[:5])
         more = f" and {task.output_count - 5} more" if task.output_count > 5 else ""
         say(f"the files that it wrote are in {folder}: {names}{more}")

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from task_agent.cli.connection import starting_client
 from task_agent.cli.output import printable, say
 from task_agent.cli.task_options import TaskOptions, task_options
-from task_agent.code.project import Listing, Project, find_project
+from task_agent.code.project import Listing, Project, editable_folders, find_project
 from task_agent.code.snapshot import Snapshotter
 from task_agent.host.paths import Paths
 from task_agent.ipc.client import Client
@@ -94,12 +94,14 @@ def _send_or_take_back(client: Client, request: Submit) -> tuple[str, ...]:
 def _send_snapshot(
     paths: Paths, project: Project, spec: TaskSpec, script: str | None, send: Callable[..., tuple[str, ...]]
 ) -> tuple[str, ...]:
+    if spec.requirements.activated:
+        spec = replace(spec, python_path=editable_folders(spec.requirements.activated, project.root))
     named = [spec.requirements.file] if spec.requirements.file and not spec.files else []
     if script and os.path.isfile(script):
         if (relative := _below(project.root, script)) is None:
             raise InvalidSpec(f"{script} is outside the project, {project.root}", "cd to its folder, or use --in-place")
         named.append(relative)
-        if os.path.isabs(script):  # it must be the snapshot's copy that runs
+        if os.path.isabs(script) or ".." in script:  # it must be the snapshot's copy that runs
             args = (os.path.relpath(relative, spec.workdir) if arg == script else arg for arg in spec.command.args)
             spec = replace(spec, command=Command(spec.command.kind, tuple(args)))
     ours = [relative for path in (paths.state, paths.cache, paths.config) if (relative := _below(project.root, path))]
@@ -118,12 +120,18 @@ def _send_snapshot(
 
 def _with_files(spec: TaskSpec, options: TaskOptions, root: Path | None) -> TaskSpec:
     """Adds --link and --requirements. A path outside the project appears under its own name in the working folder."""
-    links = {}
+    links: dict[str, str] = {}
     for link in options.links:
         name = _below(root or Path.cwd(), link) or os.path.join(spec.workdir, os.path.basename(os.path.abspath(link)))
         if os.path.normpath(name) in (".", spec.workdir):
             raise InvalidSpec(f"--link {link} is the project itself", "use --in-place")
-        links[os.path.normpath(name)] = os.path.realpath(link)
+        name, target = os.path.normpath(name), os.path.realpath(link)
+        # What the task would find under that name without this link.
+        there = links.get(name) or (root and os.path.lexists(root / name) and os.path.realpath(root / name))
+        if there != target and (there or options.in_place):
+            problem = f"--link {link} would take the place of {there}" if there else "--in-place makes no links"
+            raise InvalidSpec(problem, f"give it a name in the project (ln -s {target} NAME), and --link that")
+        links[name] = target
     file, files = options.requirements, {}
     if file and os.path.isfile(file):
         # One outside the project is sent along. With --repo, one that is not here is the repository's.

@@ -135,6 +135,8 @@ class TaskOptions:
                 raise InvalidSpec(
                     f"--env {name}: you have no such variable", f"export it, or write --env {name or 'K'}=VALUE"
                 )
+            if name == "CUDA_VISIBLE_DEVICES":
+                raise InvalidSpec("a task sees the GPUs that are leased for it", "use --gpus N, or another --queue")
             environment[name] = value if given else os.environ[name]
         return environment
 

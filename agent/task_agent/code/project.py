@@ -1,6 +1,7 @@
 """Which files make up the submitter's project: a git work tree, or a plain folder. Nothing here changes it."""
 
 import os
+import re
 import stat
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -46,8 +47,9 @@ class Git:
 
     def output(self, given: str = "", check: bool = True) -> str:
         stdout, stderr = self._process.communicate(os.fsencode(given))
+        self.errors = stderr.decode(errors="replace")
         if check and self._process.returncode:
-            problem = f"the project cannot be read: {stderr.decode(errors='replace').strip()}"
+            problem = f"the project cannot be read: {self.errors.strip()}"
             raise InvalidSpec(problem, "mend that, list the path in .gitignore, or use --in-place")
         return os.fsdecode(stdout or b"")
 
@@ -58,7 +60,11 @@ class Git:
 def find_project(cwd: Path) -> Project:
     asked = ("--path-format=absolute", "--show-toplevel", "--git-common-dir", "HEAD", "--symbolic-full-name", "HEAD")
     ignored = Git(cwd, "check-ignore", ".")
-    answers = Git(cwd, "rev-parse", *asked).output(check=False).splitlines()
+    lookup = Git(cwd, "rev-parse", *asked, env={"LC_ALL": "C"})
+    answers = lookup.output(check=False).splitlines()
+    if "dubious ownership" in lookup.errors:
+        problem, *_, command = lookup.errors.strip().splitlines()
+        raise InvalidSpec(f"git: {problem}", f"if you trust it: {command.strip()}")
     # A folder that its repository ignores, such as one below a repository of dotfiles, stands for itself.
     if (ignored.output(check=False) and answers[0] != str(cwd)) or len(answers) < 2:
         return Project(cwd)
@@ -172,3 +178,16 @@ def _too_large(root: Path, sizes: Mapping[str, int]) -> InvalidSpec:
         f"{format_size(MAX_BYTES)} in {MAX_FILES:,}; the largest parts are {', '.join(largest)}",
         "pass data with --link PATH, list it in .gitignore, or use --in-place",
     )
+
+
+def editable_folders(python: str, root: Path) -> tuple[str, ...]:
+    """Where an environment's `pip install -e` finds packages in the project. The task must find its own copies."""
+    found: list[Path] = []
+    for packages in Path(python).parents[1].glob("lib/python*/site-packages"):
+        for file in packages.glob("*.pth"):
+            found += map(Path, file.read_text(errors="replace").splitlines())
+        for file in packages.glob("__editable__*_finder.py"):
+            mapping = re.search(r"^MAPPING\b.*", file.read_text(errors="replace"), re.MULTILINE)
+            found += (Path(path).parent for path in re.findall(r"'[^'.]+': '([^']+)'", mapping[0] if mapping else ""))
+    own = (path for path in found if path.is_relative_to(root) and "site-packages" not in path.parts)
+    return tuple(dict.fromkeys(str(path.relative_to(root)) for path in own))

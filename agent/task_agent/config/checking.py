@@ -104,11 +104,15 @@ class Checker:
 
     def _quantity(self, value: Any, unit: str, key: str) -> float:
         if isinstance(value, timedelta):
-            if unit == "duration":
+            if unit != "size":
                 return value.total_seconds()
             raise self._unquoted(value, key)
+        # 30 may have meant days, 0 for ever, and 6M months. A float is a value that has been through here.
+        if unit == "retention" and not isinstance(value, float) and not str(value)[-1:].islower():
+            hint = f"write it as in {key} = 30d, or leave it out to keep them"
+            raise InvalidConfig(f"{self.origin}: {key}: this deletes files, so it needs a unit: s, m, h, d or w", hint)
         try:
-            return parse_duration(str(value)) if unit == "duration" else parse_size(str(value))
+            return parse_size(str(value)) if unit == "size" else parse_duration(str(value))
         except ValueError as error:
             raise InvalidConfig(f"{self.origin}: {key}: {error}", "write a number and a unit") from error
 

@@ -9,6 +9,11 @@ from typing import Any
 
 from task_agent.model.errors import InvalidConfig
 
+# Outside strings, pyhocon fails on a no-break space, as pasted from a web page, and drops the zeros of 007.
+_MISREAD = re.compile(
+    r'(?P<string>"""[\s\S]*?"""|"(?:\\.|[^"\\\n])*")|\xa0|(?P<key>= *|: +)(?P<digits>0\d+)(?= *(?:[,}#]|$))',
+    re.MULTILINE,
+)
 _parsing = threading.Lock()  # pyhocon keeps its grammar's state in pyparsing's globals
 
 
@@ -27,8 +32,9 @@ def parse_hocon(text: str, origin: str, include_from: Path | None = None) -> dic
     import pyparsing
     from pyhocon import ConfigFactory
 
-    # HOCON counts a no-break space, as pasted from a web page, as white space. pyhocon does not.
-    text = re.sub(r'(""".*?"""|"(?:\\.|[^"\\\n])*")|\xa0', lambda match: match[1] or " ", text, flags=re.DOTALL)
+    text = _MISREAD.sub(
+        lambda match: match["string"] or (f'{match["key"]}"{match["digits"]}"' if match["key"] else " "), text
+    )
     with _parsing:
         whitespace = pyparsing.ParserElement.DEFAULT_WHITE_CHARS
         try:

@@ -106,6 +106,11 @@ def _check_rules(queue: QueueSettings, origin: str) -> None:
         if not all(re.fullmatch(r"\d+(:\d+)?|(GPU|MIG)-[\w/-]+", gpu.strip()) for gpu in group.split(",")):
             hint = 'a group is "0", "0,1", UUIDs or MIG ids; gpu_groups = auto takes every GPU'
             raise refuse("gpu_pool" if queue.gpu_pool else "gpu_groups", f'"{group}" names no GPUs', hint)
+    if queue.max_log_size < 1 << 16:
+        raise refuse("max_log_size", "so small a limit would leave no log", 'write it as in max_log_size = "1GB"')
     for name, value in queue.environment.items():
+        if re.search(rf"\$({re.escape(name)}\b|\{{{re.escape(name)}\}})", value):
+            hint = f'close the quotes before it, as in {name} = "/more:"${{{name}}}'
+            raise refuse(f"environment.{name}", f"${name} is not expanded within quotes", hint)
         if not name or "=" in name or "\0" in name + value:
             raise refuse("environment", f"{name!r} cannot be a variable", "write environment { NAME = value }")

@@ -19,6 +19,7 @@ def main(paths: Paths) -> None:
         # Before binding: ZeroMQ would take the address from a predecessor that still lives.
         fcntl.lockf(lock, fcntl.LOCK_EX)
         dispatcher = Dispatcher(paths, loop)
+        loop.every(2, lambda: _quit_if_deleted(lock.fileno()))
         control = Control(dispatcher, Janitor(dispatcher))
         signal.signal(signal.SIGTERM, lambda *_: loop.soon(lambda: _leave(dispatcher)))
         while True:
@@ -28,6 +29,12 @@ def main(paths: Paths) -> None:
                 revision = dispatcher.store.revision
                 wait_s = control.answer_held()
             loop.turn(wait_s)
+
+
+def _quit_if_deleted(lock: int) -> None:
+    """Without its state folder this daemon is out of reach, and would share the GPUs with the next."""
+    if os.fstat(lock).st_nlink == 0:
+        os.kill(os.getppid(), signal.SIGTERM)
 
 
 def _leave(dispatcher: Dispatcher) -> None:

@@ -42,6 +42,9 @@ class Dispatcher:
         self.paths = paths
         self.loop = loop
         self.store = Store(paths.internal)
+        # Folders can outlive a database that was replaced, and a new task must not find an old one's result there.
+        numbers = (int(name) for name in os.listdir(paths.tasks) if name.isdecimal() and len(name) < 19)
+        self.store.skip_ids(max(numbers, default=0))
         self.ledger = Ledger(self.store)
         self.workers = Workers(paths, loop, self._advance)
         self.statistics = Statistics()

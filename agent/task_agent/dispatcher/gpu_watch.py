@@ -27,7 +27,9 @@ def survey(settings: GpuSettings) -> Machine:
         hint = "; set gpus.devices in agent.conf if they cannot be detected, or to [] to do without"
         return Machine(no_gpus=why + hint, expects_gpus=has_nvidia_card())
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:  # a daemon that was given part of a machine
-        return Machine(machine.gpus, tuple(gpu for name in visible.split(",") if (gpu := machine.find(name))))
+        offered = tuple(gpu for name in visible.split(",") if (gpu := machine.find(name)))
+        why = f"the daemon was started with CUDA_VISIBLE_DEVICES={visible}, so it leaves the other GPUs alone"
+        return Machine(machine.gpus, offered, restricted=why if len(offered) < len(machine.offered) else "")
     return machine
 
 

@@ -93,6 +93,7 @@ class History:
             output_dir=str(AttemptFolder.of(self._paths, f"{row.id}.1").output),
             outputs=last.progress.outputs if last else (),
             output_count=last.progress.output_count if last else 0,
+            outputs_in=last.progress.outputs_in if last else None,
             left_behind=spec.left_behind if spec else (),
             history=tuple(self._attempt_view(attempt) for attempt in attempts),
         )

@@ -95,9 +95,8 @@ class Janitor:
             self._start("room", lambda: self._make_room(settings))
 
     def _make_room(self, settings: DiskSettings) -> None:
-        with suppress(FileNotFoundError):
-            for discarded in self._paths.trash.iterdir():
-                remove_tree(discarded)
+        for discarded in self._paths.trash.glob("*"):
+            self._dispatcher.loop.guarded(remove_tree, discarded)
         same_disk = self._paths.cache.stat().st_dev == self._paths.tasks.stat().st_dev
         while (short := short_of_room(self._paths, settings)) and (same_disk or short == self._paths.cache):
             size = sum(entry.bytes for entry in usage(self._paths.cache))
@@ -116,7 +115,7 @@ class Janitor:
             for task in self._store.with_files(name, time.time() - keep_s) if keep_s is not None else ():
                 for number in range(self._store.task(task).attempts):
                     folder = AttemptFolder.of(self._paths, f"{task}.{number + 1}")
-                    for path in (folder.code, folder.layer, folder.output):
+                    for path in (folder.code, folder.layer, folder.output, *folder.strays()):
                         discard(path, self._paths.trash)
                 with self._store.transaction(durable=False):
                     self._store.change(task, has_files=False)

@@ -124,7 +124,7 @@ class Ledger:
                         f"task {task} comes after task {needed.id}, which {needed.state}", "retry that first"
                     )
             self.store.change(task, state=State.QUEUED, outcome=None, ended_at=None, failures=0, interrupts=0)
-            self._review([task])
+            self._review([task, *self.store.waiting_for(task)])
         return row.attempts + 1
 
     def remove(self, task: str) -> None:
@@ -153,7 +153,7 @@ class Ledger:
             again = True
         else:
             counters["interrupts"] += 1
-            again = attempt.queue.on_interrupt == "requeue" and row.interrupts < MAX_REQUEUES
+            again = (outcome.never_ran or attempt.queue.on_interrupt == "requeue") and row.interrupts < MAX_REQUEUES
         self.store.put_attempt(replace(attempt, again=again))
         self.store.change(attempt.task, **(counters if again else dict.fromkeys(counters, 0)))
         if attempt.progress.output_count:

@@ -24,6 +24,7 @@ def status(dispatcher: Dispatcher) -> Status:
         )
     problems = [
         dispatcher.config_problem,
+        dispatcher.machine.restricted,
         "" if dispatcher.draining else dispatcher.hold_up(),
         *(f'the removed queue "{name}" still has {count} queued' for name, count in queued.items()),
     ]

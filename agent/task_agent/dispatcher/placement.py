@@ -18,6 +18,7 @@ class Machine:
     offered: tuple[Gpu, ...] = ()  # those that `auto` and `gpus_per_task` take
     no_gpus: str = ""  # why there are none
     expects_gpus: bool = False  # there is a card without a working driver, so this is no CPU machine
+    restricted: str = ""  # why some are not offered
 
     def find(self, name: str) -> Gpu | None:
         """By index or UUID, or as with CUDA by the beginning of a UUID."""

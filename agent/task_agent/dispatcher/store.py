@@ -89,7 +89,11 @@ class Store:
             path.touch(0o600)
         # A reader with nothing to read gets an empty database.
         self._db = sqlite3.connect(path if path.exists() else ":memory:", isolation_level=None, timeout=30)
-        version = self._value("PRAGMA user_version")
+        try:
+            version = self._value("PRAGMA user_version")
+        except sqlite3.DatabaseError as error:
+            hint = "check for free space; if it is damaged, restore it or move it away, which leaves the tasks' files"
+            raise TaskAgentError(f"{path} cannot be read: {error}", hint) from error
         if version > FORMAT_VERSION:
             self._db.close()
             raise TaskAgentError(
@@ -173,6 +177,12 @@ class Store:
             gpus = -1 if spec.gpus is None else spec.gpus
             self.change(id, name=spec.name, spec=spec, gpus=gpus, snapshot_store=store)
         return id
+
+    def skip_ids(self, up_to: int) -> None:
+        if up_to > (self._value("SELECT seq FROM sqlite_sequence") or 0):
+            with self.transaction():
+                self._db.execute("DELETE FROM sqlite_sequence")
+                self._db.execute("INSERT INTO sqlite_sequence VALUES ('tasks', ?)", (up_to,))
 
     def change(self, id: str, **columns: Any) -> None:
         values = [json.encode(value) if isinstance(value, Outcome | TaskSpec) else value for value in columns.values()]

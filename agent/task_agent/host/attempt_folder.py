@@ -66,5 +66,16 @@ class AttemptFolder(NamedTuple):
         """Where the task's log was cut for its size, if it was."""
         return self.path / "task.log.gap"
 
+    @property
+    def launched(self) -> Path:
+        """Its time tells the files that the task wrote from those that it was given."""
+        return self.path / "launched"
+
+    def strays(self) -> list[Path]:
+        """What is in this folder and is not the agent's."""
+        own = {self.code, self.layer, self.private, self.scratch, self.progress, self.reserve, self.secrets}
+        own |= {self.log_gap, self.launched, *map(self.log, Part)}
+        return [path for path in self.path.glob("*") if path not in own and not path.name.startswith(".progress")]
+
     def log(self, part: Part) -> Path:
         return self.path / f"{part.name.lower()}.log"

@@ -64,6 +64,8 @@ def walk(root: str | Path, skip: tuple[str, ...] = ()) -> Iterator[os.DirEntry[s
 
 def remove_tree(root: Path) -> None:
     """Removes read-only folders too. One that is already gone is no error."""
+    if root.is_symlink() or root.is_file():
+        return root.unlink()
     shutil.rmtree(root, ignore_errors=True)
     if root.exists():
         root.chmod(stat.S_IRWXU)

@@ -47,6 +47,7 @@ class Outcome(Value, frozen=True):
     reason: Reason
     message: str = ""
     exit_code: int | None = None  # 128 + N after signal N
+    never_ran: bool = False  # it was launched, and ended before its command could start
 
     @property
     def state(self) -> State:
@@ -126,6 +127,7 @@ class Progress(Value, frozen=True):
     outcome: Outcome | None = None
     outputs: tuple[str, ...] = ()  # the first of the files that the task wrote
     output_count: int = 0
+    outputs_in: str | None = None  # the deepest folder that holds them all
     ended_at: float | None = None  # set when nothing of it runs any more, which frees its GPUs
 
 

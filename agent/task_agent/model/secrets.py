@@ -14,7 +14,8 @@ from task_agent.model.task import TaskSpec
 MIN_SECRET_LENGTH = 4
 HIDDEN = "********"
 _SECRET_NAME = re.compile(
-    r"(secret|password|passwd|passphrase|(^|_)(token|pass|pat|key|apikey|credentials?|auth|connection_string))$"
+    r"(secret|password|passwd|passphrase|(^|_)(token|pass|pat|key|apikey|credentials?|auth|connection_string)|_pwd)$"
+    r"|(?-i:[a-z](Token|Key)$)"
     r"|(^|_)secret_(?!file|path|name|dir)",
     re.IGNORECASE,
 )

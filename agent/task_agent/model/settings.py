@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from task_agent.model.git_settings import GitSettings
 from task_agent.model.package_settings import PackageSettings
-from task_agent.model.units import Bytes, Count, Positive, Seconds, Section
+from task_agent.model.units import Bytes, Count, Positive, Retention, Seconds, Section
 
 GIB = 1 << 30
 
@@ -32,7 +32,7 @@ class QueueSettings(Section, frozen=True):
     timeout_s: Seconds | None = None
     setup_timeout_s: Seconds = 4 * 3600.0
     stop_grace_s: Seconds = 60.0
-    keep_outputs_s: Seconds | None = None
+    keep_outputs_s: Retention | None = None
     max_log_size: Bytes = 10 * GIB
     environment: dict[str, str] = {}
     hooks: Hooks = Hooks()

@@ -6,6 +6,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 Seconds = Annotated[float, Meta(ge=0, extra={"unit": "duration"})]  # 60s, "2h", 30
+Retention = Annotated[float, Meta(ge=0, extra={"unit": "retention"})]  # a duration whose unit must be written
 Bytes = Annotated[int, Meta(ge=0, extra={"unit": "size"})]  # "50GB", "512m"
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]

@@ -42,6 +42,7 @@ class TaskDetail(TaskView, frozen=True):
     output_dir: str
     outputs: tuple[str, ...]
     output_count: int
+    outputs_in: str | None
     left_behind: tuple[str, ...]
     history: tuple[AttemptView, ...]
 

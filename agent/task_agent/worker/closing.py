@@ -20,7 +20,7 @@ def outcome_of(status: Exited | Lost, stop: Stop | None) -> Outcome:
     if isinstance(status, Lost):
         return Outcome(Reason.INTERRUPTED, status.why)
     if status.reason:
-        return Outcome(status.reason, status.message, code)
+        return Outcome(status.reason, status.message, code, status.never_ran)
     if code == 0:
         return Outcome(Reason.SUCCESS, exit_code=0)
     named = {128 + number: f" ({number.name})" for number in signal.Signals}.get(code or 0, "")

@@ -16,7 +16,7 @@ def mark_launch(folder: AttemptFolder) -> None:
 
     The file system's own clock is used. It ticks only every few milliseconds, and on a server it is not ours.
     """
-    mark = _mark(folder)
+    mark = folder.launched
     mark.touch()
     before = mark.stat().st_mtime_ns
     mark.touch()
@@ -27,27 +27,31 @@ def mark_launch(folder: AttemptFolder) -> None:
 
 def collect(folder: AttemptFolder) -> tuple[list[str], list[Path]]:
     """The files that the task wrote, and the folders that hold nothing of its own."""
-    mark = _mark(folder)
+    mark = folder.launched
     since = mark.stat().st_mtime_ns if mark.exists() else None
     try:
         written = list(_changed(folder.code, since))
         untouched = [] if written else [folder.code]
         if not any(_changed(folder.layer, since)):
             untouched.append(folder.layer)
-        files = [path for path in (*written, *_changed(folder.output, 0)) if "/.git/" not in path]
+        # What it wrote to `../results` lies beside the code.
+        strays = [
+            path for stray in folder.strays() for path in (_changed(stray, 0) if stray.is_dir() else [str(stray)])
+        ]
+        files = [
+            *sorted(_changed(folder.output, 0)),
+            *sorted((*written, *strays), key=lambda path: (path.count("/"), path)),
+        ]
+        files = [path for path in files if "/.git/" not in path]
     except PermissionError as error:  # what cannot be looked at is kept
         return [error.filename], []
     if folder.path.parent.parent.stat().st_mode & stat.S_IRGRP:
         _share(files, folder.path.parent)
-    return sorted(files), untouched
+    return files, untouched
 
 
 def forget_launch(folder: AttemptFolder) -> None:
-    _mark(folder).unlink(missing_ok=True)
-
-
-def _mark(folder: AttemptFolder) -> Path:
-    return folder.path / "launched"
+    folder.launched.unlink(missing_ok=True)
 
 
 def _changed(root: Path, since: int | None) -> Iterator[str]:

@@ -212,8 +212,11 @@ class Run:
                 for path in untouched:
                     discard(path, self._paths.trash)
                 self.folder.output.rmdir()  # only if it is empty
-            listed = tuple(os.fsencode(file).decode(errors="replace") for file in files[:LISTED_OUTPUTS])
-            self.save(outputs=listed, output_count=len(files), ended_at=time.time())
+            files = [os.fsencode(file).decode(errors="replace") for file in files]
+            within = os.path.commonpath([*map(os.path.dirname, files)]) if files else None
+            self.save(
+                outputs=tuple(files[:LISTED_OUTPUTS]), output_count=len(files), outputs_in=within, ended_at=time.time()
+            )
         self._changed(self)
         outputs.forget_launch(self.folder)
 
