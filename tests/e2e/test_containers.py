@@ -91,7 +91,7 @@ def test_an_image_with_a_nameless_user_works_and_its_files_become_the_agents(sit
         "open('data/old.txt', 'a').write('er')\n"
         "folder = tempfile.mkdtemp(dir=os.environ['TASK_AGENT_OUTPUT_DIR'])\n"
         "os.write(os.open(folder + '/model', os.O_CREAT | os.O_WRONLY, 0o600), b'weights')\n"
-        "print(os.getuid(), getpass.getuser(), toy.VERSION)\n",
+        "print(os.getuid(), getpass.getuser(), toy.VERSION, file=open('/dev/stderr', 'w'))\n",
     )
     site.agent.write("untouched.txt", "")
     assert site.agent("run", "--image", image, "--package", "toy", "job.py").stdout == "12345 task 2.0\n"

@@ -129,6 +129,13 @@ class ContainerBackend(Backend[EngineOptions, Launch]):
         if state and not (state.created or state.ended):
             self._watch(name)
             return Running()
+        status, control = self._ending(attempt, state), self._containers.control(attempt)
+        if isinstance(status, Exited) and "exited" in control.record():
+            return dataclasses.replace(status, at=(control.path / "record").stat().st_mtime)
+        return status
+
+    def _ending(self, attempt: str, state: State | None) -> Exited | Lost:
+        name = self._containers.name(attempt)
         control = self._containers.control(attempt)
         record, asked = control.record(), (control.path / "stop").exists()
         state = state or State(created=False, ended=False, code=KILLED, out_of_memory=False)

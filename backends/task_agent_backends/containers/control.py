@@ -58,6 +58,12 @@ class Control(NamedTuple):
         self.put("python", b'#!/bin/sh\nexec python3 "$@"\n', 0o755)
         self.put("record", b"\n", 0o666)  # takes its block now, so that the result fits on a full disk too
         self.put("log", b"", 0o666)
+        self.put_pipe("pipe")
+
+    def put_pipe(self, name: str) -> Path:
+        os.mkfifo(self.path / name)
+        (self.path / name).chmod(0o666)
+        return self.path / name
 
     def put(self, name: str, data: bytes, mode: int = 0o644) -> Path:
         (self.path / name).write_bytes(data)

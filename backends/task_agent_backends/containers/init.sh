@@ -21,16 +21,24 @@ count_kills() {
 count_kills
 _kills_before=$_kills
 
+# The command writes to a pipe, since `>/dev/stderr` would empty a file. On a full disk it waits.
+if command -v cat >/dev/null; then
+    (trap '' TERM HUP; until cat; do sleep 1 || break; done <$_control/pipe) 2>/dev/null &
+    _copier=$!
+    exec >$_control/pipe 2>&1
+fi
+
 # In a session of its own, so that the command's `kill 0` is not taken for a stop from outside.
 command -v setsid >/dev/null && set -- setsid "$@"
 _told=
 (trap - INT QUIT; exec "$@") &
 _command=$!
 trap stop TERM
+exec >/dev/null 2>&1
 # Process 1 gets no signal that came before its trap.
 [ -e $_control/stop ] && [ -z "$_told" ] && stop
 
-while _woken=; wait $_command 2>/dev/null; _code=$?; [ "$_woken" ] && [ $_code -gt 128 ]; do :; done
+while _woken=; wait $_command; _code=$?; [ "$_woken" ] && [ $_code -gt 128 ]; do :; done
 note exited $_code
 [ "$_told" ] && note told
 count_kills
@@ -39,6 +47,8 @@ count_kills
 # What is left gets two seconds, or the rest of the grace after a stop. The kernel kills it when this exits.
 [ "$_told" ] || signal TERM
 _waits=0
-while signal 0 && { [ "$_told" ] || [ $((_waits += 1)) -le 40 ]; }; do sleep 0.05 2>/dev/null || break; done
+while { signal 0 || kill -0 "$_copier"; } && { [ "$_told" ] || [ $((_waits += 1)) -le 200 ]; }; do
+    sleep 0.01 || { wait "$_copier"; break; }
+done
 [ $$ = 1 ] || signal KILL
 exit $_code

@@ -69,14 +69,12 @@ class Sandbox:
         attempt, log = self.job.attempt, self.job.folder.log(Part.SETUP)
         control, name = self.containers.control(attempt, "setup"), self.containers.name(attempt, "setup")
         control.create(f"{_WHILE_WORKER_LIVES}exec {shlex.join(argv)}", self.job.cwd, self.scripts)
-        os.mkfifo(control.path / "worker")
-        (control.path / "worker").chmod(0o644)
         spec = self._furnish(control, log, mounts)
         for key in ("ports", "pid_mode"):
             spec.pop(key, None)
         spec["environment"] = self.way_out | spec["environment"]
         offset = self.open_log(Part.SETUP).stat().st_size
-        with open(control.path / "worker", "r+b", buffering=0):
+        with open(control.put_pipe("worker"), "r+b", buffering=0):
             try:
                 self.engine.create(name, spec)
                 code = self.run_to_end(name)

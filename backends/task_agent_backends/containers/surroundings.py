@@ -117,7 +117,7 @@ def loopback_server(variables: Mapping[str, str]) -> str | None:
 
 def users_folders(job: Job, policy: Policy, paths: Paths) -> list[Mount]:
     """The folder of a task that runs in place, and what its links lead to."""
-    wanted = [*job.spec.links.values(), *([str(job.root)] if isinstance(job.spec.code, InPlace) else [])]
+    wanted = [*job.spec.linked, *([str(job.root)] if isinstance(job.spec.code, InPlace) else [])]
     # Where only the agent's own user can submit, that user could as well start the container by hand.
     personal = bool(wanted) and not paths.run.stat().st_mode & 0o077
     mounts = []
