@@ -63,7 +63,7 @@ def test_a_task_gets_its_packages_and_resources_while_the_database_stays_local(a
     agent.write(
         "train.py",
         "import os, tiny\nprint(tiny.VERSION, os.environ['CUDA_VISIBLE_DEVICES'], os.environ['HF_TOKEN'])\n"
-        "os.system('echo again >/dev/stderr; cp -r %s state' % os.environ['SLURM_CONF'].replace('slurm.conf', 'state'))\n"
+        f"os.system('cp -r {cluster.folder}/state state')\n"
         "raise SystemExit(3)",
     )
     agent("daemon", "--detached")
@@ -72,7 +72,7 @@ def test_a_task_gets_its_packages_and_resources_while_the_database_stays_local(a
     task = agent.submit("--package", "tiny", "train.py")
     ended = agent.wait(task)
     assert (ended["reason"], ended["exit_code"]) == ("exit-code", 3)
-    assert agent.log(task) == "2.0 0,1 ************\nagain\n"
+    assert agent.log(task) == "2.0 0,1 ************\n"
     stored = [file.read_bytes() for file in Path(ended["workdir"], "state").rglob("environment")]
     assert stored and not any(b"CANARY" in environment for environment in stored)
     [job] = jobs_of(agent, cluster, task)
@@ -160,6 +160,18 @@ def test_waiting_jobs_say_why_and_share_one_query(agent, cluster):
     agent("abort", *tasks)
     agent("wait", *tasks, code=1)
     assert cluster.jobs(states="pending") == []
+
+
+def test_queues_of_one_partition_share_slots_by_priority(agent, gates):
+    agent.queue("default", queue_file(slots=1))
+    agent.queue("urgent", queue_file("priority = 1", slots=1))
+    gates.submit("first")
+    gates.wait_started("first")
+    tasks = gates.submit("ordinary"), gates.submit("urgent", "--queue", "urgent")
+    for name in ("ordinary", "urgent", "first"):
+        gates.release(name)
+    agent("wait", *tasks)
+    assert gates.order() == ["first", "urgent", "ordinary"]
 
 
 def test_clearml_tasks(agent, cluster):

@@ -47,7 +47,7 @@ def launch_script(job: Job, given: dict[str, str], scripts: Sequence[str], bundl
             exports(variables),
             f'export PYTHONPATH={quote(python_path)}"${{PYTHONPATH:+:$PYTHONPATH}}"\n' if python_path else "",
             _PRELUDE,
-            *(line("_need", path) for path in (*job.spec.links.values(), *in_place)),
+            *(line("_need", path) for path in (*job.spec.linked, *in_place)),
             after_scripts(BUNDLE, job.cwd, body),
         ]
     )

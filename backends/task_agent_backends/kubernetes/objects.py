@@ -1,5 +1,6 @@
 """The few fields of Kubernetes' objects that the backend reads."""
 
+from datetime import datetime
 from typing import Generic, TypeVar
 
 from msgspec import Struct
@@ -31,6 +32,7 @@ class StateDetail(_Fields, frozen=True):
     reason: str = ""
     message: str = ""
     exit_code: int | None = None
+    finished_at: datetime | None = None
 
 
 class ContainerState(_Fields, frozen=True):

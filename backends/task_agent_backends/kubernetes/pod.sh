@@ -54,14 +54,15 @@ signal() {
 # Says what it lacks, then reads the size of an archive, the archive, and `go`.
 # The arguments are the image's digest, the code's folder, and where uv is kept if there is a cache volume.
 deliver() {
-    [ -e delivered ] && echo nothing && return
+    [ -e delivered ] && echo delivered && echo 1<>signals && return
     if command -v uv >/dev/null || { [ -e "$3" ] && ln -sf "$3" uv; }; then echo code; else echo code uv; fi
     read -r size && head -c "$size" | (tar -x -o -f - -C / && cat >/dev/null) && read -r go && [ "$go" = go ] || exit
     mkdir -p "$2" || exit
     echo "$1" >image
-    touch setup.log task.log delivered
+    if [ -e uv ] && [ ! -e "$3" ] && [ -w "${3%/*}" ]; then new=$(mktemp "$3.XXXXXX") && cp -p uv "$new" && mv "$new" "$3"; fi
+    touch setup.log task.log delivered || exit
+    echo delivered # not the exit code: a quick task may end, and take this process with it, before there is one
     echo 1<>signals
-    if [ -e uv ] && [ ! -e "$3" ] && [ -w "${3%/*}" ]; then cp uv "$3.$HOSTNAME" && mv "$3.$HOSTNAME" "$3"; fi || true
 }
 
 # Prints the log $1 from offset $2 until it is whole. Then, on stderr, its size and that stage's result.

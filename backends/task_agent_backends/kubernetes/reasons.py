@@ -1,6 +1,7 @@
 """Why a pod waits, and why it ended."""
 
 import re
+import time
 
 from task_agent.backend import Exited, Lost, Reason
 from task_agent_backends.kubernetes.manifests import SIDECAR
@@ -75,6 +76,13 @@ def failure_to_start(pod: Object) -> Exited | Lost | None:
                 f"the container {container.name} failed ({end.exit_code}): {_text(end)}{hint}",
             )
     return Lost(f"its node refused the pod: {pod.status.reason} {pod.status.message}") if is_over(pod) else None
+
+
+def ended_at(pod: Object, container: str) -> float | None:
+    """Only if that was a while ago: Kubernetes keeps whole seconds, by the node's clock."""
+    end = pod.container(container).state.terminated
+    at = end and end.finished_at and end.finished_at.timestamp()
+    return at if at and at < time.time() - 10 else None
 
 
 def sidecar_end(pod: Object) -> str:

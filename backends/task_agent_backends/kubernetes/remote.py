@@ -52,6 +52,13 @@ class Call:
                 return data
         return b""
 
+    def read_line(self) -> bytes:
+        """For a command that prints one line and then waits."""
+        line = b""
+        while not line.endswith(b"\n") and (data := self.read()):
+            line += data
+        return line
+
     def finish(self, what: str) -> None:
         while self.read():
             pass

@@ -54,7 +54,7 @@ class Tracker:
             if isinstance(ending, Pending):
                 return Pending(self._watcher.trouble or ending.why)
             if ending := ending or self._advance(pod):
-                self._end(ending)
+                self._end(ending, pod)
         if result := self._result():
             return result
         trouble = self._watcher.trouble or (self._trouble if self._failures > 1 else "")
@@ -182,7 +182,7 @@ class Tracker:
             return None
         return reasons.without_pod(self._watcher.jobs.get(self.record.job), bool(self.record.pod), self.record.code)
 
-    def _end(self, ending: Exited | Lost) -> None:
+    def _end(self, ending: Exited | Lost, pod: Object | None) -> None:
         record, remarks = self.record, self.record.remarks
         if self._step:
             self._step.cancel()
@@ -193,7 +193,8 @@ class Tracker:
             return
         if remarks:
             append(self._folder.log(Part.CLOSING), "".join(f"task-agent: {text}\n" for text in remarks[:20]).encode())
-        self._save(exited=Exited(ending.code if record.facts else None, ending.reason, ending.message, record.facts))
+        code, at = ending.code if record.facts else None, reasons.ended_at(pod, record.container) if pod else None
+        self._save(exited=Exited(code, ending.reason, ending.message, record.facts, at))
 
     def _result(self) -> Exited | Lost | None:
         return self.record.exited or self.record.lost

@@ -21,17 +21,15 @@ _PIECE_BYTES = 1 << 16
 
 def deliver(call: Call, folders: Mapping[Path, str], with_uv: bool, scratch: Path) -> None:
     """Answers pod.sh's `deliver` with the contents of each folder, at its path in the pod."""
-    lacks = b""
-    while not lacks.endswith(b"\n") and (data := call.read()):
-        lacks += data
-    if b"code" in lacks:
+    answer = call.read_line()
+    if b"code" in answer:
         with TemporaryFile(dir=scratch) as file:
             with tarfile.open(fileobj=file, mode="w", format=tarfile.GNU_FORMAT) as archive:
                 for folder, target in folders.items():
                     # Not the folder itself, which may be a mount point that only root can change.
                     for name in os.listdir(folder):
                         archive.add(folder / name, f"{target}/{name}")
-                if with_uv and b"uv" in lacks:
+                if with_uv and b"uv" in answer:
                     archive.add(os.path.realpath(envs.uv_path()), UV)
             with suppress(BackendUnavailable):  # if it hung up because it failed, what it said is still to be read
                 call.send(b"%d\n" % file.tell())
@@ -39,7 +37,9 @@ def deliver(call: Call, folders: Mapping[Path, str], with_uv: bool, scratch: Pat
                 while data := file.read(_PIECE_BYTES):
                     call.send(data)
                 call.send(b"go\n")
-    call.finish("cannot unpack the code in the pod, whose image needs tar")
+        answer = call.read_line()
+    if answer != b"delivered\n":
+        call.finish("cannot unpack the code in the pod, whose image needs tar")
 
 
 def collect(call: Call, folders: Sequence[Path]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -38,12 +39,13 @@ class Traces(NamedTuple):
     code: int | None = None
     cause: str = ""
     withdrawn: bool = False
+    ended_at: float | None = None
 
     @classmethod
     def read(cls, scratch: Path, name: str) -> "Traces":
         files = os.listdir(scratch)  # unlike a look at one name, this gets past NFS's memory of a missing file
         if "exit" in files and len(record := (scratch / "exit").read_text().split()) == 2:
-            return cls(True, int(record[0]), record[1])
+            return cls(True, int(record[0]), record[1], ended_at=min((scratch / "exit").stat().st_mtime, time.time()))
         return cls(f"{name}.taken" in files, withdrawn=f"{name}.withdrawn" in files)
 
     @property
@@ -55,7 +57,7 @@ class Traces(NamedTuple):
 def status_of(traces: Traces, job: Listed | None, scratch: Path) -> Status:
     """`job` is what Slurm said before the traces were read, or None if it has not been asked about this job."""
     if traces.conclusive or traces.withdrawn:
-        return Exited(traces.code)
+        return Exited(traces.code, at=traces.ended_at)
     if job and job.state in ENDED:
         return _ended(traces, job, scratch)
     if traces.started:
@@ -76,9 +78,9 @@ def _ended(traces: Traces, job: Listed, scratch: Path) -> Status:
         state = next((state for state, pattern in _LAST_WORDS.items() if re.search(pattern, words)), state)
     if state in _ENDS:
         reason, message = _ENDS[state]
-        return Exited(traces.code, reason, message)
+        return Exited(traces.code, reason, message, at=traces.ended_at)
     if traces.code is not None and (traces.cause != "slurm" or job is not FORGOTTEN):
-        return Exited(traces.code)
+        return Exited(traces.code, at=traces.ended_at)
     if traces.started:
         return Lost(f"its Slurm job ended, and how cannot be told any more. {words}".strip())
     if job is FORGOTTEN:
