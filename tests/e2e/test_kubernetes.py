@@ -214,6 +214,8 @@ def test_waiting_pods_say_why_and_cost_no_thread_and_no_call_each(agent, cluster
 
     stuck = agent.submit("--queue", "mount", "--", "true")
     wait_for(lambda: 'secret "lacking" not found' in agent.show(stuck)["waiting"], "the reason that only an event has")
+    evict(cluster, pod_of(agent, cluster, stuck))
+    wait_for(lambda: agent.show(stuck)["attempts"] == 2, "a task that had not started to be queued again")
 
 
 def test_a_private_index_and_volumes_for_environments_and_outputs(agent, cluster):

@@ -3,7 +3,7 @@
 import re
 import time
 
-from task_agent.backend import Exited, Lost, Reason
+from task_agent.backend import Exited, Reason
 from task_agent_backends.kubernetes.manifests import SIDECAR
 from task_agent_backends.kubernetes.objects import Condition, Object, StateDetail
 
@@ -63,7 +63,7 @@ def disruption(pod: Object, code: int | None) -> Exited | None:
     return None
 
 
-def failure_to_start(pod: Object) -> Exited | Lost | None:
+def failure_to_start(pod: Object) -> Exited | None:
     """For a pod that has not been given the code."""
     if ending := disruption(pod, None):
         return ending
@@ -75,7 +75,8 @@ def failure_to_start(pod: Object) -> Exited | Lost | None:
                 Reason.SETUP_FAILED,
                 f"the container {container.name} failed ({end.exit_code}): {_text(end)}{hint}",
             )
-    return Lost(f"its node refused the pod: {pod.status.reason} {pod.status.message}") if is_over(pod) else None
+    refusal = f"its node refused the pod: {pod.status.reason} {pod.status.message}"
+    return Exited(None, Reason.INTERRUPTED, refusal) if is_over(pod) else None
 
 
 def ended_at(pod: Object, container: str) -> float | None:

@@ -37,7 +37,7 @@ def read_template(written: str | Manifest) -> Manifest:
 
         try:
             documents = yaml.safe_load_all(Path(os.path.expanduser(written)).read_bytes())
-            found, *others = [document for document in documents if document is not None] or [{}]
+            found, *others = [document for document in documents if document is not None] or [None]
         except (OSError, yaml.YAMLError) as error:
             raise InvalidConfig(f"kubernetes.template cannot be read: {error}", "give a YAML file's path") from None
         if others:

@@ -50,10 +50,10 @@ class Tracker:
         """`pods` are its Job's, or None while they are unknown."""
         if not self._result() and pods is not None:
             pod = self._own(pods)
-            ending = self._wait(pod) if self.record.stage is Stage.WAITING else None
-            if isinstance(ending, Pending):
-                return Pending(self._watcher.trouble or ending.why)
-            if ending := ending or self._advance(pod):
+            unstarted = self._wait(pod) if self.record.stage is Stage.WAITING else None
+            if isinstance(unstarted, Pending):
+                return Pending(self._watcher.trouble or unstarted.why)
+            if ending := unstarted or self._advance(pod):
                 self._end(ending, pod)
         if result := self._result():
             return result
@@ -66,7 +66,7 @@ class Tracker:
         mine = [pod for pod in pods if self.record.pod in ("", pod.metadata.name)]
         return min(mine, key=reasons.is_over, default=None)
 
-    def _wait(self, pod: Object | None) -> Pending | Exited | Lost | None:
+    def _wait(self, pod: Object | None) -> Pending | Exited | None:
         """None once the pod runs."""
         record, watcher = self.record, self._watcher
         if not pod:
@@ -194,7 +194,8 @@ class Tracker:
         if remarks:
             append(self._folder.log(Part.CLOSING), "".join(f"task-agent: {text}\n" for text in remarks[:20]).encode())
         code, at = ending.code if record.facts else None, reasons.ended_at(pod, record.container) if pod else None
-        self._save(exited=Exited(code, ending.reason, ending.message, record.facts, at))
+        never_ran = record.stage < Stage.DELIVERING or (record.stage > Stage.SETUP and not record.facts)
+        self._save(exited=Exited(code, ending.reason, ending.message, record.facts, at=at, never_ran=never_ran))
 
     def _result(self) -> Exited | Lost | None:
         return self.record.exited or self.record.lost

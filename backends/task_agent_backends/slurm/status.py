@@ -78,7 +78,7 @@ def _ended(traces: Traces, job: Listed, scratch: Path) -> Status:
         state = next((state for state, pattern in _LAST_WORDS.items() if re.search(pattern, words)), state)
     if state in _ENDS:
         reason, message = _ENDS[state]
-        return Exited(traces.code, reason, message, at=traces.ended_at)
+        return Exited(traces.code, reason, message, at=traces.ended_at, never_ran=not traces.started)
     if traces.code is not None and (traces.cause != "slurm" or job is not FORGOTTEN):
         return Exited(traces.code, at=traces.ended_at)
     if traces.started:

@@ -81,6 +81,7 @@ def test_a_template_file_as_people_save_it(pod, tmp_path, encoding):
     ("text", "words"),
     [
         ("a: [", "cannot be read"),
+        ("", "no Pod or Job"),
         ("- 1", "no Pod or Job"),
         ("kind: Deployment", "no Pod or Job"),
         ("containers: {name: task}", "no Pod or Job"),
