@@ -215,6 +215,16 @@ def test_tasks_outlive_restart_crash_hang_and_upgrade(host):
     assert host.json(f"show {task}")["attempts"] == 1
 
 
+def test_a_service_that_cannot_start_says_so_and_returns_once_its_file_is_mended(host):
+    host.write("/etc/task-agent/queues.d/bad.conf", "slot = 2")
+    host("systemctl restart task-agent", code=1)
+    wait_for(lambda: "slot: unknown key" in host("journalctl -u task-agent").stdout, "the error in the journal")
+    assert "fails to start" in host.agent("submit -- true", code=1).stderr
+    assert "slots" in host("task-agent doctor", code=1).stdout
+    host("rm /etc/task-agent/queues.d/bad.conf")
+    wait_for(lambda: host.unit("ActiveState") == "active", "the next try")
+
+
 def test_in_an_image_without_systemd_root_starts_the_daemon_as_its_user(host):
     host("systemctl stop task-agent")
     script = "mount -t tmpfs tmpfs /run; task-agent daemon -d; task-agent run -- id -un; task-agent daemon --stop"

@@ -58,12 +58,12 @@ def _named_in_configuration(paths: Paths) -> set[str]:
 def _await_service(paths: Paths) -> None:
     """The service is not ours to start, but a restart or an upgrade is waited for."""
     deadline = time.monotonic() + RESTART_TIMEOUT_S
-    while supervisor_pid(paths) is None:
-        ask = ["systemctl", "is-active", "task-agent.service"]
-        state = subprocess.run(ask, capture_output=True, text=True).stdout.strip() if paths.under_systemd else ""
-        if state not in ("active", "activating", "deactivating"):
+    ask = ["systemctl", "show", "--property=ActiveState,Result", "task-agent.service"]
+    while not listener(control_socket(paths)):
+        unit = subprocess.run(ask, capture_output=True, text=True).stdout if paths.under_systemd else ""
+        if not re.search(r"^ActiveState=(active|activating|deactivating)$", unit, re.MULTILINE):
             raise Unreachable("the task-agent service is not running", f"start it with: {paths.start_command}")
-        if time.monotonic() > deadline:
+        if "Result=exit-code" in unit or time.monotonic() > deadline:
             raise Unreachable("the task-agent service fails to start", "`sudo task-agent doctor` says why")
         time.sleep(0.2)
 
