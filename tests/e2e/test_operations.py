@@ -10,6 +10,7 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 import requests
 from msgspec.structs import replace
@@ -51,6 +52,11 @@ def test_a_daemon_that_starts_unasked_gets_the_variables_that_its_files_name(age
     agent.queue("default", "environment { DATA = ${DATA_ROOT}, MAYBE = ${?OPTIONAL} }")
     agent.env.update(DATA_ROOT="/data", OPTIONAL="yes", UNRELATED="leaked")
     assert agent("run", "--", "sh", "-c", 'echo "$DATA $MAYBE $UNRELATED"').stdout == "/data yes \n"
+
+
+def test_hiding_the_gpus_from_one_command_does_not_hide_them_from_its_daemon(agent):
+    agent("run", "--", "true", env={**agent.env, "CUDA_VISIBLE_DEVICES": ""})
+    assert "CUDA_VISIBLE_DEVICES" not in psutil.Process(agent.json("status")["dispatcher"]["pid"]).environ()
 
 
 def test_doctor_passes_a_sound_machine_with_and_without_a_daemon(agent):

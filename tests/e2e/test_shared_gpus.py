@@ -34,6 +34,8 @@ def test_a_gpu_that_someone_else_computes_on_waits_until_it_is_free(agent, gates
     set_gpus({}, desktop)
     gates.wait_started("second")
     assert gates.started()[1] == ("second", "0")
+    opened_by = (agent.root / "gpus.json.opened").read_text().split()
+    assert opened_by.count(str(agent.json("status")["dispatcher"]["pid"])) == 1
 
 
 def test_the_threshold_is_a_setting(agent, set_gpus):

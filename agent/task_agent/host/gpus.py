@@ -1,6 +1,7 @@
 """This machine's NVIDIA GPUs, through NVML."""
 
 import os
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
@@ -8,6 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 from task_agent.model.attempt import Gpu
 
 T = TypeVar("T")
+_lock = threading.Lock()
+_open = False
 
 
 class GpuProcess(NamedTuple):
@@ -69,16 +72,24 @@ def read_gpus() -> list[GpuReading]:
 
 @contextmanager
 def _nvml() -> Iterator[Any]:
+    """Stays open while it works: without persistence mode, each opening brings every GPU up, which takes seconds."""
     import pynvml
 
-    try:
-        pynvml.nvmlInit()
+    global _open
+    with _lock:
+        works = False
         try:
+            if not _open:
+                pynvml.nvmlInit()
+                _open = True
             yield pynvml
+            works = pynvml.nvmlDeviceGetCount() > 0
+        except pynvml.NVMLError as error:
+            raise NoDriver(str(error)) from error
         finally:
-            pynvml.nvmlShutdown()  # an open NVML would keep the driver from being reloaded
-    except pynvml.NVMLError as error:
-        raise NoDriver(str(error)) from error
+            if _open and not works:  # only a new opening sees a driver or GPUs that come later
+                _open = False
+                _optional(pynvml, pynvml.nvmlShutdown)
 
 
 def _optional(nvml: Any, call: Callable[..., T], *arguments: Any) -> T | None:

@@ -40,6 +40,8 @@ def ensure_daemon(paths: Paths) -> None:
         return
     named = _named_in_configuration(paths)
     environment = {k: v for k, v in os.environ.items() if k in named or _OF_THE_MACHINE.fullmatch(k)}
+    if environment.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1"):  # meant for one command, not for all tasks
+        del environment["CUDA_VISIBLE_DEVICES"]
     if activated := os.environ.get("VIRTUAL_ENV"):
         folders = environment.get("PATH", "").split(os.pathsep)
         environment["PATH"] = os.pathsep.join(folder for folder in folders if folder != f"{activated}/bin")

@@ -24,6 +24,10 @@ def run_supervisor(paths: Paths) -> None:
     """Runs in the foreground until SIGTERM or SIGINT. Tasks keep running after it."""
     take_charge(paths)
     paths.create()
+    # What would keep the dispatcher from starting is reported here, where somebody is looking. The lock comes after,
+    # since clients wait for a daemon that holds it.
+    if supervisor_pid(paths) is None:
+        load_settings(paths.config)
     with open(os.open(pid_file(paths), os.O_RDWR | os.O_CREAT, 0o644), "r+b", buffering=0) as lock:
         try:
             fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -32,9 +36,7 @@ def run_supervisor(paths: Paths) -> None:
             raise TaskAgentError(
                 problem, "`task-agent reload` applies changes; `task-agent daemon --stop` ends it"
             ) from None
-        # What would keep the dispatcher from starting is reported here, where somebody is looking.
-        load_settings(paths.config)
-        Store(paths.internal, read_only=True)
+        Store(paths.internal, read_only=True)  # refuses a newer format
         lock.truncate()
         with suppress(OSError):  # a full disk
             lock.write(f"{os.getpid()}\n".encode())
@@ -46,10 +48,15 @@ def run_supervisor(paths: Paths) -> None:
 
 def _run_circus(paths: Paths) -> None:
     from circus.arbiter import Arbiter
+    from circus.exc import ConflictError
     from circus.watcher import Watcher
 
     start_logging("supervisor")
     logging.getLogger("circus").setLevel(logging.ERROR)
+    # While circus stops, its own periodic check is refused, and tornado would log that as a crash.
+    logging.getLogger("tornado.application").addFilter(
+        lambda record: not (record.exc_info and isinstance(record.exc_info[1], ConflictError))
+    )
     asyncio.set_event_loop(asyncio.new_event_loop())
     if "NOTIFY_SOCKET" in os.environ:
         from task_agent.supervisor.systemd import inform_systemd

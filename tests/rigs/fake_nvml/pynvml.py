@@ -22,6 +22,12 @@ def _gpus():
         raise NVMLError("Driver Not Loaded") from None
 
 
+def _open():
+    _gpus()
+    with open(os.environ["FAKE_NVML"] + ".opened", "a") as record:
+        print(os.getpid(), file=record)
+
+
 def _processes(index, kind):
     return [SimpleNamespace(pid=int(pid), usedGpuMemory=size) for pid, size in _gpus()[index].get(kind, {}).items()]
 
@@ -36,7 +42,7 @@ def _unsupported(*arguments):
 
 
 globals().update(
-    nvmlInit=_gpus,
+    nvmlInit=_open,
     nvmlShutdown=lambda: None,
     nvmlSystemGetDriverVersion=lambda: "570.0",
     nvmlSystemGetCudaDriverVersion=lambda: 12080,
