@@ -133,3 +133,14 @@ def test_a_built_folder_needs_neither_the_agent_nor_its_cache(agent):
     agent.kill_all()
     agent.state.rename(agent.root / "gone")
     assert subprocess.check_output(["sh", "-c", lines["command"]], cwd=lines["working folder"]) == b"2.0\n"
+
+
+@on("docker")
+def test_no_image_is_made_if_a_file_in_it_would_hold_a_secret(site):
+    site.agent.write(".env", "CANARY123456")
+    script = "echo 'index-url = https://team:CANARY123456@index.test' >/etc/private.conf"
+    task = site.agent.submit(site.queue(setup_script=script), "--", "true")
+    site.agent.wait(task)
+    done = site.agent("build", "--id", task, "--docker", "--target", "leaky", code=1)
+    assert all(words in done.stderr for words in ("would hold a secret", "/etc/private.conf", "/code/.env"))
+    assert site.engine("images", "-q", "leaky") == ""

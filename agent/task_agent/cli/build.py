@@ -91,7 +91,8 @@ def build(
             spec = replace(spec, requirements=replace(spec.requirements, python=python_version))
         if force_docker:
             spec = replace(spec, container=replace(spec.container, image="", arguments=()))
-        add_secrets(folder, [*spec.secrets, *secrets_in([spec.environment, queue.environment, queue.sections])])
+        given = [spec.environment, spec.container.setup_script, queue.environment, queue.sections]
+        add_secrets(folder, [*spec.secrets, *secrets_in(given)])
         # They choose PyTorch's flavour; none is leased or used.
         gpus = (Gpu("0"),) if not flags["cpu_only"] and _uses_gpus(queue) else ()
         attempt = Attempt(task, 1, queue, "build", gpus, time.time(), spec)

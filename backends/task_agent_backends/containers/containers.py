@@ -62,24 +62,24 @@ class Containers:
         return mount
 
     def lend(self, attempt: str, lent: Lent) -> None:
-        scratch = self.context.folder(attempt).scratch
-        scratch.mkdir(exist_ok=True)
-        write_whole(scratch / "lent", msgspec.json.encode(lent), durable=False)
+        self._lent_file(attempt).parent.mkdir(exist_ok=True)
+        write_whole(self._lent_file(attempt), msgspec.json.encode(lent), durable=False)
 
     def clear(self, attempt: str) -> None:
         """Removes the attempt's containers, and makes what they wrote the agent's."""
-        try:
-            lent = msgspec.json.decode((self.context.folder(attempt).scratch / "lent").read_bytes(), type=Lent)
-        except FileNotFoundError:
-            return
-        for name in self.engine.names(self.name(attempt, "")):
-            self.engine.remove(name)
+        if self._lent_file(attempt).exists():
+            for name in self.engine.names(self.name(attempt, "")):
+                self.engine.remove(name)
+            self.take_back(attempt)
+
+    def take_back(self, attempt: str) -> None:
+        lent = msgspec.json.decode(self._lent_file(attempt).read_bytes(), type=Lent)
         strays = {INSIDE: [path for folder in lent.own for path in access.foreign(Path(folder))]}
         for folder in lent.shared:
             if os.path.isdir(folder) and os.stat(folder).st_uid != lent.uid:
                 strays[folder] = list(access.written(Path(folder), lent.uid, lent.since))
         if any(strays.values()):
-            self._take_back(attempt, lent, strays)
+            self._change_owners(attempt, lent, strays)
 
     def sweep(self, live: Callable[[str], bool]) -> None:
         for name in self.engine.names(self._prefix):
@@ -104,7 +104,10 @@ class Containers:
         except TaskAgentError as error:
             log.warning("%s: %s", name, error)
 
-    def _take_back(self, attempt: str, lent: Lent, strays: dict[str, list[str]]) -> None:
+    def _lent_file(self, attempt: str) -> Path:
+        return self.context.folder(attempt).scratch / "lent"
+
+    def _change_owners(self, attempt: str, lent: Lent, strays: dict[str, list[str]]) -> None:
         """Only root may give a file away, so a container does it."""
         batches = [[like, *paths[at : at + 200]] for like, paths in strays.items() for at in range(0, len(paths), 200)]
         control, name = self.control(attempt, "owner"), self.name(attempt, "owner")

@@ -78,7 +78,7 @@ class Control(NamedTuple):
         ]
 
     def read(self, name: str) -> str:
-        with suppress(FileNotFoundError), open(self.path / name, errors="replace") as file:
+        with suppress(FileNotFoundError), open(self.path / name, errors="replace", newline="") as file:
             return file.read(1 << 20)
         return ""
 

@@ -27,11 +27,15 @@ _PASSING = re.compile(
     r"_|container|HOME|HOSTNAME|LC_CTYPE|(OLD)?PWD|PYTHONPATH|SHLVL|SSH_AUTH_SOCK|TERM|(CUDA|NVIDIA)_VISIBLE_DEVICES"
     r"|TASK_AGENT_(ATTEMPT|TASK_ID)|(PIP|UV)_.*|(?i:.*_proxy)"
 )
+_DISTINCT_LENGTH = 8  # a shorter secret would be found by chance in what a script installs
 _BUILD = """\
 TASK_AGENT_UV={inside}/uv UV_CACHE_DIR={inside}/work sh {inside}/bundle/build.sh {home}/code {home}/env {flags} || exit
 . {home}/env/activate.sh
-exec "$(command -v python || echo python3)" -B \\
-    -c 'import json, os; print("built " + json.dumps(dict(os.environ)))' >>{inside}/record
+[ ! -s {inside}/secrets ] || find / -xdev -path {home}/env -prune -o -type f \\
+    '(' -newer {inside}/secrets -o -path {home}/code/'*' ')' \\
+    -exec grep -lFf {inside}/secrets {{}} + >{inside}/work/leaks 2>/dev/null
+[ $? != 127 ] || {{ echo "task-agent: the image lacks find, so it cannot be searched for secrets"; exit 1; }}
+cat /proc/self/environ >{inside}/work/variables
 """
 
 
@@ -72,6 +76,8 @@ def _build(sandbox: Sandbox, name: str, home: Path, cwd: str, given: dict[str, s
     control.create(body, cwd, [variables, *sandbox.scripts])
     envs.bundle(job, control.path / "bundle", image=True, gpus=bool(job.gpus))
     control.put("uv", b"")
+    lines = {line for secret in read_secrets(job.folder) for line in secret.splitlines()}
+    control.put("secrets", "\n".join(line for line in lines if len(line) >= _DISTINCT_LENGTH).encode())
     (work := control.path / "work").mkdir()
     sandbox.open_to_user(work, control.path / "bundle")
     containers.lend(job.attempt, Lent(sandbox.image.id, [str(work)]))
@@ -93,11 +99,14 @@ def _build(sandbox: Sandbox, name: str, home: Path, cwd: str, given: dict[str, s
         )
         sandbox.engine.unpack(name, archive)
     code = sandbox.run_to_end(name)
-    record = control.record()
-    if "built" not in record:
+    containers.take_back(job.attempt)
+    if code or "ready" not in control.record():
         failed = "the environment cannot be built; the reason is above"
-        raise PrepareFailed(failed if "ready" in record else never_ready(code))
-    return dict(json.loads(record["built"]))
+        raise PrepareFailed(failed if "ready" in control.record() else never_ready(code))
+    if leaks := control.read("work/leaks").splitlines():
+        hint = "pass it in a variable instead, or mount the file with -v"
+        raise PrepareFailed(f"the image would hold a secret in {', '.join(leaks)}", hint)
+    return dict(item.partition("=")[::2] for item in control.read("work/variables").split("\0") if item)
 
 
 def _pack(folders: Mapping[str, Path], home: Path, user: str, archive: IO[bytes]) -> None:
