@@ -1,6 +1,7 @@
 """Which of a task's possible lists of requirements counts."""
 
 import hashlib
+import itertools
 import os
 import re
 from contextlib import suppress
@@ -44,7 +45,7 @@ def choose(job: Job) -> list[Wanted]:
             with suppress(InvalidSpec):  # what is only kept in reserve must not fail the task
                 lists.append(_recorded(job, original, "the task's original list"))
         return lists
-    wanted = _inline(job) or _from_files(job, _FILES)
+    wanted = _inline(job) or _from_files(job, _FILES) or (None if asked.activated else _from_setuptools(job))
     return [wanted] if wanted else []
 
 
@@ -69,7 +70,7 @@ def _from_options(job: Job) -> Wanted:
     if asked.file:
         path = inside(job.root, asked.file, "the requirements file")
         if path.name in (*_LOCKS, "pyproject.toml") and path.is_file():
-            return _over(_project(job, path), wanted, source)
+            return _over(_project(job, path, path.parent), wanted, source)
         return _over(_requirements_file(job, path), wanted, source)
     return wanted
 
@@ -96,21 +97,40 @@ def _inline(job: Job) -> Wanted | None:
     script = _script(job)
     if not script or not (block := _INLINE.search(read_text(script))):
         return None
-    return _project(job, script, re.sub(r"(?m)^# ?", "", block[1]))
+    return _project(job, script, script.parent, re.sub(r"(?m)^# ?", "", block[1]))
 
 
 def _from_files(job: Job, names: tuple[str, ...]) -> Wanted | None:
     places = folders(job)
-    for path in filter(Path.is_file, (folder / name for folder in places for name in names)):
+    for folder, name in itertools.product(places, names):
+        path = _uv_lock(job, folder) if name == "uv.lock" else folder / name
+        if not path.is_file():
+            continue
         if path.name == "requirements.txt":
-            files = [file for folder in reversed(places) if (file := folder / path.name).is_file()]
+            files = [file for place in reversed(places) if (file := place / name).is_file()]
             wanted, *nearer = (_requirements_file(job, file) for file in files)
             for other in nearer:
                 wanted = _over(wanted, other, f"{wanted.source} and {other.source}")
             return wanted
-        wanted = _project(job, path)
+        wanted = _project(job, path, folder)
         if path.name in _LOCKS or wanted.lines or wanted.local:
             return wanted
+    return None
+
+
+def _uv_lock(job: Job, folder: Path) -> Path:
+    """A workspace has one for all its members."""
+    if folder != job.root and (folder / "pyproject.toml").is_file():
+        from task_agent.envs.projects import workspace_root
+
+        folder = workspace_root(job, folder)
+    return folder / "uv.lock"
+
+
+def _from_setuptools(job: Job) -> Wanted | None:
+    for path in (folder / name for folder in folders(job) for name in ("setup.py", "setup.cfg")):
+        if path.is_file() and "install_requires" in read_text(path):
+            return parse("-e .", os.path.relpath(path, job.root), job.root, folder=path.parent)
     return None
 
 
@@ -120,23 +140,27 @@ def _requirements_file(job: Job, path: Path) -> Wanted:
     return reader.wanted
 
 
-def _project(job: Job, path: Path, script_metadata: str = "") -> Wanted:
-    from task_agent.envs.projects import read_project
+def _project(job: Job, path: Path, folder: Path, script_metadata: str = "") -> Wanted:
+    def read() -> Wanted:
+        from task_agent.envs.projects import read_project
+
+        return read_project(job, path, folder, script_metadata)
 
     if path.name not in _LOCKS:
-        return read_project(job, path, script_metadata)
+        return read()
     # Reading a lock takes long enough to be worth doing once.
-    files = filter(Path.is_file, [path, path.with_name("pyproject.toml")])
+    files = filter(Path.is_file, [path, path.with_name("pyproject.toml"), folder / "pyproject.toml"])
     digests = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
-    key = key_of(os.path.relpath(path, job.root), digests, job.queue.packages.extras, job.queue.packages.groups)
-    return remembered(job.setup.paths.cache, key, Wanted, lambda: read_project(job, path))
+    places = [os.path.relpath(place, job.root) for place in (path, folder)]
+    key = key_of(places, digests, job.queue.packages.extras, job.queue.packages.groups)
+    return remembered(job.setup.paths.cache, key, Wanted, read)
 
 
 def _over(wanted: Wanted, other: Wanted, source: str) -> Wanted:
     """Both lists, with the other's lines in place of those for the same packages."""
     named = set(map(name_of, other.lines)) - {""}
-    wanted.lines = [line for line in wanted.lines if name_of(line) not in named]
-    wanted.constraints = [line for line in wanted.constraints if name_of(line) not in named]
+    for lines in (wanted.lines, wanted.constraints, wanted.overrides):
+        lines[:] = [line for line in lines if name_of(line) not in named]
     for field in ("lines", "local", "options", "constraints", "optional", "remarks"):
         getattr(wanted, field).extend(getattr(other, field))
     wanted.source = source

@@ -15,6 +15,9 @@ from task_agent.envs.portable.pytorch import driver_cuda
 from task_agent.envs.requirements import PROJECT_FILES, Wanted, parse
 from task_agent.model.secrets import secrets_in
 
+# Git references are resolved for every task. Any other URL, such as that of main.zip, may hold something new.
+_FIXED = re.compile(r"^[^;]*(==[^*;,]+($|[;\s])|git\+\w+://|\.whl\b|sha256[=:])")
+
 
 class Planned(NamedTuple):
     source: str  # empty if the task has no list
@@ -35,7 +38,8 @@ class Planned(NamedTuple):
     def moves(self) -> bool:
         """Whether resolving it again could give other versions of what it names."""
         lines = (line for plan in self.plans for line in plan.lines + plan.late + plan.optional)
-        return any(not re.search(r"^[^;]*(==[^*;,]+($|[;\s])|://)", line) for line in lines)
+        own_dependencies = any(plan.local and not plan.complete for plan in self.plans)
+        return own_dependencies or not all(map(_FIXED.search, lines))
 
 
 def plan(job: Job, wanted: Wanted | None = None) -> Planned:
@@ -67,7 +71,7 @@ def method(job: Job, gpus: bool, here: bool = True) -> Method:
 def _plan(job: Job, wanted: Wanted) -> Plan:
     settings = job.queue.packages
     if settings.source == "none":
-        return Plan([], [], [], [], [], [], [], [], {}, False)
+        return Plan([], [], [], [], [], [], [], [], [], {}, False)
 
     def read(lines: tuple[str, ...], origin: str) -> Wanted:
         return parse("\n".join(lines), origin, job.root, job.setup.environment)
@@ -91,7 +95,9 @@ def _plan(job: Job, wanted: Wanted) -> Plan:
     return Plan(
         lines=[line for line in lines if _known_as(line) not in late | optional],
         options=list(dict.fromkeys(queue_options(job) + added.options + wanted.options)),
-        constraints=sorted(set(map(bare, constraints))),
+        constraints=sorted(set(constraints)),
+        overrides=[line for line in wanted.overrides if name_of(line) not in replaced]
+        + [bare(line) for name, line in replaced.items() if name == name_of(line)],
         hints=sorted({line for line in wanted.hints if name_of(line) not in replaced}),
         optional=[line for line in lines if _known_as(line) in optional],
         late=[line if name_of(line) else f"{_known_as(line)} @ {line}" for line in lines if _known_as(line) in late],

@@ -3,6 +3,7 @@
 import re
 import tomllib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,36 +11,64 @@ from packaging.requirements import Requirement
 
 from task_agent.envs.context import Job
 from task_agent.envs.portable.indexes import PYPI
-from task_agent.envs.portable.orders import bare, canonical, name_of
+from task_agent.envs.portable.orders import canonical, name_of
 from task_agent.envs.program import uv_path
-from task_agent.envs.requirements import Reader, Wanted, read_text
+from task_agent.envs.requirements import Reader, Wanted, normal, read_text
 from task_agent.model.errors import InvalidSpec
 
 Table = dict[str, Any]
 
 
-def read_project(job: Job, path: Path, script_metadata: str = "") -> Wanted:
-    """No lines and no Python version mean that a pyproject.toml only configures tools."""
+def read_project(job: Job, path: Path, folder: Path, script_metadata: str = "") -> Wanted:
+    """`folder` is the project's, which for a workspace's member is not where the lock is.
+
+    No lines and no Python version mean that a pyproject.toml only configures tools.
+    """
     name = str(path.relative_to(job.root)) if path.is_relative_to(job.root) else path.name
     reader = Reader(Wanted(f"the metadata in {name}" if script_metadata else name), job.root, {})
-    try:
+    with _reading(name):
         if script_metadata:
             table = tomllib.loads(script_metadata)
-            _Project(job, reader, path.parent, {"project": table, "tool": table.get("tool", {})}).declared()
+            _Project(job, reader, folder, {"project": table, "tool": table.get("tool", {})}).declared()
             return reader.wanted
-        pyproject = path.with_name("pyproject.toml")
-        project = _Project(job, reader, path.parent, _load(pyproject) if pyproject.exists() else {})
+        pyproject = folder / "pyproject.toml"
+        project = _Project(job, reader, folder, _load(pyproject) if pyproject.exists() else {})
         if path.name == "pyproject.toml":
             project.declared()
         else:
             {"uv.lock": project.uv_lock, "poetry.lock": project.poetry_lock, "pylock.toml": project.pylock}[path.name](
                 _load(path)
             )
+    return reader.wanted
+
+
+def workspace_root(job: Job, folder: Path) -> Path:
+    """Of the uv workspace that the project in `folder` is a member of; else that folder."""
+    for root in (parent for parent in folder.parents if parent.is_relative_to(job.root)):
+        if (pyproject := root / "pyproject.toml").is_file() and "workspace" in read_text(pyproject):
+            with _reading(str(pyproject.relative_to(job.root))):
+                if folder in _members(root):
+                    return root
+    return folder
+
+
+def _members(root: Path) -> set[Path]:
+    workspace = _load(root / "pyproject.toml").get("tool", {}).get("uv", {}).get("workspace", {})
+    members, excluded = (
+        {file.parent for pattern in workspace.get(key, []) for file in root.glob(f"./{pattern}/pyproject.toml")}
+        for key in ("members", "exclude")
+    )
+    return members - excluded | {root}
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
     except (ValueError, KeyError, TypeError, AttributeError, OSError, RecursionError) as error:
         reason = f"{error} is missing" if isinstance(error, KeyError) else str(error).partition("\n")[0]
         hint = "correct it, or name another source with --requirements or packages.source"
         raise InvalidSpec(f"{name} cannot be read: {reason}", hint) from error
-    return reader.wanted
 
 
 def _load(path: Path) -> Table:
@@ -55,13 +84,19 @@ class _Project:
         self._pyproject, self._project = pyproject, pyproject.get("project", {})
         self._uv, self._poetry = (pyproject.get("tool", {}).get(tool, {}) for tool in ("uv", "poetry"))
         self._extras, self._groups = job.queue.packages.extras, job.queue.packages.groups
+        self._root = workspace_root(job, folder)
+        shared = pyproject if self._root == folder else _load(self._root / "pyproject.toml")
+        self._shared_uv = shared.get("tool", {}).get("uv", {})
 
     def declared(self) -> None:
         poetry_python = _poetry_specifier(self._poetry.get("dependencies", {}).get("python", ""))
         self._wanted.python = str(self._project.get("requires-python") or poetry_python)
         for line in self._dependencies():
-            self._add(self._with_uv_source(line))
-        for index in self._uv.get("index", []) + self._poetry.get("source", []):
+            for located in self._with_uv_sources(line):
+                self._add(located)
+        self._wanted.constraints += map(normal, self._shared_uv.get("constraint-dependencies", []))
+        self._wanted.overrides += map(normal, self._shared_uv.get("override-dependencies", []))
+        for index in self._uv.get("index", []) + self._shared_uv.get("index", []) + self._poetry.get("source", []):
             self._index(index.get("url", PYPI))
         if self._is_package():
             extras = [extra for extra in self._extras if extra in self._project.get("optional-dependencies", {})]
@@ -70,13 +105,14 @@ class _Project:
     def uv_lock(self, lock: Table) -> None:
         if self._stale(lock):
             return
-        argv = [uv_path(), "export", "--frozen", "--offline", "--no-cache", "--no-header", "--no-annotate"]
+        # With its configuration, uv would refuse a project that pins uv's own version.
+        argv = [uv_path(), "export", "--no-config", "--frozen", "--offline", "--no-cache", "--no-header"]
         argv += [
             f"--extra={extra}" for extra in self._extras if extra in self._project.get("optional-dependencies", {})
         ]
         argv += [f"--group={group}" for group in self._groups if group in self._pyproject.get("dependency-groups", {})]
         exported = self._job.setup.run(argv, cwd=self._folder, capture=True, quiet=True)
-        self._reader.read(exported.stdout.decode(), "uv.lock", self._folder)
+        self._reader.read(exported.stdout.decode(), "uv.lock", self._root)
         for package in lock.get("package", []):
             self._index(package["source"].get("registry", PYPI))
         self._wanted.complete, self._wanted.python = True, str(lock.get("requires-python", ""))
@@ -94,9 +130,10 @@ class _Project:
                 self._wanted.lines = [line for line in self._wanted.lines if name_of(line) != name]
                 self._add(_git_line(name, source["url"], source["resolved_reference"], source.get("subdirectory")))
             elif source.get("type") in (None, "legacy") and (names.count(name) == 1 or marker):
-                self._wanted.constraints.append(
-                    f"{name}=={package['version']}" + f"; {marker}" * (names.count(name) > 1)
-                )
+                hashes = [file.get("hash", "") for file in package.get("files", [])]
+                pin = f"{name}=={package['version']}" + f"; {marker}" * (names.count(name) > 1)
+                checks = [f"--hash={value}" for value in hashes if value.startswith("sha256:")]
+                self._wanted.constraints.append(" ".join([pin, *checks]))
 
     def pylock(self, lock: Table) -> None:
         chosen = {"extras": self._extras, "dependency_groups": (*lock.get("default-groups", ()), *self._groups)}
@@ -130,7 +167,7 @@ class _Project:
     def _stale(self, lock: Table) -> bool:
         """If the project has moved on from its lock, it is taken as declared, with the pins that still fit."""
         locked = [(canonical(package["name"]), package.get("version")) for package in lock.get("package", [])]
-        overridden = set(map(name_of, self._uv.get("override-dependencies", [])))
+        overridden = set(map(name_of, self._shared_uv.get("override-dependencies", [])))
         unmet = [
             canonical(asked.name)
             for asked in (Requirement(line) for line in self._dependencies() if name_of(line))
@@ -177,23 +214,39 @@ class _Project:
         markers += [f"({rule['markers']})"] if "markers" in rule else []
         markers += [f"sys_platform == '{rule['platform']}'"] if "platform" in rule else []
         name += f"[{','.join(rule['extras'])}]" if rule.get("extras") else ""
-        line = self._located(name, rule) or name + _poetry_specifier(rule.get("version", ""))
+        line = _located(name, rule, self._folder) or name + _poetry_specifier(rule.get("version", ""))
         return line + f" ; {' and '.join(markers)}" * bool(markers)
 
-    def _with_uv_source(self, line: str) -> str:
-        source = {canonical(name): source for name, source in self._uv.get("sources", {}).items()}.get(name_of(line))
+    def _with_uv_sources(self, line: str) -> Iterator[str]:
+        """An index must not be asked for these: a stranger may have published a package of the same name."""
         name = re.match(r"[\w.-]*(\[[^]]*\])?", line)
-        located = self._located(name[0], source) if name and isinstance(source, dict) else ""
-        return located + "".join(re.findall(r"\s*;.*", bare(line))).replace(";", " ;", 1) if located else line
+        assert name
+        everywhere = False
+        for folder, source in self._uv_sources(name_of(line)):
+            if source.get("workspace"):
+                source = {**source, "path": self._member(name_of(line)), "editable": True}
+            if located := _located(name[0], source, folder):
+                markers = [f"({marker.strip()})" for marker in (line.partition(";")[2], source.get("marker")) if marker]
+                everywhere |= "marker" not in source
+                yield located + f" ; {' and '.join(markers)}" * bool(markers)
+        if not everywhere:
+            yield line
 
-    def _located(self, name: str, source: Table) -> str:
-        """The line for a package that is not from an index. uv and Poetry use the same keys."""
-        if "git" in source:
-            ref = source.get("rev") or source.get("tag") or source.get("branch", "")
-            return _git_line(name, source["git"], ref, source.get("subdirectory"))
-        if "path" in source:
-            return "-e " * bool(source.get("editable") or source.get("develop")) + str(self._folder / source["path"])
-        return f"{name} @ {source['url']}" if "url" in source else ""
+    def _uv_sources(self, name: str) -> list[tuple[Path, Table]]:
+        for folder, table in ((self._folder, self._uv), (self._root, self._shared_uv)):
+            if found := {canonical(key): value for key, value in table.get("sources", {}).items()}.get(name):
+                return [
+                    (folder, source)
+                    for source in (found if isinstance(found, list) else [found])
+                    if source.get("extra") in (None, *self._extras) and source.get("group") in (None, *self._groups)
+                ]
+        return []
+
+    def _member(self, name: str) -> Path:
+        for folder in _members(self._root):
+            if canonical(_load(folder / "pyproject.toml").get("project", {}).get("name", "")) == name:
+                return folder
+        raise ValueError(f"no member of its workspace is named {name}")
 
     def _is_package(self) -> bool:
         """Whether `uv sync` or `poetry install` would install the project itself."""
@@ -215,6 +268,17 @@ class _Project:
 
     def _add(self, line: str) -> None:
         self._reader.add(line, self._folder)
+
+
+def _located(name: str, source: Table, folder: Path) -> str:
+    """The line for a package that is not from an index. uv and Poetry use the same keys."""
+    if "git" in source:
+        ref = source.get("rev") or source.get("tag") or source.get("branch", "")
+        return _git_line(name, source["git"], ref, source.get("subdirectory"))
+    if "path" in source:
+        extras = "".join(name.partition("[")[1:])
+        return "-e " * bool(source.get("editable") or source.get("develop")) + str(folder / source["path"]) + extras
+    return f"{name} @ {source['url']}" if "url" in source else ""
 
 
 def _git_line(name: str, url: str, ref: str, subdirectory: str | None) -> str:

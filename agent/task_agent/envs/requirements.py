@@ -23,6 +23,7 @@ _PATH = re.compile(
     r"((?:[.~]|[^\s=<>!@;\[]*/|\S+\.(?=(?:whl|tar\.gz|zip)(?:$|[\s;\[])))[^;\[]*)(\[[^]]*\])?\s*(?:;\s*(.*))?"
 )
 _OLD_SPECIFIER = re.compile(r"[\w.-]+(\[[^]]*\])?(\s*,?\s*([<>]=?|[=!~]=)\s*[\w.*+-]+)+")
+_PHANTOM = re.compile(r"pkg[-_]resources *== *0\.0\.0")
 _CONDA_ONLY = {"python", "cudatoolkit", "cpuonly", "pytorch-cuda", "pytorch-mutex"}
 
 
@@ -34,6 +35,7 @@ class Wanted(Struct):
     local: list[str] = []
     options: list[str] = []
     constraints: list[str] = []
+    overrides: list[str] = []  # in place of what any package asks for
     hints: list[str] = []  # constraints that give way if they conflict
     optional: list[str] = []  # names
     complete: bool = False  # it pins every dependency
@@ -82,6 +84,9 @@ class Reader:
             line = re.sub(r"(^|\s+)#.*", "", line)
             line = re.sub(r"\$\{(\w+)\}", lambda match: self._variables.get(match[1], match[0]), line)
             if not line or (from_conda and name_of(line) in _CONDA_ONLY):
+                continue
+            if _PHANTOM.fullmatch(line):
+                self.wanted.remarks.append(f"{line} is left out: it is no package, but a slip of Debian's pip freeze")
                 continue
             if from_conda:
                 self.wanted.optional.append(name_of(line))

@@ -1,5 +1,6 @@
 """What gets installed, from where, and by which installer."""
 
+import hashlib
 import json
 import os
 import subprocess
@@ -74,6 +75,44 @@ def test_a_lock_file_is_obeyed(machine, toys, lock):
         stale = machine.prepare({**files, "pyproject.toml": PYPROJECT.format('"toy>=2"')})
         assert "out of date for toy" in stale.log
         assert (stale.version("toy"), stale.version("below")) == ("2.0", "1.0")
+
+
+@pytest.mark.parametrize("locked", [True, False])
+def test_a_member_of_a_uv_workspace_gets_its_siblings_and_the_shared_lock(machine, toys, locked):
+    machine.wheel("sibling", "9.0")  # a stranger's, on the index
+    files = {f"members/s/{path}": text for path, text in project_files("sibling", "VERSION = 'ours'").items()}
+    files["members/s/pyproject.toml"] += '[project]\nname = "sibling"\nversion = "1.0"\n'
+    files["members/p/pyproject.toml"] = PYPROJECT.format('"toy", "sibling"')
+    files["members/p/main.py"] = ""
+    files["pyproject.toml"] = '[tool.uv]\nworkspace.members = ["members/*"]\nsources.sibling.workspace = true\n'
+    if locked:
+        write_files(machine.root, files)
+        run_uv(machine, "lock")
+        files["uv.lock"] = (machine.root / "uv.lock").read_text()
+    files["pyproject.toml"] += 'required-version = "==0.5.1"\n'
+    toys()
+    task = machine.prepare(files, script="members/p/main.py")
+    assert (task.version("sibling"), task.version("toy")) == ("ours", "1.0" if locked else "2.0")
+
+
+def test_uvs_overrides_and_constraints_count_without_a_lock(machine, toys):
+    toys()
+    machine.wheel("strict", requires=["toy==2.0"])
+    rules = '[tool.uv]\noverride-dependencies = ["toy==1.0"]\nconstraint-dependencies = ["below<2"]\n'
+    task = machine.prepare({"pyproject.toml": PYPROJECT.format('"strict"') + rules})
+    assert (task.version("toy"), task.version("below")) == ("1.0", "1.0")
+
+
+def test_the_hashes_of_a_poetry_lock_are_checked(machine):
+    def files(digest):
+        lock = f'[[package]]\nname = "toy"\nversion = "1.0"\nfiles = [{{file = "t", hash = "sha256:{digest}"}}]'
+        return {"pyproject.toml": PYPROJECT.format('"toy"'), "poetry.lock": lock}
+
+    digest = hashlib.sha256(machine.wheel("toy").read_bytes()).hexdigest()
+    with pytest.raises(PrepareFailed):
+        machine.prepare(files("0" * 64))
+    for installer in ("uv", "pip"):
+        assert machine.prepare(files(digest), queue={"installer": installer}).version("toy") == "1.0"
 
 
 def test_the_repositorys_packages_go_into_the_layer_and_their_dependencies_into_the_base(machine, toys):

@@ -213,3 +213,42 @@ def test_advice_on_a_missing_import(tail, asked, words):
     spec = TaskSpec("t", Command("python", ("t.py",)), requirements=Requirements(**asked))
     assert words in missing_import_advice(f"Traceback\n{tail}\n", spec)
     assert missing_import_advice(tail + "\nhandled" * 20, spec) is None
+
+
+def test_uvs_sources_keep_their_markers_and_extras(machine):
+    pyproject = PYPROJECT.replace('"declared"', '"a>=1", "b[x]; os_name == \'posix\'"')
+    pyproject += """[tool.uv.sources]
+        a = [{ git = "https://h/a.git", marker = "sys_platform == 'linux'" }, { url = "https://h/a.zip", extra = "e" }]
+        b = { path = "b" }
+    """
+    [one] = plan(machine.job({"pyproject.toml": pyproject, "b/setup.py": ""})).plans
+    assert one.lines == ["a @ git+https://h/a.git ; (sys_platform == 'linux')", "a>=1"]
+    assert one.local == ["./b[x] ; (os_name == 'posix')"]
+
+
+def test_a_setup_py_counts_where_there_is_nothing_else(machine):
+    files = {"setup.py": "setup(install_requires=['a'])", "pyproject.toml": "[tool.black]"}
+    planned = plan(machine.job(files))
+    assert (planned.source, planned.plans[0].local) == ("setup.py", ["-e ."])
+    assert plan(machine.job(files, activated="/env/bin/python")).empty
+    assert plan(machine.job({"setup.cfg": "[flake8]"})).empty
+
+
+def test_what_debians_pip_freeze_makes_up_is_left_out(machine):
+    planned = plan(machine.job({"requirements.txt": "a==1\npkg-resources==0.0.0"}))
+    assert planned.plans[0].lines == ["a==1"]
+    assert "pkg-resources" in planned.remarks[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "moves"),
+    [
+        ("a==1\nb @ git+https://h/b.git\nhttps://h/c-1-py3-none-any.whl\nd @ https://h/d.zip#sha256=0", False),
+        ("a==1.*", True),
+        ("a @ https://h/archive/main.zip", True),
+        ("-r https://h/requirements.txt", True),
+        ("-e .", True),
+    ],
+)
+def test_which_lists_are_resolved_again(machine, text, moves):
+    assert plan(machine.job({"requirements.txt": text})).moves == moves

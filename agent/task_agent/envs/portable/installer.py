@@ -75,11 +75,12 @@ class Installer:
         # Named in a file, a folder would get the wheel that uv built from it before its code was edited.
         arguments += [word for line in lines if line in plan.local for word in _local_arguments(line)]
         if plan.constraints or plan.hints:
-            arguments += ["-c", self._file("constraints", plan.constraints + plan.hints)]
+            constraints = plan.constraints if self.with_uv else list(map(bare, plan.constraints))
+            arguments += ["-c", self._file("constraints", constraints + plan.hints)]
         arguments += ["--no-build-isolation"] * (variables is not None)
         if self.with_uv:
             pins = [bare(line) for line in plan.lines if plan.complete and re.match(r"[^;]+(==| @ )", line)]
-            pins += [bare(line) for name, line in plan.replaced.items() if name == name_of(line)]
+            pins += plan.overrides
             arguments += ["--overrides", self._file("overrides", pins)] * bool(pins)
             arguments += ["--excludes", self._file("excludes", plan.dropped)] * bool(plan.dropped)
             arguments += self.method.uv_arguments

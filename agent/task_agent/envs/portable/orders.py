@@ -13,6 +13,7 @@ class Plan(NamedTuple):
     lines: "list[str]"
     options: "list[str]"
     constraints: "list[str]"
+    overrides: "list[str]"  # in place of what any package asks for; only uv can do that
     hints: "list[str]"  # constraints that give way if they conflict
     optional: "list[str]"
     late: "list[str]"  # built after the rest, without isolation

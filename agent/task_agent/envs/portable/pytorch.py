@@ -98,7 +98,9 @@ def adapt(plan: Plan, installer: Installer, substitutions: "list[str]", instead_
     # A ceiling for the rest, so that they can still be resolved together: above it, the main index's build would win.
     ceilings = [f"{name}<={_LOCAL.sub('', version)}" for name, version in versions.items()]
     lines = [line for line in plain if name_of(line) not in map(name_of, exact) or "*" in line]
-    return chosen._replace(lines=kept + lines + exact, constraints=plan.constraints + ceilings)
+    # A lock's hashes are those of the main index's build.
+    constraints = [bare(line) if name_of(line) in _COMPANIONS else line for line in plan.constraints]
+    return chosen._replace(lines=kept + lines + exact, constraints=constraints + ceilings)
 
 
 def _from_torch_index(
