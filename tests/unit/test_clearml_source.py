@@ -102,6 +102,20 @@ def test_polling_is_fast_only_after_something_has_happened(dispatcher, stand_in)
     wait_for(lambda: polling.pause_s < link.EASED_S)
 
 
+def test_a_long_task_is_polled_more_often_than_the_queues(dispatcher, stand_in, monkeypatch):
+    stand_in.submit("pass")
+    dispatcher.start()
+    monkeypatch.setattr(link, "ACTIVE_S", 0)
+    monkeypatch.setattr(link, "EASED_S", 3600)
+    requests, polls = stand_in.server.requests, stand_in.server.requests["tasks.get_all"]
+    wait_for(lambda: requests["tasks.get_all"] > polls + 2)
+    requests.clear()
+    wait_for(lambda: requests["tasks.get_all"] > 4)
+    assert requests["queues.get_all"] <= 1
+    dispatcher.end()
+    wait_for(lambda: "reported" in dispatcher.answers)
+
+
 def test_doctor_tells_server_keys_and_queue_apart(stand_in):
     def failing(**options):
         return [check.subject for check in ClearmlSource.probe(queue_of(stand_in, **options)) if not check.ok]

@@ -19,7 +19,7 @@ from task_agent.sources.contract import SourceContext
 if TYPE_CHECKING:
     from task_agent.sources.clearml.run import Run
 
-FAST_S, EASED_S = 0.1, 1.0  # between polls
+FAST_S, RUNNING_S, EASED_S = 0.1, 0.25, 1.0  # between polls: after activity, while tasks run, and when idle
 ACTIVE_S = 180.0  # how long polling stays fast after something has happened
 MAX_BUSY_SHARE = 0.25  # of the time is spent waiting for a slow server
 MAX_UPLOADS_PER_S = 20
@@ -53,7 +53,7 @@ class Link:
 
     def stir(self) -> None:
         """Something has happened, so more is likely to."""
-        if time.monotonic() - self._active_at > ACTIVE_S:
+        if not self._active:
             self._wake.set()
         self._active_at = time.monotonic()
 
@@ -61,10 +61,13 @@ class Link:
         return self._problem or self._missing.get(name, "")
 
     @property
+    def _active(self) -> bool:
+        return time.monotonic() - self._active_at <= ACTIVE_S
+
+    @property
     def pause_s(self) -> float:
-        if time.monotonic() - self._active_at > ACTIVE_S:
-            return EASED_S
-        return min(max(FAST_S, self._latency_s / MAX_BUSY_SHARE), EASED_S)
+        wanted_s = FAST_S if self._active else RUNNING_S if self.runs else EASED_S
+        return min(max(wanted_s, self._latency_s / MAX_BUSY_SHARE), EASED_S)
 
     @property
     def log_pause_s(self) -> float:
@@ -82,14 +85,16 @@ class Link:
             self._set_problem(error)
 
     def _main(self) -> None:
-        failures = 0
+        failures, queues_at = 0, 0.0
         while not self.closed:
             self._wake.clear()
             began = time.monotonic()
             try:
                 self._poll_runs()
                 self._find_queues()
-                self._poll_queues()
+                if self._active or not self.runs or began >= queues_at:  # a long task hurries only its own poll
+                    self._poll_queues()
+                    queues_at = began + EASED_S
             except Exception as error:
                 self._set_problem(error)
                 failures += 1
