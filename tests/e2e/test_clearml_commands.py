@@ -249,3 +249,16 @@ def test_a_build_script_or_a_skip_variable_replaces_the_install(agent, clearml):
     build.chmod(0o755)
     clearml.write_config(agent.home / "clearml.conf", f'agent.custom_build_script: "{build}"')
     assert agent("execute", "--id", task).stdout == "own\n"
+
+
+def test_each_command_line_reaches_its_server_by_its_own_proxy(agent, stand_in):
+    agent.prefix, url, closed = [], stand_in.server.api_url, "http://127.0.0.1:1"
+    agent("daemon", "--detached", env={**agent.env, "http_proxy": closed, "no_proxy": ""})
+    line = ("daemon", "--queue", stand_in.queue_name, "--cpu-only")
+    stand_in.write_config(agent.home / "clearml.conf", f'environment {{ http_proxy: "{url}", no_proxy: "" }}')
+    proxied = {"CLEARML_API_HOST": closed}
+    exempt = {"CLEARML_AGENT__ENVIRONMENT__HTTP_PROXY": closed, "CLEARML_AGENT__ENVIRONMENT__NO_PROXY": "127.0.0.0/8"}
+    for variables in (proxied, exempt):
+        assert "warning" not in agent(*line, "--detached", env=agent.env | variables).stderr
+        assert stand_in.wait(stand_in.submit("pass"))["status"] == "completed"
+        agent(*line, "--stop")

@@ -230,7 +230,8 @@ class Handler(BaseHTTPRequestHandler):
 
 class ApiHandler(Handler):
     def endpoint(self):
-        return re.sub(r"^/+(v\d+\.\d+/)?|\?.*", "", self.path)
+        """It also answers as a proxy, for any host."""
+        return re.sub(r"^(http://[^/]+)?/+(v\d+\.\d+/)?|\?.*", "", self.path)
 
     def answer(self, fault):
         if self.headers.get("Content-Encoding"):

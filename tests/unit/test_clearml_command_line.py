@@ -105,7 +105,7 @@ def test_flags_outrank_variables_and_the_file(read):
     (queue,) = read(f"daemon --queue a {flags}", CLEARML_AGENT_GIT_USER="variable", MINE="1")[1]
     assert (queue.git.hosts[0].user, queue.git.hosts[0].password) == ("flag", "--gpus")
     assert queue.environment == {"PYTHONOPTIMIZE": "2", "CLEARML_LOG_LEVEL": "DEBUG"}
-    assert queue.inherited.keys() == {"HOME", "MINE"}
+    assert queue.inherited.keys() == {"HOME", "MINE", "CLEARML_WORKER_TAGS"}
     section = queue.sections["clearml"]
     assert (section.get("uptime"), section["downtime"], section["worker_tags"]) == (None, ["9-17 MON"], ["a b", "c"])
 

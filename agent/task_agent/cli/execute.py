@@ -15,8 +15,6 @@ from task_agent.cli.connection import starting_client
 from task_agent.cli.following import follow_to_the_end
 from task_agent.cli.holding import end_profile
 from task_agent.cli.output import say
-from task_agent.cli.profiles import clearml_options
-from task_agent.config.clearml.server import Server
 from task_agent.host.paths import Paths
 from task_agent.host.profile_marks import Mark, changing_marks, write_mark
 from task_agent.ipc.client import Client
@@ -25,6 +23,7 @@ from task_agent.model.messages import GetStatus, SetProfile, ShowTask
 from task_agent.model.settings import QueueSettings
 from task_agent.model.views import TaskDetail
 from task_agent.sources.clearml.api import Api
+from task_agent.sources.clearml.queues import server_of
 from task_agent.supervisor.launch import stop_daemon
 
 PROBLEM_WAIT_S = 30.0
@@ -50,7 +49,7 @@ def execute(
     paths = _own_folder(shared, name) if rank or "SLURM_JOB_ID" in os.environ else shared
     report = not disable_monitoring and rank in (None, "0")
     queue = one_queue(name, flags, paths, task=task, require_queue=require_queue and not clone, report=report)
-    api = Api(Server.of(clearml_options(queue).config))
+    api = Api(server_of(queue))
     if not (found := api.task(task, "name", "status")):
         raise InvalidSpec(f"there is no task {task!r} on {api.server.api}", "copy its id from the web UI")
     if require_queue and found["status"] != "queued":

@@ -13,8 +13,6 @@ from task_agent.cli.clearml_flags import make_queues
 from task_agent.cli.holding import start_daemon_apart
 from task_agent.cli.output import say
 from task_agent.config.clearml.command_line import CommandLine
-from task_agent.config.clearml.options import ClearmlOptions
-from task_agent.config.clearml.server import Server
 from task_agent.host.paths import Paths
 from task_agent.host.processes import boot_id
 from task_agent.host.profile_marks import Mark, changing_marks, live_marks, remove_mark, write_mark
@@ -23,7 +21,7 @@ from task_agent.model.errors import InvalidConfig, TaskAgentError
 from task_agent.model.messages import GetStatus, SetProfile
 from task_agent.model.settings import QueueSettings
 from task_agent.sources.clearml.api import Api
-from task_agent.sources.clearml.queues import find_queue
+from task_agent.sources.clearml.queues import find_queue, options_of, server_of
 
 
 def add_profile(line: CommandLine, paths: Paths, held: bool) -> tuple[Mark, list[str], int]:
@@ -85,7 +83,7 @@ def _no_such_worker(name: str, paths: Paths) -> TaskAgentError:
 
 def print_schedule(line: CommandLine, paths: Paths) -> None:
     queue = make_queues(line, {"status": {"source": "clearml"}}, paths)[0]
-    options, now = clearml_options(queue), datetime.now()
+    options, now = options_of(queue), datetime.now()
     running = [mark.profile for mark in live_marks(paths) if _same_worker(line, mark)]
     click.echo(f"running: {'; '.join(running) or 'no'}")
     spans = "; ".join(options.uptime or options.downtime) or "always"
@@ -93,16 +91,12 @@ def print_schedule(line: CommandLine, paths: Paths) -> None:
     click.echo(f"now: {'up' if options.on_duty(now.weekday(), now.hour) else 'down'}, by the schedule")
 
 
-def clearml_options(queue: QueueSettings) -> ClearmlOptions:
-    return msgspec.convert(queue.sections["clearml"], ClearmlOptions)
-
-
 def _find_on_server(queues: Sequence[QueueSettings]) -> None:
     """A queue that does not exist is an error. A server that is down is not: this may be its machine's boot too."""
-    api = Api(Server.of(clearml_options(queues[0]).config))
+    api = Api(server_of(queues[0]))
     try:
         for queue in queues:
-            find_queue(api, clearml_options(queue), queue.name)
+            find_queue(api, options_of(queue), queue.name)
     except InvalidConfig:
         raise
     except TaskAgentError as error:

@@ -19,7 +19,8 @@ from task_agent.sources.clearml.api import Api
 @json_option
 def list_workers(config_file: str | None, as_json: bool) -> None:
     """List the ClearML server's workers."""
-    api = Api(Server.of(sdk_config(read_conf(config_file, os.environ))))
+    conf = read_conf(config_file, os.environ)
+    api = Api(Server.of(sdk_config(conf), conf.environment))
     workers = sorted(api.call("workers.get_all", last_seen=0)["workers"], key=lambda worker: worker["id"])
     if as_json:
         return print_json(workers)

@@ -56,7 +56,6 @@ class CommandLine:
         if flags.dynamic_gpus and flags.services_mode is not None:
             raise InvalidSpec("--dynamic-gpus and --services-mode are both given", "run a daemon command for each")
         self.flags = flags
-        self._environment = dict(environment)
         self.backend = "docker" if flags.docker is not None else "podman" if flags.podman is not None else None
         self.conf = _with_flags(read_conf(flags.config_file, environment), flags)
         self.gpus = self._choose_gpus(machine_gpus)
@@ -116,7 +115,7 @@ class CommandLine:
 
     def inherited(self) -> dict[str, str]:
         """The environment of its tasks."""
-        return {name: value for name, value in self._environment.items() if not name.startswith(_NOT_FOR_TASKS)}
+        return {name: value for name, value in self.conf.environment.items() if not name.startswith(_NOT_FOR_TASKS)}
 
     def _choose_gpus(self, machine_gpus: Callable[[], Sequence[str]]) -> tuple[str, ...]:
         flags, environment = self.flags, self.conf.environment

@@ -1,5 +1,6 @@
 """Where a ClearML server is, and how to log in to it."""
 
+import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -19,9 +20,15 @@ class Server(NamedTuple):
     token: str  # stands in for the key pair
     verify: bool | str  # or the path of a CA bundle
     method: str  # "get", "post" or "put"
+    proxies: tuple[tuple[str, str], ...] = ()  # the variables http_proxy, no_proxy and so on, without their ending
 
     @classmethod
-    def of(cls, config: Mapping[str, Any]) -> "Server":
+    def of(cls, config: Mapping[str, Any], environment: Mapping[str, str] = os.environ) -> "Server":
+        """`environment` may name proxies and a CA bundle, as it does for the SDK."""
+        verify = get(config, "api.verify_certificate", True)
+        bundle = environment.get("REQUESTS_CA_BUNDLE") or environment.get("CURL_CA_BUNDLE")
+        names = sorted(name for name in environment if name.lower().endswith("_proxy"))  # so that lower case wins
+        proxies = {name.lower().removesuffix("_proxy"): environment[name] for name in names}
         server = cls(
             api=_url(config, "api.api_server"),
             web=_url(config, "api.web_server"),
@@ -29,8 +36,9 @@ class Server(NamedTuple):
             access_key=str(get(config, "api.credentials.access_key", "")),
             secret_key=str(get(config, "api.credentials.secret_key", "")),
             token=str(get(config, "api.auth_token", "")),
-            verify=get(config, "api.verify_certificate", True),
+            verify=bundle if bundle and verify is True else verify,
             method=str(get(config, "api.http.default_method", "get")).lower(),
+            proxies=tuple((scheme, proxy) for scheme, proxy in proxies.items() if proxy),
         )
         if not server.api:
             raise InvalidConfig("no ClearML server is named in api.api_server or CLEARML_API_HOST", HINT)

@@ -187,9 +187,10 @@ class Api:
 
 def _new_session(url: str, server: Server) -> requests.Session:
     session = requests.Session()
-    # The environment is read once: per request that costs as much as the call, and a ~/.netrc would replace the token.
-    found = session.merge_environment_settings(url, {}, None, server.verify, None)
-    session.trust_env, session.proxies, session.verify = False, dict(found["proxies"]), found["verify"]
+    # This process's variables may be another command line's, and a ~/.netrc would replace the token.
+    session.trust_env, session.verify = False, server.verify
+    if (proxies := dict(server.proxies)) and not requests.utils.should_bypass_proxies(url, proxies.pop("no", "")):
+        session.proxies = proxies
     session.headers["X-ClearML-Agent"] = f"task-agent-{__version__}"
     session.mount(url, requests.adapters.HTTPAdapter(pool_maxsize=256))
     return session

@@ -3,23 +3,20 @@
 import shutil
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 
-from task_agent.config.clearml.options import ClearmlOptions
-from task_agent.config.clearml.server import Server
 from task_agent.model.settings import QueueSettings
 from task_agent.model.task import Command, TaskSpec
 from task_agent.sources.clearml.api import Api
 from task_agent.sources.clearml.documents import read_document
+from task_agent.sources.clearml.queues import options_of, server_of
 
 _INSIDE = Path(__file__).with_name("inside")
 
 
 def exported_spec(task: str, queue: QueueSettings, tools: Path, entry_point: str | None) -> TaskSpec:
     """The programs that its command names are put into `tools`."""
-    options = msgspec.convert(queue.sections["clearml"], ClearmlOptions)
-    server = Server.of(options.config)
+    options, server = options_of(queue), server_of(queue)
     api = Api(server)
     spec = read_document(api.call("tasks.get_by_id", task=task)["task"], options, tools / "launch.py", api.download)
     spec = replace(spec, secrets=tuple(filter(None, (server.secret_key, server.token, api.token))))

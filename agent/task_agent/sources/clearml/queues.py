@@ -9,6 +9,8 @@ import msgspec
 from msgspec.structs import replace
 
 from task_agent.config.clearml.options import ClearmlOptions
+from task_agent.config.clearml.server import Server
+from task_agent.host.processes import inherited_environment
 from task_agent.model.errors import InvalidConfig
 from task_agent.model.settings import QueueSettings
 from task_agent.sources.clearml.api import NAME_TAKEN, Api, Json, Rejected, backoff_s
@@ -16,6 +18,10 @@ from task_agent.sources.clearml.api import NAME_TAKEN, Api, Json, Rejected, back
 
 def options_of(queue: QueueSettings) -> ClearmlOptions:
     return msgspec.convert(queue.sections.get("clearml", {}), ClearmlOptions)
+
+
+def server_of(queue: QueueSettings) -> Server:
+    return Server.of(options_of(queue).config, inherited_environment(queue.inherited))
 
 
 def find_queue(api: Api, options: ClearmlOptions, own_name: str) -> str:

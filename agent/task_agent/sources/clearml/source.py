@@ -20,7 +20,7 @@ from task_agent.model.settings import QueueSettings
 from task_agent.sources.clearml.api import Api, BadCredentials
 from task_agent.sources.clearml.doubts import Doubts
 from task_agent.sources.clearml.link import Link
-from task_agent.sources.clearml.queues import Turn, find_queue, options_of
+from task_agent.sources.clearml.queues import Turn, find_queue, options_of, server_of
 from task_agent.sources.clearml.run import Run, pinned_key
 from task_agent.sources.clearml.workers import Presence, worker_id_for
 from task_agent.sources.contract import Offer, Source, SourceContext, WorkerInfo
@@ -49,7 +49,7 @@ class ClearmlSource(Source):
     @classmethod
     def probe(cls, queue: QueueSettings) -> list[Check]:
         options = options_of(queue)
-        api, checks = Api(Server.of(options.config)), []
+        api, checks = Api(server_of(queue)), []
         try:
             version = api.call("server.info").get("version")
             checks.append(Check("ClearML server", True, f"{api.server.api}, version {version}"))
@@ -64,7 +64,7 @@ class ClearmlSource(Source):
 
     def configure(self, queues: Sequence[QueueSettings]) -> None:
         before, self._options = self._options, {queue.name: options_of(queue) for queue in queues}
-        self._servers = {name: Server.of(options.config) for name, options in self._options.items()}
+        self._servers = {queue.name: server_of(queue) for queue in queues}
         for name, options in self._options.items():
             if name not in before or before[name].config != options.config:
                 for warning in write_files(options.config):
@@ -135,7 +135,7 @@ class ClearmlSource(Source):
 
     def _follow(self, attempt: Attempt, turn: Turn | None) -> None:
         options = options_of(attempt.queue)
-        link = self._link(self._current(attempt.queue.name, Server.of(options.config)))
+        link = self._link(self._current(attempt.queue.name, server_of(attempt.queue)))
         in_use = {run.worker for run in self._runs.values() if not run.attempt.outcome}
         worker = worker_id_for(attempt, options, in_use)
         self._runs[attempt.task] = Run(self.context, link, attempt, options, worker, turn)
