@@ -49,7 +49,8 @@ def test_a_task_gets_its_variables_and_reports_its_log_and_status(agent, clearml
     assert task["runtime"]["_exec_agent_hostname"] == HOST
     variables = json.loads(next(line for line in log.splitlines() if line.startswith('{"')))
     assert variables["CLEARML_TASK_ID"] == variables["TRAINS_TASK_ID"] == good
-    assert (variables["CLEARML_WORKER_ID"], variables["CLEARML_PROC_MASTER_ID"]) == (f"{HOST}:cpu", "")
+    assert variables["CLEARML_WORKER_ID"] == f"{HOST}:cpu"
+    assert not {"CLEARML_PROC_MASTER_ID", "CLEARML_AGENT_GIT_PASS"} & variables.keys()
     assert variables["PYTHONPATH"].endswith("/code:/lib0")
     assert "\n3%\ncafé \ufffd\nno newline" in log
     assert '"secret_key": "****' in log

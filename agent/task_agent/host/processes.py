@@ -12,6 +12,14 @@ from pathlib import Path
 MARKER = "TASK_AGENT_ATTEMPT_DIR"
 # What tells the daemon's own processes apart; a task that inherited these would act on the daemon's behalf.
 _DAEMON_ONLY = ("NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC", "INVOCATION_ID", "JOURNAL_STREAM", MARKER)
+# Beginnings of names. clearml-agent's may hold git logins; with PROC_MASTER the SDK would take a task for a subprocess.
+_CLEARML_ONLY = (
+    "CLEARML_AGENT__",
+    "CLEARML_AGENT_GIT_",
+    "TRAINS_AGENT_GIT_",
+    "CLEARML_PROC_MASTER",
+    "TRAINS_PROC_MASTER",
+)
 
 
 @cache
@@ -22,8 +30,12 @@ def boot_id() -> str:
 def inherited_environment(from_profile: Mapping[str, str] | None = None) -> dict[str, str]:
     """What programs that run on this machine for a task get from the daemon, or from their queue's profile."""
     folders = {name: value for name, value in os.environ.items() if name.startswith("TASK_AGENT_")}
-    given = os.environ if from_profile is None else {**folders, **from_profile}
-    return {name: value for name, value in given.items() if name not in _DAEMON_ONLY}
+    return for_tasks(os.environ if from_profile is None else {**folders, **from_profile})
+
+
+def for_tasks(environment: Mapping[str, str]) -> dict[str, str]:
+    names = (name for name in environment if name not in _DAEMON_ONLY and not name.startswith(_CLEARML_ONLY))
+    return {name: environment[name] for name in names}
 
 
 def kill_marked(folder: Path, session: int | None = None) -> None:

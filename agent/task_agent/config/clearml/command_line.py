@@ -10,17 +10,10 @@ from task_agent.config.clearml.conf import Conf, holds_value, read_conf
 from task_agent.config.clearml.translate import translate
 from task_agent.config.clearml.tree import Tree, put
 from task_agent.config.hocon import merge
+from task_agent.host.processes import for_tasks
 from task_agent.model.errors import InvalidSpec
 
 UNLIMITED_SERVICES = 1000
-# These may hold git logins; and with PROC_MASTER_ID the SDK would take a task for a subprocess.
-_NOT_FOR_TASKS = (
-    "CLEARML_AGENT__",
-    "CLEARML_AGENT_GIT_",
-    "TRAINS_AGENT_GIT_",
-    "CLEARML_PROC_MASTER",
-    "TRAINS_PROC_MASTER",
-)
 
 
 @dataclass(frozen=True)
@@ -115,7 +108,7 @@ class CommandLine:
 
     def inherited(self) -> dict[str, str]:
         """The environment of its tasks."""
-        return {name: value for name, value in self.conf.environment.items() if not name.startswith(_NOT_FOR_TASKS)}
+        return for_tasks(self.conf.environment)
 
     def _choose_gpus(self, machine_gpus: Callable[[], Sequence[str]]) -> tuple[str, ...]:
         flags, environment = self.flags, self.conf.environment

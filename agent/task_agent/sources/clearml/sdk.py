@@ -40,9 +40,9 @@ def equip(spec: TaskSpec, private: Path, api: Api, options: ClearmlOptions, atte
     environment = {f"{prefix}_{name}": value for name, value in given.items() for prefix in ("CLEARML", "TRAINS")}
     if options.services:
         environment["CLEARML_AGENT_SERVICE_TASK"] = "1"
-    # What the daemon has inherited may be for another server, or another task. To the SDK, empty is unset.
+    # What the daemon has inherited may be for another server. To the SDK, empty is unset.
     own = {"API_ACCESS_KEY": server.access_key, "API_SECRET_KEY": server.secret_key}
-    own |= dict.fromkeys(("AUTH_TOKEN", "API_HOST_VERIFY_CERT", "PROC_MASTER_ID"), "")
+    own |= {"AUTH_TOKEN": "", "API_HOST_VERIFY_CERT": ""}
     inherited = inherited_environment(attempt.queue.inherited)
     for name, value in own.items():
         environment |= {key: value for key in (f"CLEARML_{name}", f"TRAINS_{name}") if key in inherited}
