@@ -120,6 +120,25 @@ prefix: /somewhere/else
     assert "conda packages from environment.yml: reusing the environment" in second.stderr
 
 
+def test_a_servers_conda_list_is_frozen_and_its_original_can_be_asked_for(agent, stand_in, shared, channel):
+    agent.env |= {"TASK_AGENT_CACHE_DIR": str(shared / "cache"), "PIP_FIND_LINKS": str(shared / "wheels")}
+    queue = f'backend = conda, conda.channels = ["{channel.url}", conda-forge]'
+    stand_in.start(agent, queue)
+
+    def run(lists):
+        task = stand_in.wait(stand_in.submit(REPORT, {"binary": "python3.12", "requirements": lists}))
+        assert task["status"] == "completed", stand_in.log(task["id"])
+        return task["script"]["requirements"]
+
+    frozen = run({"conda": "tool == 1.0\nshared\n", "pip": "from-pip"})
+    assert (frozen["org_conda"], frozen["org_pip"]) == ("tool == 1.0\nshared\n", "from-pip")
+    assert {"tool==1.0", "shared==1.0"} < set(frozen["conda"]) and "from-pip==1.0" in frozen["pip"]
+    assert run(frozen) == frozen
+    stand_in.serve(agent, f"{queue}, packages.source = original")
+    agent("reload")
+    assert run({**frozen, "conda": ["absent==1"]}) == frozen
+
+
 def test_clearmls_lists(run):
     conda = "# Python 3.12.1\ntool == 1.0\ntorch == 2.1.0+cpu\nshared == 1.0\nold; python_version < '3.10'\n"
     recorded = "tool == 1.0\ntorch == 2.1.0\nshared == 2.0\nfrom_pip == 1.0\n"

@@ -60,6 +60,7 @@ class Requirements(Value, frozen=True):
     recorded: str | None = None  # requirements.txt text that a source stored with the task
     original: str | None = None  # what `recorded` was before an agent froze it
     conda: str | None = None
+    conda_original: str | None = None  # what `conda` was before an agent froze it
     conda_export: str | None = None  # a whole exported conda environment, as JSON
     activated: str | None = None  # the interpreter of the submitter's activated environment
     extra: tuple[str, ...] = ()  # added to whichever list wins, unless that names them

@@ -60,7 +60,9 @@ def choose(job: Job, python: str) -> list[CondaList]:
         named = inside(job.root, asked.file, "the environment file")
         return [_from_file(job, named, replace(asked, file=None, recorded=None, original=None))]
     lists = []
-    if source in ("auto", "project"):
+    if source == "original":
+        asked = replace(asked, recorded=asked.original or asked.recorded, conda=asked.conda_original)
+    if source in ("auto", "project", "original"):
         if asked.conda_export:
             lists.append(_from_export(asked))
         block = _CONDA_BLOCK.search(asked.recorded or "")

@@ -31,6 +31,7 @@ class _Requirements(Struct):
     pip: Lines = ""
     org_pip: Lines = ""
     conda: Lines = ""
+    org_conda: Lines | None = None  # empty if the task had no such list before it was frozen
     conda_env_json: str | dict[str, Any] = ""
 
 
@@ -220,6 +221,7 @@ def _requirements(lists: _Requirements, binary: str, notebook: bool) -> Requirem
         recorded=_text(lists.pip),
         original=_text(lists.org_pip),
         conda=_text(lists.conda),
+        conda_original=_text(lists.conda if lists.org_conda is None else lists.org_conda),
         conda_export=(export if isinstance(export, str) else msgspec.json.encode(export).decode()) if export else None,
         extra=("nbconvert", "ipython") if notebook else (),
     )
