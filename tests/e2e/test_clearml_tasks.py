@@ -117,16 +117,18 @@ def test_what_cannot_run_fails_alone_and_the_queue_moves_on(agent, clearml):
 
 
 def test_every_kind_of_abort_ends_the_task(agent, clearml, gates):
-    clearml.start(agent, "slots = 6")
-    tasks = {way: clearml.submit_gated(gates, way) for way in ("stop", "reset", "dequeue", "delete", "here", "none")}
+    clearml.start(agent, "slots = 7")
+    aborted = ("stop", "reset", "dequeue", "delete", "archive", "here")
+    tasks = {way: clearml.submit_gated(gates, way) for way in (*aborted, "none")}
     gates.wait_started(*tasks)
     wait_for(lambda: {w.get("task", {}).get("id") for w in clearml.workers().values()} == set(tasks.values()))
-    assert set(clearml.workers()) == {f"{HOST}:cpu", *(f"{HOST}:cpu:slot{number}" for number in range(2, 7))}
+    assert set(clearml.workers()) == {f"{HOST}:cpu", *(f"{HOST}:cpu:slot{number}" for number in range(2, 8))}
     clearml.call("tasks.completed", task=tasks["none"])  # as the script itself may do
     agent("abort", tasks["here"])
     for way in ("stop", "reset", "dequeue", "delete"):
         clearml.call(f"tasks.{way}", task=tasks[way], force=True)
-    for way in ("stop", "reset", "dequeue", "delete", "here"):
+    clearml.call("tasks.archive", tasks=[tasks["archive"]])
+    for way in aborted:
         assert agent.wait(tasks[way])["reason"] == "aborted"
     for way in ("stop", "here"):
         assert (task := clearml.wait(tasks[way]))["status"] == "stopped"
@@ -135,6 +137,7 @@ def test_every_kind_of_abort_ends_the_task(agent, clearml, gates):
     assert agent.wait(tasks["none"])["state"] == "completed"
     wait_for(lambda: [(id, worker.get("task")) for id, worker in clearml.workers().items()] == [(f"{HOST}:cpu", None)])
     assert clearml.status(tasks["reset"]) == clearml.status(tasks["dequeue"]) == "created"
+    assert clearml.status(tasks["archive"]) == "stopped"
 
     gates.release("reset")
     assert clearml.wait(clearml.enqueue(tasks["reset"]))["status"] == "completed"

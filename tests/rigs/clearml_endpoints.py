@@ -343,6 +343,12 @@ class Endpoints:
         status = new_status or document.pop("enqueue_status", "created")
         return {"dequeued": 1, **self._move(task, status, **{**request, "force": True})}
 
+    def tasks_archive(self, tasks, **_):
+        for task in tasks:
+            self.tasks_dequeue(task, "stopped" if self.tasks[task]["status"] == "in_progress" else None)
+            self.tasks[task].setdefault("system_tags", []).append("archived")
+        return {"archived": len(tasks)}
+
     def tasks_reset(self, task, force=False, **_):
         reply = self._move(task, "created", force, "reset", "reset")
         self._unqueue(task)
