@@ -251,6 +251,13 @@ def test_a_build_script_or_a_skip_variable_replaces_the_install(agent, clearml):
     assert agent("execute", "--id", task).stdout == "own\n"
 
 
+def test_a_daemon_without_flags_says_that_it_does_not_serve_the_server(agent, clearml):
+    assert "add --queue default" in agent("daemon", "--detached").stderr
+    agent("daemon", "--stop")
+    clearml.serve(agent)
+    assert "--queue" not in agent("daemon", "--detached").stderr
+
+
 def test_each_command_line_reaches_its_server_by_its_own_proxy(agent, stand_in):
     agent.prefix, url, closed = [], stand_in.server.api_url, "http://127.0.0.1:1"
     agent("daemon", "--detached", env={**agent.env, "http_proxy": closed, "no_proxy": ""})

@@ -34,7 +34,18 @@ def daemon(detached: bool, stop: list[str] | None, foreground: bool, status: boo
         _profile(paths, flags, detached, stop, foreground, status)
     elif stop is not None:
         _stop_all(paths)
-    elif detached and supervisor_pid(paths) is None:
+    else:
+        _start(paths, detached)
+
+
+def _start(paths: Paths, detached: bool) -> None:
+    from task_agent.config.clearml.conf import config_files
+    from task_agent.config.loading import queue_files
+
+    has_server = config_files(None, os.environ) or "CLEARML_API_HOST" in os.environ
+    if has_server and not queue_files(paths.config):  # clearml-agent would serve the server's default queue
+        say("this command serves only the local queue; to serve the ClearML server's, add --queue default")
+    if detached and supervisor_pid(paths) is None:
         start_detached(paths, os.environ)
         say(f"the daemon is running (pid {supervisor_pid(paths)}); its log is {paths.state}/daemon.log")
     else:
