@@ -10,7 +10,7 @@ from task_agent.host.files import inside
 from task_agent.host.setup import Setup
 from task_agent.model.errors import PrepareFailed
 
-_REMAKE = "make it with `git diff --binary --no-ext-diff --no-textconv --no-color HEAD`"
+_REMAKE = "make it with `git diff --binary --no-ext-diff --no-textconv --no-color --no-relative HEAD`"
 _HUNK = re.compile(rb"^@@ -(\d+)(?:,(\d+))? \+\d+(?:,(\d+))? @@", re.MULTILINE)
 # In place of its changes, when git did not have them or diff.submodule is "log".
 _SUBMODULE_SUMMARY = re.compile(rb"^Submodule (.*) \w+\.\.\.?\w+( \(commits not present\)|.*\n  [<>])", re.MULTILINE)
@@ -114,10 +114,13 @@ class Patch:
             prefixed = bool(re.search(rb'^(--- "?a|\+\+\+ "?b)/', text, re.MULTILINE))
         if text:
             options = ("--unidiff-zero", "--whitespace=nowarn", f"-p{int(prefixed)}")
-            result = git(setup, root, "apply", *options, stdin=text, check=False)
-            if result.code:
-                problems = "\n".join(self._explained(line) for line in result.output.splitlines())
-                hint = f"if changes were staged or not pushed when the patch was made, {_REMAKE}"
+            unknown = self._made_against_unknown(root, setup)
+            result = git(setup, root, "apply", *options, *["--check"] * bool(unknown), stdin=text, check=False)
+            if result.code or unknown:
+                problems = "\n".join(map(self._explained, result.output.splitlines())) or (
+                    f"    {_listed(unknown)}: the patch starts from a version that is in no pushed commit"
+                )
+                hint = f"if changes were staged or not pushed, or diff.relative is set, {_REMAKE}"
                 raise PrepareFailed(f"the task's uncommitted changes do not fit commit {commit}:\n{problems}", hint)
         for path in self._deleted:
             folder, name = os.path.split(path)
@@ -130,6 +133,20 @@ class Patch:
         if changed := [*(change.path for change in self._changes), *self._deleted]:
             setup.say(f"applied uncommitted changes to {_listed(changed)}")
 
+    def _made_against_unknown(self, root: Path, setup: Setup) -> list[str]:
+        """The files that had further changes, staged or not pushed. Their hunks may fit all the same."""
+        by_repository: dict[Path, dict[str, bytes]] = {}
+        for change in self._changes:
+            if (old := re.search(rb"^index (?!0+\.)([0-9a-f]+)\.\.", change.header, re.MULTILINE)) and (
+                repository := _repository_of(root, change.path)
+            ):
+                by_repository.setdefault(repository, {})[change.path] = old[1]
+        unknown = []
+        for repository, blobs in by_repository.items():
+            answer = git(setup, repository, "cat-file", "--batch-check", stdin=b"\n".join(blobs.values())).stdout
+            unknown += [path for path, blob in blobs.items() if blob + b" missing" in answer]
+        return unknown
+
     def _explained(self, line: str) -> str:
         if failed := re.fullmatch(r"error: patch failed: (.*):(\d+)", line):
             hunks = (
@@ -138,6 +155,13 @@ class Patch:
             if hunk := next((hunk for hunk in hunks if hunk[1].decode() == failed[2]), None):
                 return f"    {failed[1]}: the hunk {hunk[0].decode()} does not match"
         return "    " + line.removeprefix("error: ").replace("No such file or directory", "not in this commit")
+
+
+def _repository_of(root: Path, path: str) -> Path | None:
+    """The checkout or the submodule that holds it."""
+    folders = Path(os.path.realpath(root / path)).parents
+    within = (folder for folder in folders if folder.is_relative_to(root.resolve()))
+    return next((folder for folder in within if os.path.isdir(folder / ".git")), None)
 
 
 def _normalized(text: bytes) -> bytes:

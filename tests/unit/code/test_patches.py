@@ -84,6 +84,33 @@ def test_a_patch_that_does_not_fit_names_file_and_hunk_and_changes_nothing(check
     assert Repo(checkout.setup.folder.code).git("status", "--porcelain") == ""
 
 
+def test_a_patch_that_fits_but_lacks_the_staged_changes(checkout, repo):
+    text = "rate=1\n" + "#\n" * 9 + "steps=1\n"
+    repo.commit({"f.py": text})
+    repo.write({"f.py": text.replace("rate=1", "rate=2")})
+    repo.git("add", "f.py")
+    repo.write({"f.py": text.replace("=1", "=2")})
+    with pytest.raises(PrepareFailed, match=r"f\.py: the patch starts from a version that is in no pushed commit"):
+        checkout(repo.path, patch=repo.raw("diff"))
+    assert (checkout.setup.folder.code / "f.py").read_text() == text
+
+
+def test_a_patch_goes_along_when_a_task_is_moved_to_a_later_commit(checkout, repo):
+    text = "rate=1\n" + "#\n" * 9 + "steps=1\n"
+    repo.commit({"f.py": text})
+    repo.write({"f.py": text.replace("rate=1", "rate=2")})
+    patch = repo.raw("diff")
+    repo.commit({"f.py": text.replace("steps=1", "steps=2")})
+    assert (checkout(repo.path, patch=patch).path / "f.py").read_text() == text.replace("=1", "=2")
+
+
+def test_a_patch_of_one_folder_is_refused_since_it_omits_the_others(checkout, repo):
+    repo.write({"f.py": "x=2\n", "src/g.py": "changed\n"})
+    with pytest.raises(PrepareFailed, match=r"g\.py: not in this commit") as refusal:
+        checkout(repo.path, patch=repo.raw("-C", "src", "-c", "diff.relative=true", "diff"))
+    assert "diff.relative" in refusal.value.hint
+
+
 def test_an_edit_to_a_file_that_the_commit_lacks(checkout, repo):
     pushed = repo.head
     repo.commit({"later.py": "1\n"})
