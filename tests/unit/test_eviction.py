@@ -120,3 +120,12 @@ def test_what_a_crash_left_is_cleared(cache):
     (cache / ".sizes.json").write_text("{")
     assert prune(cache, 2 * MB) == 0
     assert not any((cache / ".trash").iterdir())
+
+
+def test_old_notes_go(cache):
+    (cache / "notes").mkdir(parents=True)
+    for name in ("old", "new"):
+        (cache / "notes" / name).touch()
+    os.utime(cache / "notes/old", (1, 1))
+    prune(cache, MB)
+    assert os.listdir(cache / "notes") == ["new"]

@@ -23,6 +23,7 @@ _PACKAGE_CACHES = ("uv", "packages")
 _TRASH = ".trash"
 _ESTIMATE = ".sizes.json"
 _REMEASURE_AFTER_S = 600
+_KEEP_NOTES_S = 30 * 24 * 3600
 
 
 class Usage(msgspec.Struct, frozen=True):
@@ -65,6 +66,7 @@ def usage(cache: Path) -> list[Usage]:
 def prune(cache: Path, max_bytes: int) -> int:
     """Evicts the least recently used entries that nobody holds, down to `max_bytes`. Returns the bytes freed."""
     _empty_trash(cache)  # what a killed `prune` left
+    _drop_old_notes(cache)
     estimate = _estimate(cache)
     freed = 0
     if estimate.total > max_bytes:
@@ -80,6 +82,14 @@ def prune(cache: Path, max_bytes: int) -> int:
     with suppress(OSError):  # on a full disk
         write_whole(cache / _ESTIMATE, msgspec.json.encode(estimate), durable=False)
     return freed
+
+
+def _drop_old_notes(cache: Path) -> None:
+    """They are too small to count as entries. One that is still wanted costs a moment to find out again."""
+    for note in cache.glob("notes/*"):
+        with suppress(FileNotFoundError):
+            if note.stat().st_mtime < time.time() - _KEEP_NOTES_S:
+                note.unlink()
 
 
 def _entries(cache: Path) -> Iterator[_Item]:
