@@ -69,6 +69,8 @@ def _from_options(job: Job) -> Wanted:
     wanted = parse("\n".join(asked.packages), "--package", job.root, job.setup.environment, job.cwd)
     if asked.file:
         path = inside(job.root, asked.file, "the requirements file")
+        if path.suffix in (".yml", ".yaml"):
+            raise InvalidSpec(f"{asked.file} is a conda environment", "submit the task to a queue with backend = conda")
         if path.name in (*_LOCKS, "pyproject.toml") and path.is_file():
             return _over(_project(job, path, path.parent), wanted, source)
         return _over(_requirements_file(job, path), wanted, source)

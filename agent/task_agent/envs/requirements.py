@@ -114,7 +114,8 @@ class Reader:
             self.add(another[0].strip(), folder)
         value = shlex.split(value)[0] if value.startswith(("'", '"')) else value
         if option in ("--requirement", "--constraint") and "://" not in value:
-            self.read_file(folder / value, constraints or option == "--constraint")
+            # `-r file:requirements.txt` is how many an environment.yml names its pip list.
+            self.read_file(folder / value.removeprefix("file:"), constraints or option == "--constraint")
         elif option == "--find-links" and "://" not in value:
             self.wanted.options.append(f"{option} {self._place(value, folder)}")
         elif option in (*_INDEX_OPTIONS, "--no-index", "--pre"):

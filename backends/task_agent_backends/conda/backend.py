@@ -108,7 +108,8 @@ class CondaBackend(ProcessBackend[CondaOptions]):
     def _completed(self, found: CondaList, job: Job, has_python: bool) -> CondaList:
         """With the queue's packages and channels, and with a Python unless the base has one."""
         named = set(map(name_of, found.specs))
-        specs = [*found.specs, *(spec for spec in self.options.packages if name_of(spec) not in named)]
+        added = () if job.queue.packages.source == "none" else self.options.packages
+        specs = [*found.specs, *(spec for spec in added if name_of(spec) not in named)]
         if not has_python:
             listed = next((spec for spec in specs if name_of(spec) == "python"), "")
             specs = [spec for spec in specs if spec != listed] + [_python(job, found, listed)]

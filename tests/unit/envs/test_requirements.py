@@ -49,7 +49,7 @@ def test_options_paths_and_nested_files(machine):
     files = {
         "requirements.txt": "-r deps/base.txt\n--extra-index-url https://e/simple # comment\n-i=https://i\n-e .\n"
         "./my sub[gpu]\n--no-index -f wheels\n-f https://h/links.html",
-        "deps/base.txt": "-r ../requirements.txt\n-c pins.txt\na",
+        "deps/base.txt": "-r ../requirements.txt\n-c file:pins.txt\na",
         "deps/pins.txt": "b==1",
         "my sub/setup.py": "",
     }
@@ -252,3 +252,8 @@ def test_what_debians_pip_freeze_makes_up_is_left_out(machine):
 )
 def test_which_lists_are_resolved_again(machine, text, moves):
     assert plan(machine.job({"requirements.txt": text})).moves == moves
+
+
+def test_a_conda_file_is_not_taken_for_a_list(machine):
+    with pytest.raises(InvalidSpec, match="is a conda environment"):
+        plan(machine.job({"environment.yml": "name: a"}, file="environment.yml"))
