@@ -6,8 +6,6 @@ from functools import cache
 from pathlib import Path
 from urllib.parse import parse_qs
 
-from task_agent.code.remote import Remote
-from task_agent.code.repository import check_out
 from task_agent.code.routes import for_repository
 from task_agent.envs.context import Job
 from task_agent.envs.portable.orders import IN_BUNDLE, Plan, canonical
@@ -32,6 +30,8 @@ def with_commits(job: Job, plan: Plan, present: list[str]) -> Plan:
     """At what their branch or tag means now. Those that are `present` at that commit are left out."""
 
     def pin(match: re.Match[str]) -> str:
+        from task_agent.code.remote import Remote
+
         commit = Remote(match[1], _settings(job), job.setup).resolve(match[2] or "").id
         return f"git+{match[1]}@{commit}" + f"#{match[3]}" * bool(match[3])
 
@@ -45,6 +45,8 @@ def checked_out(job: Job, plans: list[Plan], bundle: Path) -> tuple[list[Plan], 
 
     @cache
     def place(url: str, ref: str, fragment: str) -> str:
+        from task_agent.code.repository import check_out
+
         folder = f"git/{len(origins)}"
         (bundle / "git").mkdir(exist_ok=True)
         commit = check_out(Repository(url, commit=ref), bundle / folder, _settings(job), job.setup)

@@ -14,8 +14,7 @@ from task_agent.envs.context import Job, Mount, Runner
 from task_agent.envs.interpreters import Found
 from task_agent.envs.notes import key_of
 from task_agent.envs.planning import Planned
-from task_agent.envs.portable.building import Built
-from task_agent.envs.portable.orders import Plan
+from task_agent.envs.portable.orders import Built, Plan
 from task_agent.envs.program import NoNetwork, Program, program, spare_pip
 
 _BUILD_VARIABLES = re.compile(

@@ -1,12 +1,31 @@
-"""What of this machine's pip settings and certificates goes along into a container or onto a cluster."""
+"""This machine's driver, pip settings and certificates, and what of them goes into a container or onto a cluster."""
 
 import shutil
+import subprocess
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from task_agent.envs.notes import key_of, remembered
 from task_agent.envs.portable.indexes import pip_settings
 from task_agent.envs.portable.orders import Failure
+from task_agent.host.processes import boot_id
+from task_agent.host.setup import Setup
 from task_agent.model.errors import PrepareFailed
+
+_DRIVER = Path("/proc/driver/nvidia/version")
+_ASK_DRIVER = "from task_agent.envs.portable.pytorch import driver_cuda; print(driver_cuda(), end='')"
+
+
+def driver_cuda(setup: Setup) -> str:
+    """Asked in another process, since a worker could never unload the driver's library, nor notice a new one."""
+    driver = _DRIVER.read_text() if _DRIVER.exists() else ""
+
+    def ask() -> str:
+        return subprocess.run([sys.executable, "-Pc", _ASK_DRIVER], stdout=subprocess.PIPE, text=True).stdout
+
+    key = key_of(boot_id(), driver)
+    return remembered(setup.paths.cache, key, str, ask, lambda version: bool(version) or not driver)
 
 
 def own_settings(variables: Mapping[str, str], prefix: str = "") -> dict[str, str]:

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from task_agent.envs.choosing import choose
 from task_agent.envs.context import Job
 from task_agent.envs.git_requirements import repository_name
+from task_agent.envs.machine import driver_cuda
 from task_agent.envs.portable.orders import Method, Plan, bare, canonical, name_of
-from task_agent.envs.portable.pytorch import driver_cuda
 from task_agent.envs.requirements import PROJECT_FILES, Wanted, parse
 from task_agent.model.secrets import secrets_in
 
@@ -62,7 +62,7 @@ def method(job: Job, gpus: bool, here: bool = True) -> Method:
         {canonical(name): variables for name, variables in settings.build_variables.items()},
         settings.torch_index,
         gpus,
-        settings.cuda_version or (driver_cuda() if here and gpus else ""),
+        settings.cuda_version or (driver_cuda(job.setup) if here and gpus else ""),
         settings.allow_cpu_torch,
         defaults={},
     )

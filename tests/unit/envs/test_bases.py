@@ -1,7 +1,9 @@
 """Sharing bases between tasks, and keeping each task's changes to itself."""
 
 import os
+import pickle
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -43,6 +45,21 @@ def test_a_second_task_reuses_the_base_and_starts_no_process(machine, monkeypatc
     for pattern in ("toy/__init__.py", "toy/__pycache__/*.pyc"):
         [mine], [theirs] = (base.glob(f"lib/*/site-packages/{pattern}") for base in (third.base, first.base))
         assert mine.samefile(theirs)
+
+
+def test_a_warm_start_imports_neither_the_installer_nor_gits_code(machine):
+    machine.wheel("toy")
+    machine.prepare(packages=("toy",), gpu=True).end()
+    script = f"""if True:
+        import pathlib, pickle, sys
+        machine = pickle.loads({pickle.dumps(machine)!r})
+        assert machine.prepare(packages=("toy",), gpu=True).facts.environment_reused
+        print(*sys.modules)
+    """
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    cold = ("portable.installer", "portable.pytorch", "code.remote", "envs.projects")
+    assert "task_agent.envs.bases" in loaded
+    assert not [name for name in loaded if name.endswith(cold)]
 
 
 def test_eight_tasks_share_one_build(machine):

@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from . import pythons, sealing, venvs
-from .building import Builder, Built, install_local, plans_of
+from .building import Builder, install_local, plans_of
 from .installer import Installer, Tools, find_uv
-from .orders import Method, Plan, say
+from .orders import Built, Exports, Method, Plan, say
 
 _KEPT_UNUSED_S = 30 * 24 * 3600
 
@@ -52,7 +52,7 @@ def build_alone(orders: "dict[str, Any]", bundle: Path, code: str, folder: str, 
             else:
                 base, built = root / "base", builder.build(plans, origins)
             shutil.rmtree(root / "layer", ignore_errors=True)
-            venvs.create_layer(root / "layer", python, base, venvs.Exports(*built.exports))
+            venvs.create_layer(root / "layer", python, base, Exports(*built.exports))
             installer = Installer(root / "layer", python, [str(base / python.site), *builder.below], method, tools)
         install_local(installer, plans[built.plan])
     packages = built.packages + plans[built.plan].local

@@ -5,23 +5,15 @@ import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from . import dists, pytorch, venvs
 from .indexes import file_url
 from .installer import Installer, Refused, Tools
-from .orders import IN_BUNDLE, Failure, Interpreter, Method, Plan, bare, name_of, say
+from .orders import IN_BUNDLE, Built, Exports, Failure, Interpreter, Method, Plan, bare, name_of, say
 
 # What packages that are built without isolation import in their setup.py, besides PyTorch.
 _BUILD_NEEDS = {"flash-attn": ["ninja", "packaging", "psutil"], "apex": ["ninja", "packaging"]}
-
-
-class Built(NamedTuple):
-    plan: int  # which of the plans it holds
-    packages: "list[str]"
-    substitutions: "list[str]"
-    exports: venvs.Exports
-    empty: bool  # what is below had everything
 
 
 class Builder:
@@ -59,7 +51,7 @@ class Builder:
         for link in site.glob("*.egg-link") if self.root else ():  # how an old pip installs the repository's packages
             link.unlink()
             (site / "easy-install.pth").write_text("")
-        exports = venvs.exports_of(self.root, self.python, self.on_own_packages) if self.root else venvs.Exports({}, {})
+        exports = venvs.exports_of(self.root, self.python, self.on_own_packages) if self.root else Exports({}, {})
         packages = sorted(map(dists.without_login, frozen.values()))
         return Built(number, packages, self.substitutions, exports, empty=not dists.installed([site]))
 

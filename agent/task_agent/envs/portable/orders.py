@@ -48,6 +48,21 @@ class Interpreter(NamedTuple):
     packages: "list[str]"  # those, frozen
 
 
+class Exports(NamedTuple):
+    """What a layer takes from below besides importable code. Tools look for these under sys.prefix."""
+
+    scripts: "dict[str, str]"  # name -> text after the first line
+    links: "dict[str, str]"  # path below the root -> target
+
+
+class Built(NamedTuple):
+    plan: int  # which of the plans it holds
+    packages: "list[str]"
+    substitutions: "list[str]"
+    exports: Exports
+    empty: bool  # what is below had everything
+
+
 class Failure(Exception):
     def __init__(self, message: str, hint: str = "") -> None:
         super().__init__(message)

@@ -1,6 +1,5 @@
 """Choosing the PyTorch build that this worker's driver can run. The installer chooses the file."""
 
-import functools
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -19,7 +18,6 @@ _RUNTIME = re.compile(
 _LOCAL = re.compile(r"(?<=\d)\+([\w.]+)")
 
 
-@functools.lru_cache(maxsize=None)
 def driver_cuda() -> str:
     """The newest CUDA that the driver runs, as "12.4"; empty with no driver."""
     with suppress(ImportError, OSError):

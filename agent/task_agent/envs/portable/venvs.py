@@ -6,10 +6,9 @@ import shlex
 import shutil
 import sys
 from pathlib import Path
-from typing import NamedTuple
 
 from . import dists
-from .orders import Interpreter
+from .orders import Exports, Interpreter
 
 # Stands for pip, which stays in the interpreter's own wheel. The wheel itself on sys.path would slow every start.
 _LENT = """import importlib.machinery, importlib.util, sys
@@ -20,13 +19,6 @@ exec(spec.loader.get_code(__name__), vars(module))
 _PIP_SCRIPT = "import runpy\nrunpy.run_module('pip', run_name='__main__', alter_sys=True)\n"
 _PYTHON_SHEBANG = re.compile(rb"#!.*python.*\n|#!/bin/sh\n'''exec' .*\n' '''\n")
 _INTERPRETER_NAME = re.compile(r"(python|pypy)[\d.]*t?")
-
-
-class Exports(NamedTuple):
-    """What a layer takes from below besides importable code. Tools look for these under sys.prefix."""
-
-    scripts: "dict[str, str]"  # name -> text after the first line
-    links: "dict[str, str]"  # path below the root -> target
 
 
 def create(root: Path, python: Interpreter, below: "list[str]") -> None:
