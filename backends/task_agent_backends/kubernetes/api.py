@@ -53,7 +53,9 @@ class Api:
             import websocket
             from kubernetes import client, config
         except ImportError as error:
-            raise BackendUnavailable(str(error), "pip install 'task-agent[kubernetes]'") from None
+            raise BackendUnavailable(
+                str(error), "install the agent with its extra: pip install '.[kubernetes]'"
+            ) from None
         websocket.setdefaulttimeout(_TIMEOUT_S)  # the client offers no other way to bound a handshake
         configuration = client.Configuration()
         configuration.retries = False
