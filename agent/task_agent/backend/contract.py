@@ -1,8 +1,9 @@
 """What a backend is given, what it does, and what it answers."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Generic, TypeVar
 
@@ -43,6 +44,8 @@ class Job:
     # The queue's and the task's variables, PYTHONPATH and TASK_AGENT_*. Neither the daemon's own nor those for GPUs.
     environment: dict[str, str]
     setup: Setup
+    # Differs if the attempt is set up again, so that what is made then is not taken for what is still being removed.
+    nonce: str = field(default_factory=lambda: os.urandom(4).hex())
 
 
 @dataclass(frozen=True)

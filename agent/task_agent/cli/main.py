@@ -33,7 +33,6 @@ COMMANDS = {
     "execute": "execute:execute",
     "build": "build:build",
 }
-COMMANDS = {k: v for k, v in COMMANDS.items() if os.path.exists(f"{os.path.dirname(__file__)}/{v.split(':')[0]}.py")}
 _ALSO_CLEARML_AGENTS = ("daemon", "execute", "build", "list", "config", "init")
 
 

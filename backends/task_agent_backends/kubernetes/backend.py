@@ -117,12 +117,9 @@ class KubernetesBackend(Backend[KubernetesOptions, Submission]):
             return handle
         record = prepared.record
         record.write(job.folder.scratch)  # first, so that `destroy` knows where to look
-        if created := self._create(record.namespace, "jobs", prepared.job):
-            uid = json.loads(created)["metadata"]["uid"]
-        elif earlier := self._watcher(record.namespace).list_jobs(fieldSelector=f"metadata.name={record.job}"):
-            uid = earlier[record.job].metadata.uid
-        else:
-            raise BackendUnavailable(f"an earlier Job {record.job} is still being deleted")
+        if not (created := self._create(record.namespace, "jobs", prepared.job)):
+            raise BackendUnavailable(f"the Job {record.job} is there already")  # the next try has another name
+        uid = json.loads(created)["metadata"]["uid"]
         owner = {"apiVersion": "batch/v1", "kind": "Job", "name": record.job, "uid": uid}
         metadata = {"name": record.job, "labels": prepared.job["metadata"]["labels"], "ownerReferences": [owner]}
         self._create(record.namespace, "secrets", prepared.secret | {"metadata": metadata})

@@ -32,9 +32,9 @@ _COLLECTION_S = 30  # of a deleted pod's grace period, after the task's own
 _NO_GPUS = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}
 
 
-def job_name(agent: str, attempt: str) -> str:
+def job_name(agent: str, attempt: str, nonce: str = "") -> str:
     readable = attempt.lower().replace(".", "-")[-40:]
-    return f"task-{readable}-{hashlib.sha256(f'{agent} {attempt}'.encode()).hexdigest()[:8]}"
+    return f"task-{readable}-{hashlib.sha256(f'{agent} {attempt} {nonce}'.encode()).hexdigest()[:8]}"
 
 
 def task_container(template: Manifest) -> tuple[Manifest, list[Manifest]]:
@@ -49,7 +49,7 @@ def job_manifest(
     job: Job, agent: str, options: KubernetesOptions, template: Manifest, image: str, arguments: Sequence[Argument]
 ) -> Manifest:
     """From weakest to strongest: defaults, the container's arguments, the template, `resources`, and what must be."""
-    name = job_name(agent, job.attempt)
+    name = job_name(agent, job.attempt, job.nonce)
     written, others = task_container(template)
     container, volumes = _with_arguments(job, merge(written, {"resources": _resources(options)}), arguments)
     mounts, own_volumes = _storage(job, agent, options)
@@ -138,7 +138,7 @@ def _private_files(job: Job) -> dict[str, Path]:
 
 def _storage(job: Job, agent: str, options: KubernetesOptions) -> tuple[list[Manifest], list[Manifest]]:
     """The mounts and volumes that both containers have. The attempt's folders keep the paths that they have here."""
-    folder, secret = job.folder, job_name(agent, job.attempt)
+    folder, secret = job.folder, job_name(agent, job.attempt, job.nonce)
     scripts = [{"key": name, "path": name} for name in ("pod.sh", "launch.sh")]
     private = [{"key": key, "path": str(path.relative_to(folder.private))} for key, path in _private_files(job).items()]
     kept = {"persistentVolumeClaim": {"claimName": options.output_volume}}

@@ -56,8 +56,8 @@ class Watcher:
         with self._lock:
             self._wanted = self._wanted - {job}
 
-    def list_jobs(self, **query: str) -> dict[str, Object]:
-        answer = self._api.call("GET", path_of(self._namespace, "jobs"), labelSelector=self._selector, **query)
+    def list_jobs(self) -> dict[str, Object]:
+        answer = self._api.call("GET", path_of(self._namespace, "jobs"), labelSelector=self._selector)
         return {job.metadata.name: job for job in decode(answer, type=Listing[Object]).items}
 
     def survey(self) -> None:

@@ -37,7 +37,7 @@ def pod(tmp_path, folder):
         spec = TaskSpec("test", Command("program", ("true",)), gpus=gpus)
         setup = Setup(Paths(tmp_path, tmp_path, tmp_path), folder, {})
         queue = QueueSettings(name="a queue!", gpus_per_task=per_task)
-        job = Job("7.1", spec, queue, (), folder, folder.code, folder.code, {}, setup)
+        job = Job("7.1", spec, queue, (), folder, folder.code, folder.code, {}, setup, nonce="same")
         options = msgspec.convert(section, KubernetesOptions)
         manifest = job_manifest(job, "agent", options, read_template(template or {}), "image:1", parse(arguments))
         return manifest["spec"]["template"]["spec"]
