@@ -125,6 +125,7 @@ def test_dynamic_gpus_share_out_a_pool(agent, clearml):
     rest = clearml.create_queue(f"{clearml.queue_name}-rest")
     shares = (f"{clearml.queue_name}=1", f"{clearml.queue_name}-rest=1-4")
     agent("daemon", "--dynamic-gpus", "--gpus", "1-3", "--queue", *shares, "--detached")
+    wait_for(lambda: {id: len(worker["queues"]) for id, worker in clearml.workers().items()} == {f"{HOST}:dgpu1-3": 2})
     clearml.wait_for_output(clearml.submit(f"{SHOW}\n{gated(agent.root / 'never')}"), "saw 1 ")
     clearml.wait_for_output(clearml.submit(SHOW, queue=rest), "saw 2,3 ")
 

@@ -165,6 +165,9 @@ class Dispatcher:
                 queues = [name for name, queue in worker.queues.items() if queue.source == kind]
                 if names := (*queues, *sorted(held.difference(queues))):
                     workers.append(WorkerInfo(worker.name, worker.gpus, names))
+            for name, placement in self.placements.items():
+                if placement.queue.source == kind and placement.pool and not placement.groups:
+                    workers.append(WorkerInfo(placement.pool_name, placement.pool, (name,)))
             told.append(self.loop.guarded(source.update, attempts, workers))
         self._told_sources = state if all(told) else None
 

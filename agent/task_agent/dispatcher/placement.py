@@ -36,6 +36,13 @@ class Placement:
     cluster: bool = False
     problem: str = ""  # why it has nowhere to run
 
+    @property
+    def pool_name(self) -> str:
+        """Stands for the pool among a source's workers: its groups exist only on demand."""
+        ids = [gpu.id for gpu in self.pool]
+        is_span = len(ids) > 2 and ids[0].isdecimal() and ids == [str(int(ids[0]) + n) for n in range(len(ids))]
+        return f"dgpu{ids[0]}-{ids[-1]}" if is_span else f"dgpu{','.join(ids)}"
+
     def demand(self, task: str, gpus: int | None, turn: int = 0) -> Demand:
         """Raises InvalidSpec if the queue has no place for that many GPUs."""
         queue = self.queue

@@ -23,7 +23,7 @@ class Offer:
 
 @dataclass(frozen=True)
 class WorkerInfo:
-    name: str  # "gpu0", "gpu0,1", "cpu"
+    name: str  # "gpu0", "gpu0,1", "cpu"; or "dgpu0-3", a pool, once for each of its queues
     gpus: tuple[Gpu, ...]
     queues: tuple[str, ...]
 
