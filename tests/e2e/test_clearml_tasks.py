@@ -174,6 +174,15 @@ def test_a_restarted_daemon_goes_on_with_the_log_where_the_server_has_it(agent, 
     assert clearml.log(task).count("begun\n") == clearml.log(task).count("ended\n") == 1
 
 
+def test_a_script_that_ends_as_interrupted_is_stopped_and_not_retried(agent, clearml):
+    clearml.start(agent, "retries = 1")
+    for source in ("raise KeyboardInterrupt", "raise SystemExit(-2)"):
+        task = clearml.submit(source)
+        assert clearml.wait(task)["status"] == "stopped"
+        wait_for(lambda: agent.show(task)["state"] == "stopped")  # noqa: B023
+        assert agent.show(task)["attempts"] == 1
+
+
 def test_retries_go_through_the_servers_queue(agent, clearml):
     clearml.start(agent, "retries = 1")
     task = clearml.submit("import os\nprint('run', os.environ['TASK_AGENT_ATTEMPT'])\nraise SystemExit(1)")

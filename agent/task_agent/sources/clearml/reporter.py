@@ -17,6 +17,7 @@ from task_agent.sources.clearml.logs import LogShipper
 from task_agent.sources.clearml.status import Status, claim_of, read_status
 
 FINAL_CALLS = {State.COMPLETED: "tasks.completed", State.FAILED: "tasks.failed", State.STOPPED: "tasks.stopped"}
+INTERRUPTED_CODES = (130, 254)  # SIGINT, and sys.exit(-2): how scripts tell clearml-agent that they were stopped
 MAX_MESSAGE_LENGTH = 2000
 log = logging.getLogger(__name__)
 
@@ -91,6 +92,8 @@ class Reporter:
         # After its abort callback the SDK kills itself, perhaps before we have seen the abort.
         if status.stop_requested and outcome.state is State.FAILED:
             outcome = Outcome(Reason.ABORTED, STOP_REQUESTED, outcome.exit_code)
+        elif outcome.reason is Reason.EXIT_CODE and outcome.exit_code in INTERRUPTED_CODES:
+            outcome = Outcome(Reason.ABORTED, outcome.message, outcome.exit_code)
         if not status.open or self._watch.taken or not self._options.report:
             return outcome
         said = f"{outcome.message or outcome.state} (on {self._worker})"
