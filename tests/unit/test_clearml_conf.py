@@ -122,6 +122,14 @@ def test_a_queues_own_file_outranks_the_daemons_variables_and_the_home_files(loa
     assert (server(queue).api, server(queue).secret_key, options(queue).worker_name) == ("http://own.test", "fills", "")
 
 
+def test_a_blank_in_a_queues_own_file_is_a_gap(load, tmp_path):
+    (tmp_path / "own.conf").write_text(API + 'api.credentials.secret_key: ""\nsdk.aws.s3 { key: "", region: own }')
+    variables = {"CLEARML_API_SECRET_KEY": "fills", "AWS_ACCESS_KEY_ID": "too", "AWS_DEFAULT_REGION": "other"}
+    queue = load("", {"clearml": {"config_file": "~/own.conf"}}, **variables)
+    assert server(queue).secret_key == "fills"
+    assert options(queue).config["sdk"]["aws"]["s3"] == {"key": "too", "region": "own"}
+
+
 def test_a_file_saved_on_windows_reads_the_same(load, tmp_path):
     clean = load(STOCK)
     (tmp_path / "clearml.conf").write_text(API + STOCK, encoding="utf-8-sig", newline="\r\n")

@@ -159,11 +159,19 @@ def read_conf(file: str | None, environment: Mapping[str, str], file_wins: bool 
     conf = Conf(merge(written, by_key), environment, tuple(files))
     conf.environment.update(conf.exported())
     variables = merge(by_key, _named_variables(conf))
-    conf.tree = merge(variables, written) if file_wins else merge(written, variables)
+    conf.tree = merge(written, variables)
+    if file_wins:
+        conf.tree = merge(conf.tree, _filled_in(written))
     if account := conf.text("AZURE_STORAGE_ACCOUNT"):
         login = {"account_name": account, "account_key": conf.text("AZURE_STORAGE_KEY")}
         put(conf.tree, "sdk.azure.storage.containers", [*conf.value("sdk.azure.storage.containers", []), login])
     return conf
+
+
+def _filled_in(tree: Tree) -> Tree:
+    """Without the blanks, of which the usual template has many."""
+    given = {name: value for name, value in tree.items() if value not in (None, "")}
+    return {name: _filled_in(value) if isinstance(value, dict) else value for name, value in given.items()}
 
 
 def _keys_in_variables(environment: Mapping[str, str]) -> Tree:
