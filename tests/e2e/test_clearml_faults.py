@@ -79,6 +79,7 @@ def test_a_dead_server_and_a_wrong_key_are_told_apart_and_delay_no_local_task(ag
         hang.release()
         wait_for(lambda: "cannot be reached" in problem(agent))
     wait_for(lambda: "refuses the credentials" in problem(agent))
+    assert "); create new ones" in agent("status").stdout
     stand_in.config["api"]["credentials"]["secret_key"] = SECRET
     stand_in.serve(agent, "clearml.queue = later")
     agent("reload")

@@ -142,7 +142,7 @@ class Dispatcher:
             return f'the queue "{name}" is no longer configured; the task is kept until it is again'
         source = self.sources.get(placement.queue.source)
         from_source = source.problem(name) if source else f'the source "{placement.queue.source}" did not start'
-        return placement.problem or from_source or self.workers.problem(name)
+        return (placement.problem or from_source or self.workers.problem(name)).replace("\nhint: ", "; ")
 
     def settle(self) -> None:
         """Acts on the state until acting changes it no more."""
