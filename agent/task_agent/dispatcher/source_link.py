@@ -1,7 +1,7 @@
 """What the dispatcher does for its sources: `SourceContext`, carried out on the dispatcher's thread."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -78,11 +78,6 @@ class SourceLink:
         folder, first = AttemptFolder.of(self.paths, attempt), self._store.open_attempts[attempt].number == 1
         remove_tree(folder.path.parent if first else folder.path)  # nothing ran there
         self._ledger.unclaimed(attempt)
-
-    @_on_loop
-    def save(self, attempt: str, state: Mapping[str, Any]) -> None:
-        with self._store.transaction():
-            self._store.put_attempt(replace(self._store.open_attempts[attempt], source_state=dict(state)))
 
     @_on_loop
     def stop(self, attempt: str, stop: Stop) -> None:

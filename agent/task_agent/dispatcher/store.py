@@ -242,7 +242,7 @@ class Store:
         else:  # what is only history is kept small, and free of the queue's secrets
             del self.open_attempts[attempt.id]
             queue = QueueSettings(name=attempt.queue.name, source=attempt.queue.source, backend=attempt.queue.backend)
-            attempt = replace(attempt, queue=queue, spec=None, source_state={})
+            attempt = replace(attempt, queue=queue, spec=None)
         self._db.execute(
             "INSERT INTO attempts VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO UPDATE SET open = ?3, record = ?4",
             (attempt.task, attempt.number, open, json.encode(attempt)),

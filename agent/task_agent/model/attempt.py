@@ -144,7 +144,6 @@ class Attempt(Value, frozen=True):
     stop: Stop | None = None
     progress: Progress = Progress()
     again: bool = False  # it has ended, and `retries` or `on_interrupt` asks for another attempt
-    source_state: dict[str, Any] = {}  # the source's own journal
 
     @property
     def id(self) -> str:

@@ -1,7 +1,7 @@
 """The contract between the dispatcher and a source of tasks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
@@ -53,9 +53,6 @@ class SourceContext(Protocol):
     def unclaimed(self, attempt: str) -> None:
         """The task is not ours after all: the attempt is forgotten, and its GPUs are free."""
 
-    def save(self, attempt: str, state: Mapping[str, Any]) -> None:
-        """Replaces the attempt's `source_state`."""
-
     def stop(self, attempt: str, stop: Stop) -> None:
         """Ends an attempt in any phase. A later call can only shorten the grace."""
 
@@ -63,7 +60,7 @@ class SourceContext(Protocol):
         """An ended attempt needs nothing more from the source. `outcome` corrects it, if the source knows better."""
 
     def remember(self, key: str, value: Any) -> None:
-        """Keeps plain data that belongs to no attempt. None forgets it."""
+        """Keeps plain data across restarts. None forgets it."""
 
     def recall(self, key: str) -> Any: ...
 
