@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from tests.rigs.clearml import SDK, wheels
 from tests.rigs.clearml_server import KEY, SECRET
 from tests.rigs.sites import on, site, sites  # noqa: F401
 from tests.support.wheels import build_wheel
@@ -52,6 +53,25 @@ def test_daemon_and_execute_run_a_servers_tasks_in_containers(site, clearml):
     skipping = {"image": image, "arguments": "-e CLEARML_AGENT_SKIP_PYTHON_ENV_INSTALL=1"}
     task = clearml.create(PINGS, {"binary": "python3.7", "requirements": {"pip": "absent"}}, container=skipping)
     assert "ping 200" in agent("execute", "--id", task, "--cpu-only", "--docker").stdout
+
+
+@on("podman")
+def test_the_sdk_attaches_uploads_and_can_be_stopped_in_a_container(site, clearml):
+    agent, links = site.agent, wheels("sdk", SDK, "nbconvert", "ipython")
+    settings = f'podman.host = "{site.engine.host}", packages.find_links = ["{links}"], stop_grace = 1h'
+    clearml.write_config(agent.home / "clearml.conf", f"task_agent {{ {settings} }}")
+    line = ["daemon", "--queue", clearml.queue_name, "--cpu-only", "--podman", site.engine.base(), "-e PIP_NO_INDEX=1"]
+    agent(*line, "--detached")
+    try:
+        source = "import clearml, time\ntask = clearml.Task.init('tests', 'ignored')\n"
+        source += "task.upload_artifact('result', 'x', wait_on_upload=True)\nprint('ready')\ntime.sleep(1000)"
+        task = clearml.submit(source, {"requirements": {"pip": SDK}})
+        clearml.wait_for_output(task, "ready\n")
+        clearml.call("tasks.stop", task=task)
+        document = clearml.wait(task)
+        assert (document["status"], document["execution"]["artifacts"][0]["key"]) == ("stopped", "result")
+    finally:
+        agent(*line, "--stop")
 
 
 @on()
