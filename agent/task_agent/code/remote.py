@@ -39,6 +39,7 @@ class Refused(PrepareFailed):
 class Revision(NamedTuple):
     id: str  # of a commit, perhaps abbreviated, or of an annotated tag
     ref: str = ""  # the full name that it was found under
+    tagged: str = ""  # the commit that an annotated tag points to
 
     @property
     def branch(self) -> str | None:
@@ -77,9 +78,9 @@ class Remote:
             wanted.insert(0, name)
         # Without these options a server also lists every pull request.
         only = [] if name.startswith("refs/") else ["--heads", "--tags"]
-        found = {ref: value for value, ref in self._list(only, wanted)}
+        found = {ref: value for value, ref in self._list(only, [*wanted, *(f"{ref}^{{}}" for ref in wanted)])}
         if ref := next((ref for ref in wanted if ref in found), None):
-            return Revision(found[ref], ref)
+            return Revision(found[ref], ref, found.get(f"{ref}^{{}}", ""))
         if is_id:
             return Revision(name.lower())
         raise Refused(f"{self.url} has no {kind} {name!r}", "push it, or correct the name")

@@ -32,8 +32,8 @@ def with_commits(job: Job, plan: Plan, present: list[str]) -> Plan:
     def pin(match: re.Match[str]) -> str:
         from task_agent.code.remote import Remote
 
-        commit = Remote(match[1], _settings(job), job.setup).resolve(match[2] or "").id
-        return f"git+{match[1]}@{commit}" + f"#{match[3]}" * bool(match[3])
+        revision = Remote(match[1], _settings(job), job.setup).resolve(match[2] or "")
+        return f"git+{match[1]}@{revision.tagged or revision.id}" + f"#{match[3]}" * bool(match[3])
 
     pinned = _rewritten(plan, pin)
     return pinned._replace(lines=[line for line in pinned.lines if not (_GIT.search(line) and line in present)])

@@ -11,6 +11,7 @@ import pytest
 from task_agent import envs
 from task_agent.model.errors import PrepareFailed
 from tests.rigs.environments import build_sdist, project_files, serve, user_environment, write_files
+from tests.rigs.git import PASSWORD, USER, HttpServer, Repo
 from tests.support.rigs import conda_tools
 from tests.support.wheels import build_wheel
 
@@ -139,6 +140,24 @@ def test_a_git_branch_is_resolved_each_time(machine):
         assert task.version("dep") == version
         assert task.facts.packages == (f"dep @ git+file://{machine.root}/dep@{head}#subdirectory=d",)
     assert machine.prepare(packages=(line,)).facts.environment_reused
+
+
+def test_an_annotated_tag_stands_for_its_commit(machine):
+    repo = Repo(machine.root / "dep", project_files("dep"))
+    repo.git("tag", "-am", "First", "v1")
+    task = machine.prepare(packages=(f"dep @ git+file://{repo.path}@v1",))
+    assert task.facts.packages == (f"dep @ git+file://{repo.path}@{repo.head}",)
+    assert "error" not in task.log
+
+
+def test_a_package_that_was_built_in_a_checkout_names_its_repository(machine):
+    repo = Repo(machine.root / "served/dep", {f"d/{path}": text for path, text in project_files("dep").items()})
+    with HttpServer(repo.path.parent) as server:
+        with_login = server.url.replace("://", f"://{USER}:{PASSWORD}@")
+        task = machine.prepare(packages=(f"git+{with_login}/dep#subdirectory=d",))
+    frozen = f"dep @ git+{server.url}/dep@{repo.head}#subdirectory=d"
+    assert task.sh("pip freeze") == frozen
+    assert task.facts.packages == (frozen,)
 
 
 def test_a_frozen_list_gives_way_to_the_original_only_if_it_cannot_be_resolved(machine, web):

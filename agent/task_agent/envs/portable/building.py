@@ -38,16 +38,17 @@ class Builder:
             number, self.substitutions = 1, []
             site = self._build(plans[1])
             self.substitutions.append("the frozen list cannot be installed here, so the task's original list was used")
-        own = dists.installed([site])
-        frozen = {name: dist.frozen() for name, dist in {**dists.installed(self.below), **own}.items()}
+        frozen = {name: dist.frozen() for name, dist in dists.installed(self.below).items()}
         urls = {file_url(path): origin for path, origin in origins.items()}
-        for name, dist in own.items():
+        for name, dist in dists.installed([site]).items():
             url = dist.origin().get("url", "")
             if url in urls:
-                frozen[name] = f"{name} @ {urls[url]}"
-            elif name in plans[number].dropped or (url + "/").startswith(_local_urls(plans[number])):
+                dist.came_from_git(urls[url])
+            if name in plans[number].dropped or (url + "/").startswith(_local_urls(plans[number])):
                 dist.remove()
-                del frozen[name]
+                frozen.pop(name, None)
+            else:
+                frozen[name] = dist.frozen()
         for link in site.glob("*.egg-link") if self.root else ():  # how an old pip installs the repository's packages
             link.unlink()
             (site / "easy-install.pth").write_text("")

@@ -32,6 +32,15 @@ class Dist(NamedTuple):
         path = self.info / "direct_url.json"
         return dict(json.loads(path.read_text("utf-8"))) if path.is_file() else {}
 
+    def came_from_git(self, line: str) -> None:
+        """So that `pip freeze` and ClearML's SDK name the repository, and not the checkout that it was built in."""
+        address, _, subdirectory = without_login(line[len("git+") :]).partition("#subdirectory=")
+        url, _, commit = address.rpartition("@")
+        origin: dict[str, Any] = {"url": url, "vcs_info": {"vcs": "git", "commit_id": commit}}
+        if subdirectory:
+            origin["subdirectory"] = subdirectory
+        (self.info / "direct_url.json").write_text(json.dumps(origin), "utf-8")
+
     def files(self) -> "list[str]":
         record = self.info / "RECORD"
         rows = csv.reader(record.read_text("utf-8", "replace").splitlines() if record.is_file() else [])
