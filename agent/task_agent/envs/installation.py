@@ -1,5 +1,6 @@
 """One task's plans on one interpreter: the key of their base, and the calls that fill base and layer."""
 
+import os
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -82,7 +83,9 @@ class Installation:
         pip = {} if self._runner else machine.own_settings(self._variables, self._python.prefix)
         digests = [planning.local_digests(self._job, plan) for plan in self.plans]
         variables = self._build_variables | self._matching(_INSTALLER_VARIABLES)
-        return key_of(place, self.plans, digests, self._method, variables, pip)
+        files = map(Path, f"{pip.get('constraint', '')} {variables.get('UV_CONSTRAINT', '')}".split())
+        constraints = [file.read_bytes() for file in files if os.path.isfile(file) and os.access(file, os.R_OK)]
+        return key_of(place, self.plans, digests, self._method, variables, pip, constraints)
 
     def _fill_base(self, path: Path) -> Built:
         """uv's own git keeps the wheels that it builds. Ours knows other ways in, and says what it has tried."""

@@ -260,6 +260,22 @@ def test_indexes(machine, web):
     )
 
 
+def test_a_private_package_that_fails_to_build_is_not_replaced_by_a_public_one(machine, web):
+    publish(machine, "main", "toy", "2.0")
+    (machine.root / "web/private/toy").mkdir(parents=True)
+    build_sdist(machine.root / "web/private/toy", "toy", at_build="1 / 0")
+    with pytest.raises(PrepareFailed, match="uv could not install"):
+        machine.prepare(packages=("toy",), queue={"extra_index_urls": [f"{web}/private"]})
+
+
+def test_an_edit_to_the_machines_constraints_gives_a_new_environment(machine, toys):
+    toys()
+    machine.variables["PIP_CONSTRAINT"] = str(machine.root / "constraints.txt")
+    for version in ("1.0", "2.0"):
+        (machine.root / "constraints.txt").write_text(f"below=={version}")
+        assert machine.prepare(packages=("toy==1.0",)).version("below") == version
+
+
 def test_an_index_password_is_in_no_command_line_and_no_record(machine, web):
     (folder := machine.root / "web/private/toy").mkdir(parents=True)
     build_sdist(folder, "toy", at_build="text = 'VERSION = %r' % open(f'/proc/{os.getppid()}/cmdline', 'rb').read()")

@@ -158,7 +158,7 @@ def _install_most(plan: Plan, installer: Installer) -> Plan:
             elif plan.hints:
                 say("the repository's pins do not fit the task's list; going on without them")
                 plan = plan._replace(hints=[])
-            elif not installer.fall_back_to_pip(refusal):
+            elif not installer.fall_back_to_pip(plan, refusal):
                 raise
 
 
@@ -169,7 +169,7 @@ def install_local(installer: Installer, plan: Plan, lines: "list[str] | None" = 
         installer.install(plan, lines)
     except Refused as refusal:
         if not _needs_the_others(refusal, lines):
-            if not installer.fall_back_to_pip(refusal):
+            if not installer.fall_back_to_pip(plan, refusal):
                 raise
             installer.install(plan, lines)
         elif len(lines) > 1:

@@ -20,6 +20,8 @@ _NETWORK = re.compile(
     r"|too many 5\d\d error|No space left on device"
 )
 _FOREIGN = ("PYTHONPATH", "PYTHONHOME", "PIP_TARGET", "PIP_PREFIX", "UV_SYSTEM_PYTHON", "UV_NO_CONFIG", "UV_EXACT")
+# What uv removes are stand-ins, and nobody should think that their own environment lost a package.
+_UNSAID = (b"Using Python", b"Uninstalled ", b" - ")
 _OLDEST_FOR_UV = (3, 8)
 
 
@@ -143,12 +145,16 @@ class Installer:
         path.write_text(dists.as_shown(text, self.below.values()) if self.with_uv else text, "utf-8")
         return str(path)
 
-    def fall_back_to_pip(self, refusal: Refused) -> bool:
+    def fall_back_to_pip(self, plan: Plan, refusal: Refused) -> bool:
         """Whether pip is worth a try. It is then used from here on."""
         hopeless = refusal.hint or re.search(
             "not found in the (package registry|provided)|Hash mismatch", refusal.output
         )
         if hopeless or not self.with_uv or self.method.installer != "auto":
+            return False
+        indexes = self.indexes(plan)
+        if indexes.values["extra-index-url"] and indexes.strategy(self.method.index_strategy) == "first-index":
+            say("pip is not tried, since it would let a public package replace a private one; see packages.installer")
             return False
         say("uv did not take the list; trying pip")
         self.with_uv = False
@@ -170,7 +176,7 @@ def _run(argv: "list[str]", environment: "dict[str, str]", quiet: bool) -> "tupl
     with subprocess.Popen(argv, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
         for line in process.stdout or ():
             output.append(line)
-            if not quiet and not line.startswith(b"Using Python"):
+            if not quiet and not line.startswith(_UNSAID):
                 os.write(2, line)
     return process.returncode, b"".join(output).decode(errors="replace")
 
