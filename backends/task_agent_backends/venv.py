@@ -34,6 +34,8 @@ class VenvBackend(ProcessBackend[VenvSettings]):
     def prepare(self, job: Job) -> Launch:
         if self.options.build_script and (launch := self._scripted(job)):
             return launch
+        if (job.root / "environment.yml").is_file() and not self.options.base and envs.wants_nothing(job):
+            job.setup.say("environment.yml counts only on a queue with backend = conda")
         environment = envs.prepare(job, self._foundation())
         path = job.setup.environment.get("PATH", os.defpath)
         return Launch(job.spec.command.argv(environment.python), environment.variables(path))

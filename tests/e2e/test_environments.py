@@ -66,3 +66,8 @@ def test_private_git_requirements_and_their_private_dependencies(agent):
         assert PASSWORD not in shown
     files = [path for path in (agent.state / "cache").rglob("*") if path.is_file()]
     assert not [path for path in files if PASSWORD.encode() in path.read_bytes()]
+
+
+def test_a_conda_file_that_is_passed_over_is_mentioned(agent):
+    agent.write("environment.yml", "dependencies: [numpy]")
+    assert "environment.yml counts only on a queue with backend = conda" in agent("run", "--", "true").stderr

@@ -59,8 +59,11 @@ def missing_import_advice(log_tail: str, spec: TaskSpec) -> str | None:
     package, asked = _PACKAGES.get(top, top.replace("_", "-")), spec.requirements
     if asked.packages or asked.file:
         where = f"add it to {asked.file}" if asked.file else f"add --package '{package}'"
+        where += (
+            "" if asked.file else " (with --package, the project's own list counts only if --requirements names it)"
+        )
     elif asked.recorded and asked.recorded.strip():
         where = "add it to the task's installed packages"
     else:
-        where = "add it to the project's requirements.txt or pyproject.toml, or use --package"
+        where = "add it to the project's requirements.txt, or to the list that the log names in its place"
     return f"the module {top} is missing; if it is not part of the task's code, install the package {package}: {where}"

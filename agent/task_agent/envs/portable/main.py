@@ -12,7 +12,10 @@ from .building import Builder, install_local, plans_of
 from .installer import Installer, Tools, find_uv
 from .orders import Failure, Interpreter, Method, NetworkFailure, Plan, say
 
-_HINT = "correct the task's requirements, or change them for the queue with packages.replace or packages.drop"
+_HINT = (
+    "correct the task's requirements, ask with --python for a version that they were made for, "
+    "or change them for the queue with packages.replace or packages.drop"
+)
 
 
 def main(verb: str, bundle: str, *arguments: str) -> None:
