@@ -222,6 +222,13 @@ def test_no_later_task_sees_what_one_changed(run):
     assert "building the environment" in run.log
 
 
+def test_a_font_cache_is_no_change(run):
+    script = "import os\nopen(os.environ['CONDA_PREFIX'] + '/var/cache/fontconfig/fonts.cache-9', 'w')"
+    run("dependencies: [python=3.12, tool==1.0]", script)
+    run("dependencies: [python=3.12, tool==1.0]")
+    assert run.job.setup.facts.environment_reused
+
+
 def test_a_damaged_package_cache_is_mended(run, shared):
     run("dependencies: [python=3.12, tool==1.0]")
     for path in shared.glob("cache/packages/conda/**/tool-1.0-0*"):

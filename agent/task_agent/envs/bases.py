@@ -1,6 +1,7 @@
 """Sealed bases: built once for each key, shared by all tasks, and retired if one of them changes it."""
 
 import itertools
+import logging
 import os
 import subprocess
 import time
@@ -20,6 +21,8 @@ from task_agent.host.processes import boot_id
 from task_agent.host.setup import Setup, try_lock
 
 __all__ = ["Base", "key_of", "obtain", "release"]
+
+log = logging.getLogger(__name__)
 
 
 class Base(NamedTuple):
@@ -164,6 +167,7 @@ def _check(cache: Path, base: Path) -> None:
                     sealing.retire(other)
                     _delete_if_unused(Entry(other))
     if changed:
+        log.warning("%s was changed, and will be built anew: %s", base, ", ".join(changed[:5]))
         sealing.retire(base)  # last, so that a crash before this has it all done again
 
 

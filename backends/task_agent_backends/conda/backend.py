@@ -11,6 +11,7 @@ from task_agent import envs
 from task_agent.backend import BackendContext, Check, Job, PrepareFailed
 from task_agent.envs import bases, interpreters, planning
 from task_agent.envs.portable.orders import name_of as pip_name_of
+from task_agent.envs.portable.sealing import FONT_CACHE
 from task_agent.host.processes import inherited_environment
 from task_agent_backends.conda import lists, prefixes
 from task_agent_backends.conda.lists import CondaList, name_of, version_of
@@ -87,6 +88,7 @@ class CondaBackend(ProcessBackend[CondaOptions]):
                         raise
                     setup.say(f"WARNING: {candidate.source} cannot be installed here")
                 else:
+                    (path / FONT_CACHE).mkdir(parents=True, exist_ok=True)
                     (path / _SOLVED_LIST).write_text(str(number))
                     return
 

@@ -8,6 +8,7 @@ from typing import Iterator
 
 _SEAL = ".sealed"  # holds the fingerprint; a base without it is unfinished or retired
 NOTES = ".notes"  # the one folder that the agent writes to afterwards
+FONT_CACHE = "var/cache/fontconfig"  # conda's matplotlib, ffmpeg and the like fill it when they run; like bytecode
 
 
 def seal(root: Path) -> None:
@@ -56,10 +57,10 @@ def _fingerprint(root: Path) -> "dict[str, str]":
 
 
 def _walk(root: str) -> "Iterator[os.DirEntry[str]]":
-    pending = [root]
+    pending, font_cache = [root], f"{root}/{FONT_CACHE}"
     while pending:
         for entry in list(os.scandir(pending.pop())):
-            if entry.name not in ("__pycache__", NOTES):
+            if entry.name not in ("__pycache__", NOTES) and entry.path != font_cache:
                 yield entry
                 if entry.is_dir(follow_symlinks=False):
                     pending.append(entry.path)
