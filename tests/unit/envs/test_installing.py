@@ -349,6 +349,16 @@ class TestPytorch:
         assert task.facts.substitutions == ("torch==1.11.0+cu121 is installed as 1.11.0+cu115, this worker's flavour",)
         assert prepare("torch==1.11.0+cu121", gpu=False).version("torch") == "1.11.0+cpu"
 
+    def test_the_flavour_follows_the_version_of_a_poetry_lock(self, machine, prepare, web):
+        torch(machine, "whl/cu117", "2.0+cu117", "11.7")
+        [wheel] = machine.root.glob("web/main/torch/*.whl")
+        digest = hashlib.sha256(wheel.read_bytes()).hexdigest()
+        lock = f'[[package]]\nname = "torch"\nversion = "1.11.0"\nfiles = [{{hash = "sha256:{digest}"}}]'
+        files = {"pyproject.toml": PYPROJECT.format('"torch>=1"'), "poetry.lock": lock}
+        for queue in ({"torch_index": web + "/whl/{flavour}"}, {"extra_index_urls": [f"{web}/whl/cu115"]}):
+            task = machine.prepare(files, gpu=True, queue={"cuda_version": "11.7", **queue})
+            assert task.version("torch") == "1.11.0+cu115"
+
     def test_torch_as_a_dependency(self, machine, prepare):
         publish(machine, "main", "lightning", requires=["torch"])
         assert prepare("lightning").version("torch") == "1.11.0+cu115"

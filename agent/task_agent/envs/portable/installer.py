@@ -103,6 +103,7 @@ class Installer:
         indexes = Indexes({}, ["--no-index", "--find-links " + page]) if page else self.indexes(plan)
         wanted = self._file("offered", [*indexes.lines(), *map(bare, lines)])
         arguments = ["--dry-run", "--no-deps", "--reinstall", "-r", wanted, *self.indexes(plan).arguments(True)]
+        arguments += ["-c", self._file("constraints", map(bare, plan.constraints))] * bool(plan.constraints)
         code, output = self._uv(indexes, arguments, {}, trial=True)
         if code and "error sending request" in output:
             raise NetworkFailure(f"{page or 'a package index'} cannot be reached")

@@ -96,9 +96,7 @@ def adapt(plan: Plan, installer: Installer, substitutions: "list[str]", instead_
     # A ceiling for the rest, so that they can still be resolved together: above it, the main index's build would win.
     ceilings = [f"{name}<={_LOCAL.sub('', version)}" for name, version in versions.items()]
     lines = [line for line in plain if name_of(line) not in map(name_of, exact) or "*" in line]
-    # A lock's hashes are those of the main index's build.
-    constraints = [bare(line) if name_of(line) in _COMPANIONS else line for line in plan.constraints]
-    return chosen._replace(lines=kept + lines + exact, constraints=constraints + ceilings)
+    return chosen._replace(lines=kept + lines + exact, constraints=_for_any_flavour(plan) + ceilings)
 
 
 def _from_torch_index(
@@ -139,7 +137,12 @@ def _with_pages(plan: Plan, installer: Installer, index: str) -> Plan:
     """Only these packages come from PyTorch's index, whose copies of others are old."""
     pages = {name: f"{index.rstrip('/')}/{name}/" for name in _COMPANIONS}
     links = [f"--find-links {page}" for name, page in pages.items() if installer.offered(plan, [name], page)]
-    return plan._replace(options=plan.options + links)
+    return plan._replace(options=plan.options + links, constraints=_for_any_flavour(plan))
+
+
+def _for_any_flavour(plan: Plan) -> "list[str]":
+    """Its constraints, without the hashes that a lock has for one flavour."""
+    return [bare(line) if name_of(line) in _COMPANIONS else line for line in plan.constraints]
 
 
 def _is_runtime(line: str) -> bool:
