@@ -151,7 +151,7 @@ class Docker(Engine):
             *(*self.namespace.prefix, "env", f"PATH={self.root}:{os.environ['PATH']}"),
             *("dockerd", f"--group={UID}", "-H", self.host, f"--config-file={self.root}/daemon.json"),
             *(f"--data-root={self.root}/data", f"--exec-root={self.root}/x", f"--pidfile={self.root}/pid"),
-            *(f"--cgroup-parent=/{self.root.name}", f"--containerd-namespace={self.root.name.strip('_')}x"),
+            *(f"--cgroup-parent=/{self.root.name}", f"--containerd-namespace={self.root.name.replace('_', 'x')}"),
             *("--live-restore", "--iptables=false", *flags),
         ]
 
