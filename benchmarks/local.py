@@ -36,9 +36,7 @@ def warm_starts(root: Path) -> None:
             make_repository(project := root / f"project{files}", files, file_bytes)
             options = {"cwd": project, "env": agent.env}
             first = since_now([agent.command, "run", "--env", "BENCH_IMPORTS=1", "train.py"], "FIRST", **options)
-            wait_for(
-                lambda: not any("compile" in " ".join(each.cmdline()) for each in agent.processes()), timeout_s=300
-            )
+            wait_for(lambda: not agent.processes("compile"), timeout_s=300)
             for label, variable in (("FIRST", ""), ("IMPORTED", "1"))[: 2 if files == 2000 else 1]:
                 ours = [agent.command, "run", "--env", f"BENCH_IMPORTS={variable}", "train.py"]
                 by_hand = ["env", f"BENCH_IMPORTS={variable}", ready / "bin/python", "train.py"]

@@ -16,6 +16,7 @@ from pathlib import Path
 from task_agent.backend import (
     Backend,
     BackendContext,
+    BackendUnavailable,
     Exited,
     Handle,
     Job,
@@ -91,6 +92,8 @@ class ProcessBackend(Backend[OptionsT, Launch]):
             )
         if handle := self.find(job.attempt):
             return handle
+        if not job.folder.log(Part.TASK).stat().st_size:
+            raise BackendUnavailable("its shim was killed before it could start the task")
         raise PrepareFailed("the task's shim did not start; its output is in the log")
 
     def find(self, attempt: str) -> Handle | None:

@@ -86,7 +86,7 @@ class Storm:
     def kill_one(self):
         kind = self.random.choices(list(VICTIMS), weights=[1, 3, 5, 2])[0]
         with suppress(psutil.Error):
-            if found := [each for each in self.agent.processes() if VICTIMS[kind] in " ".join(each.cmdline())]:
+            if found := self.agent.processes(VICTIMS[kind]):
                 self.random.choice(found).kill()
                 self.kills[kind] += 1
                 if kind == "supervisor":  # as systemd would; a client may get there first
@@ -121,8 +121,7 @@ class Storm:
             log = self.agent.log(id) if id in local else self.server.log(id)
             reports.append(Reported(plan, "interrupted" if interrupted and state != "completed" else state, log))
         broken = broken_promises(self.folder, reports, SECRET, self.kills["shim"])
-        survivors = [each for each in self.agent.processes() if "TASK_AGENT_TASK_ID" in each.environ()]
-        return broken + [f"process {each.cmdline()} outlived its task" for each in survivors if "-u" in each.cmdline()]
+        return broken + [f"process {each.pid} outlived its task" for each in self.agent.processes("python -u ")]
 
     def settled(self):
         def remote_ended():

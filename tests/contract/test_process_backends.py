@@ -1,7 +1,7 @@
 import psutil
 import pytest
 
-from task_agent.backend import Lost
+from task_agent.backend import BackendUnavailable, Lost
 from task_agent.backend.suite import WAITS, BackendContract, processes_with
 from task_agent.model.settings import QueueSettings
 
@@ -10,6 +10,14 @@ class TestVenv(BackendContract):
     @pytest.fixture
     def queue(self):
         return QueueSettings(name="contract", backend="venv")
+
+    def test_a_shim_that_dies_before_the_start_is_no_fault_of_the_task(self, bench, monkeypatch, tmp_path):
+        (tmp_path / "shim.py").write_text("import os\nos.kill(os.getpid(), 9)\n")
+        job = bench.job("print('ran')")
+        with monkeypatch.context() as patch, pytest.raises(BackendUnavailable):
+            patch.setattr("task_agent_backends.process.SHIM", tmp_path / "shim.py")
+            bench.start(job)
+        assert bench.exit_code(bench.start(job)) == 0
 
     def test_a_killed_shim_takes_its_task_with_it(self, bench):
         script = "import os\nif os.fork() == 0:\n    os.setsid()\n" + WAITS

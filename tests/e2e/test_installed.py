@@ -49,7 +49,7 @@ def test_the_wheel_holds_every_file_of_the_two_packages_and_nothing_else(install
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     sources = [(top, path) for top in (ROOT / "agent", ROOT / "backends") for path in top.rglob("*") if path.is_file()]
     wanted = {str(path.relative_to(top)) for top, path in sources}
-    assert packed == {name for name in wanted if not re.search(r"__pycache__|\.egg-info|ruff\.toml", name)}
+    assert packed == {name for name in wanted if not re.search(r"__pycache__|\.egg-info|ruff", name)}
 
 
 def test_it_runs_a_task_and_one_line_swaps_in_another_packages_backend(installed, tmp_path):

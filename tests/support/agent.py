@@ -83,13 +83,13 @@ class Agent:
     def wait_for_output(self, task, text):
         wait_for(lambda: text in self.log(task), f"{text!r} in the log of task {task}")
 
-    def processes(self):
+    def processes(self, in_command=""):
         """The daemon, shims and tasks of this agent, known by the state folder in their environment."""
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
                 ours = process.environ().get("TASK_AGENT_STATE_DIR") == str(self.state)
-                if ours and process.status() != psutil.STATUS_ZOMBIE:
+                if ours and process.status() != psutil.STATUS_ZOMBIE and in_command in " ".join(process.cmdline()):
                     found.append(process)
         return found
 
@@ -112,4 +112,5 @@ class Agent:
     def __exit__(self, *error):
         self.kill_all()
         with suppress(FileNotFoundError):
-            print((self.state / "daemon.log").read_text(errors="replace")[-8000:])  # shown if the test failed
+            if "PYTEST_CURRENT_TEST" in os.environ:
+                print((self.state / "daemon.log").read_text(errors="replace")[-8000:])  # shown if the test failed

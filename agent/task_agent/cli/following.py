@@ -41,6 +41,10 @@ class ActivityLine:
             self._said = True
             say(activity)
 
+    def mute(self) -> None:
+        """The log already says what is going on."""
+        self._said = True
+
     def clear(self) -> None:
         if self._drawn:
             print("\r\033[K", end="", file=sys.stderr, flush=True)
@@ -72,6 +76,8 @@ def print_log(
             line.update(chunk.activity)
         else:
             line.activity = chunk.activity
+        if chunk.data:
+            line.mute()
 
 
 def follow_to_the_end(
