@@ -37,7 +37,7 @@ def workspace() -> Iterator[Path]:
 def wheelhouse(*more: str) -> Path:
     """Wheels of PACKAGES and `more` on local disk, so that no figure includes a download."""
     wanted = (*PACKAGES, *more)
-    download = [python_tools("pip") / "bin/pip", "download", "--quiet", "--only-binary=:all:", *wanted, "--dest"]
+    download = [python_tools("pip") / "bin/pip", "download", "-qq", "--only-binary=:all:", *wanted, "--dest"]
     return cached("wheels", (sys.version, wanted), lambda folder: subprocess.run([*download, folder], check=True))
 
 
