@@ -12,7 +12,7 @@ import psutil
 import pytest
 import yaml
 
-from tests.rigs.clearml import Clearml
+from tests.rigs.clearml import SDK, UPLOADS_AND_WAITS, Clearml, wheels
 from tests.rigs.clearml_server import SECRET, StandIn
 from tests.rigs.kubernetes import BUSYBOX_IMAGE, IMAGE, MANIFESTS, NAMESPACE, NODE_ADDRESS, Kubernetes
 from tests.support.agent import COMMAND, Agent
@@ -150,6 +150,34 @@ def test_a_killed_agent_adopts_its_pods_and_their_logs_have_no_gap(agent, gates,
     assert sorted(gates.order()) == ["evicted", "goes-on"]
 
 
+def test_a_command_that_has_ended_keeps_its_result_when_a_stop_comes_too_late(agent, gates, cluster):
+    agent.queue("default", queue_file(mounting(gates.folder)))
+    task = gates.submit("in-time", "--timeout", "1h")
+    wait_for(lambda: agent.show(task)["state"] == "running", "the command to start")
+    agent.kill_all()
+    gates.release("in-time")
+    wait_for(lambda: "exitCode" in json.dumps(pod_of(agent, cluster, task)["status"]), "the command to end")
+    progress = agent.state / f"tasks/{task}/1/progress.json"
+    record = json.loads(progress.read_text())
+    progress.write_text(json.dumps(record | {"started_at": record["started_at"] - 7200}))  # the agent was long away
+
+    agent("daemon", "--detached")
+    assert agent.wait(task)["state"] == "completed"
+
+
+def test_a_job_whose_secret_was_refused_is_not_left_behind(agent, cluster):
+    quota = {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "q"}, "spec": {"hard": {"secrets": 0}}}
+    cluster.apply(quota)
+    try:
+        cluster.kubectl("wait", "--for=jsonpath={.status.used.secrets}", "quota/q", "--timeout=90s")
+        task = agent.submit("--", "true")
+        wait_for(lambda: "exceeded quota" in agent.show(task)["waiting"], "the refusal")
+    finally:
+        cluster.kubectl("delete", "quota/q")
+    assert agent.wait(task)["state"] == "completed"
+    assert not made_by(agent, cluster, "jobs")
+
+
 def test_each_way_of_being_stopped_has_its_reason_and_keeps_the_checkpoint(agent, cluster):
     agent.write("train.py", SAVES_ON_TERM)
     aborted, evicted, deleted = tasks = [agent.submit("train.py") for _ in range(3)]
@@ -250,7 +278,9 @@ def test_clearml_tasks(agent, cluster):
         server = StandIn(address=NODE_ADDRESS)
     try:
         clearml = Clearml(server)
-        clearml.serve(agent, queue_file("gpus_per_task = 2"))
+        links = wheels("sdk", SDK, "nbconvert", "ipython")
+        offline = f'{mounting(links)}packages.find_links = ["{links}"], environment.PIP_NO_INDEX = "1"'
+        clearml.serve(agent, queue_file(f"gpus_per_task = 2, {offline}"))
         source = (
             "import os\n"
             "print(os.environ['A'], os.environ['B'], os.environ['FROM_SCRIPT'], os.environ['CLEARML_TASK_ID'])\n"
@@ -272,6 +302,12 @@ def test_clearml_tasks(agent, cluster):
         assert [clearml.wait(task)["status"] for task in (first, second, refused)] == ["stopped", "completed", "failed"]
         clearml.wait_for_output(first, "saving")
         assert "my turn" in clearml.log(second) and "--ulimit" in clearml.log(refused)
+
+        with_sdk = clearml.submit(UPLOADS_AND_WAITS, {"requirements": {"pip": SDK}})
+        clearml.wait_for_output(with_sdk, "ready\n")
+        clearml.call("tasks.stop", task=with_sdk)
+        document = clearml.wait(with_sdk)
+        assert (document["status"], document["execution"]["artifacts"][0]["key"]) == ("stopped", "result")
     finally:
         server.close()
 

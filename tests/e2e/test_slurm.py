@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from task_agent_backends.slurm.status import FORGOTTEN, OUTPUT, Traces, status_of
-from tests.rigs.clearml import Clearml
+from tests.rigs.clearml import SDK, UPLOADS_AND_WAITS, Clearml, wheels
 from tests.rigs.clearml_server import SECRET, StandIn
 from tests.rigs.slurm import Slurm
 from tests.support.agent import Agent
@@ -147,6 +147,21 @@ def test_a_death_during_sbatch_runs_the_task_once(agent, gates, cluster, fate):
     assert len(jobs_of(agent, cluster, task)) == {"heard": 1, "late": 2}[fate]
 
 
+def test_a_task_waits_out_a_submit_limit_and_its_refused_tries_cost_no_other_call(agent):
+    """The rig has no accounting, and so no limits: a stand-in gives sbatch's refusal three times."""
+    calls = agent.root / "calls"
+    refusal = f'[ $(grep -c sbatch "{calls}") -gt 3 ] || {{ echo QOSMaxSubmitJobPerUserLimit >&2; exit 1; }}'
+    (agent.root / "bin").mkdir()
+    for name, first in (("sbatch", refusal), ("squeue", ""), ("scancel", "")):
+        stand_in = agent.root / "bin" / name
+        stand_in.write_text(f'#!/bin/sh\necho {name} >>"{calls}"\n{first}\nexec {shutil.which(name)} "$@"\n')
+        stand_in.chmod(0o755)
+    agent.env["PATH"] = f"{agent.root}/bin:{agent.env['PATH']}"
+    agent("run", "--", "true")
+    made = calls.read_text().split()
+    assert made.count("sbatch") == 4 and "scancel" not in made
+
+
 def test_waiting_jobs_say_why_and_share_one_query(agent, cluster):
     slots = 40
     agent.queue("default", queue_file('slurm { arguments = "--hold", poll = 10s }', slots))
@@ -180,15 +195,17 @@ def test_clearml_tasks(agent, cluster):
         try:
             clearml = Clearml(server)
             clearml.serve(agent, queue_file("gpus_per_task = 2"))
-            source = "import os, time\nprint(open(os.environ['CLEARML_CONFIG_FILE']).read(), 'ready')\ntime.sleep(600)"
-            first = clearml.submit(source)
+            agent.env["PIP_FIND_LINKS"] = str(wheels("sdk", SDK, "nbconvert", "ipython"))
+            source = "import os\nprint(open(os.environ['CLEARML_CONFIG_FILE']).read())\n"
+            first = clearml.submit(source + UPLOADS_AND_WAITS, {"requirements": {"pip": SDK}})
             agent("daemon", "--detached")
-            clearml.wait_for_output(first, "ready")
+            clearml.wait_for_output(first, "ready\n")
             assert server.api_url in clearml.log(first) and SECRET not in clearml.log(first)
             second = clearml.submit("print('my turn')")
             wait_for(lambda: "Resources" in clearml.task(second).get("status_message", ""), "the reason")
             clearml.call("tasks.stop", task=first)
             assert [clearml.wait(task)["status"] for task in (first, second)] == ["stopped", "completed"]
             assert "my turn" in clearml.log(second)
+            assert clearml.task(first)["execution"]["artifacts"][0]["key"] == "result"
         finally:
             server.close()

@@ -24,6 +24,12 @@ from tests.support.waiting import wait_for
 
 REAL_CONFIG = os.environ.get("TASK_AGENT_TEST_CLEARML_CONFIG")
 SDK = "clearml==2.4.2"
+UPLOADS_AND_WAITS = """\
+import clearml, time
+clearml.Task.init("tests", "ignored").upload_artifact("result", "x", wait_on_upload=True)
+print("ready")
+time.sleep(1000)
+"""
 ENDED = ("completed", "failed", "stopped")
 
 

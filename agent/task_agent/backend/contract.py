@@ -78,6 +78,7 @@ class Exited:
     facts: Facts | None = None
     never_ran: bool = False  # proof that the command did not start, so that running it again harms nothing
     at: float | None = None  # when, if that is known: it may be long ago
+    by_itself: bool = False  # proof that it had ended before any `stop` reached it, so that its own result stands
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,8 @@ class Watcher:
             if isinstance(status, Exited) and status.code is not None:
                 run.exited(status.at or time.time())
             # A command that had ended by itself before it could be signalled keeps its own result.
-            counts = progress.kill_at or isinstance(status, Lost) or (progress.stop and progress.stop.signal_at)
+            reached = isinstance(status, Lost) or (progress.kill_at and not status.by_itself)
+            counts = reached or (progress.stop and progress.stop.signal_at)
             self._ended(run, outcome_of(status, progress.stop if counts else None))
         elif not progress.started_at:
             run.save("run", patient=False, started_at=time.time())

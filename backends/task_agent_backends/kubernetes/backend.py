@@ -115,6 +115,7 @@ class KubernetesBackend(Backend[KubernetesOptions, Submission]):
     def start(self, job: Job, prepared: Submission) -> Handle:
         if handle := self.find(job.attempt):
             return handle
+        self.destroy(job.attempt)  # an earlier try's Job that got no Secret would hold its GPUs for ever
         record = prepared.record
         record.write(job.folder.scratch)  # first, so that `destroy` knows where to look
         if not (created := self._create(record.namespace, "jobs", prepared.job)):

@@ -11,7 +11,7 @@ task() {
     fi
     exec 3<>signals 4>output
     until [ -e delivered ] || [ -e stopped ]; do read -r _ <&3; done
-    code=143
+    code=143 cause=agent
     if [ ! -e stopped ]; then
         # Signals come by way of a pipe, because a shell runs no trap while it waits for a command, and a command
         # that it does not wait for ignores SIGINT.
@@ -19,6 +19,7 @@ task() {
         listener=$!
         ("$(command -v bash || echo sh)" scripts/launch.sh >>setup.log 2>&1 3<&- 4>&-)
         code=$?
+        [ -e stopped ] || cause=itself
         kill -s KILL $listener
         wait $listener
         kill -s TERM -- -1
@@ -26,7 +27,7 @@ task() {
         while [ $((tries += 1)) -le 20 ] && kill -s 0 -- -1; do sleep 0.1; done
         kill -s KILL -- -1
     fi 2>/dev/null
-    [ -e deleted ] && cause=cluster || cause=itself
+    [ ! -e deleted ] || cause=cluster
     echo "$code $cause" >task.result
     exit $code
 }

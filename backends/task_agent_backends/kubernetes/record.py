@@ -37,6 +37,7 @@ class Record(Value, frozen=True):
     facts: Facts | None = None  # set if the command was launched
     code: int | None = None
     signalled_by_cluster: bool = False
+    by_itself: bool = False
     remarks: tuple[str, ...] = ()
     exited: Exited | None = None
     lost: Lost | None = None

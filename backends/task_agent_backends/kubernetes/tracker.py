@@ -131,6 +131,7 @@ class Tracker:
         elif self.record.stage is Stage.TASK:
             code, _, cause = result.strip().partition(b" ")
             fields |= {"code": int(code) if code.isdigit() else None, "signalled_by_cluster": cause == b"cluster"}
+            fields["by_itself"] = cause == b"itself" and bool(self.record.facts)
         elif self.record.stage is Stage.COLLECTING:
             fields["remarks"] = tuple(result)
         self._save(**fields)
@@ -195,7 +196,7 @@ class Tracker:
             append(self._folder.log(Part.CLOSING), "".join(f"task-agent: {text}\n" for text in remarks[:20]).encode())
         code, at = ending.code if record.facts else None, reasons.ended_at(pod, record.container) if pod else None
         never_ran = record.stage < Stage.DELIVERING or (record.stage > Stage.SETUP and not record.facts)
-        self._save(exited=Exited(code, ending.reason, ending.message, record.facts, at=at, never_ran=never_ran))
+        self._save(exited=Exited(code, ending.reason, ending.message, record.facts, never_ran, at, record.by_itself))
 
     def _result(self) -> Exited | Lost | None:
         return self.record.exited or self.record.lost

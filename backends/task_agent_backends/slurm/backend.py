@@ -106,6 +106,10 @@ class SlurmBackend(Backend[SlurmOptions, str]):
             except PrepareFailed:
                 self._withdraw(job.attempt, name)  # Slurm lists some jobs that it refused, and `find` would adopt them
                 raise
+            except controller.AtLimit:
+                for kind in ("ticket", "id"):  # or each try would cost a query now, and an scancel at the end
+                    (scratch / f"{name}.{kind}").unlink()
+                raise
         return self._handle(job.attempt, name)
 
     def find(self, attempt: str) -> Handle | None:

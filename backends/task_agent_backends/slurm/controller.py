@@ -18,10 +18,14 @@ _NOT_PASSED_ON = re.compile(
     + "|".join(GPU_VARIABLES)
 )
 _PASSING_TROUBLE = re.compile(
-    r"unable to contact|timed out|temporarily|try again|connection|zero bytes|standby mode|MaxSubmitJob|GrpSubmitJob"
-    r"|authentication",
+    r"unable to contact|timed out|temporarily|try again|connection|zero bytes|standby mode|authentication",
     re.IGNORECASE,
 )
+_SUBMIT_LIMIT = re.compile("MaxSubmitJob|GrpSubmitJob")
+
+
+class AtLimit(BackendUnavailable):
+    """Unlike after other passing trouble, it is certain that no job was made."""
 
 
 class Listed(NamedTuple):
@@ -54,6 +58,8 @@ def call(*argv: str, timeout_s: float = _TIMEOUT_S, **options: Any) -> subproces
 
 def submit(arguments: Sequence[str], inherited: Mapping[str, str] | None, **options: Any) -> None:
     done = call("sbatch", "--parsable", *arguments, env=split_environment(inherited)[0], **options)
+    if done.returncode and _SUBMIT_LIMIT.search(done.stderr):
+        raise AtLimit(f"Slurm takes no more jobs just now: {complaint(done)}")
     if done.returncode < 0 or (done.returncode and _PASSING_TROUBLE.search(done.stderr)):
         raise BackendUnavailable(f"Slurm takes no job just now: {complaint(done)}")
     if done.returncode:

@@ -57,7 +57,7 @@ class Traces(NamedTuple):
 def status_of(traces: Traces, job: Listed | None, scratch: Path) -> Status:
     """`job` is what Slurm said before the traces were read, or None if it has not been asked about this job."""
     if traces.conclusive or traces.withdrawn:
-        return Exited(traces.code, at=traces.ended_at)
+        return Exited(traces.code, at=traces.ended_at, by_itself=traces.cause == "itself")
     if job and job.state in ENDED:
         return _ended(traces, job, scratch)
     if traces.started:

@@ -25,6 +25,11 @@ def test_a_pod_that_its_node_refused_may_be_tried_again():
     assert reasons.failure_to_start(pod).reason.interrupts
 
 
+@pytest.mark.parametrize(("cause", "by_itself"), [("itself", True), ("agent", False)])
+def test_a_job_tells_whether_a_stop_reached_its_command(tmp_path, cause, by_itself):
+    assert status_of(Traces(True, 0, cause), None, tmp_path).by_itself == by_itself
+
+
 def test_a_killed_command_waits_for_slurms_word(tmp_path):
     def status(state):
         return status_of(Traces(True, 137, "itself"), state and Listed("5", state, "n1", "None"), tmp_path)
