@@ -123,6 +123,16 @@ def test_code_goes_in_files_come_back_and_secrets_stay_out_of_the_pod_spec(agent
     wait_for(lambda: not made_by(agent, cluster, "jobs,pods,secrets"), "the Job and what it owns to go")
 
 
+def test_files_beside_the_code_and_in_a_renamed_folder_come_back(agent):
+    first = 'mkdir -p "$1/runs/latest"; echo weights >"$1/runs/latest/model"; exit 1'
+    second = 'mv "$1/runs/latest" "$1/runs/best"; mkdir ../results; echo 1 >../results/score'
+    agent.write("run.sh", f"if [ $TASK_AGENT_ATTEMPT = 1 ]; then {first}; else {second}; fi")
+    ended = agent.wait(agent.submit("--retries", "1", "--", "sh", "-c", 'sh run.sh "$TASK_AGENT_OUTPUT_DIR"'))
+    assert ended["state"] == "completed"
+    assert Path(ended["output_dir"], "runs/best/model").read_text() == "weights\n"
+    assert (Path(ended["workdir"]).parent / "results/score").read_text() == "1\n"
+
+
 def test_a_killed_agent_adopts_its_pods_and_their_logs_have_no_gap(agent, gates, cluster):
     agent.queue("default", queue_file(mounting(gates.folder) + "kubernetes.template.terminationGracePeriodSeconds = 1"))
     lines = 2_000_000  # more than the kubelet keeps of a container's own log

@@ -73,9 +73,13 @@ class AttemptFolder(NamedTuple):
 
     def strays(self) -> list[Path]:
         """What is in this folder and is not the agent's."""
+        return list(filter(self.is_stray, self.path.glob("*")))
+
+    def is_stray(self, path: Path) -> bool:
+        """For a path directly in this folder."""
         own = {self.code, self.layer, self.private, self.scratch, self.progress, self.reserve, self.secrets}
         own |= {self.log_gap, self.launched, *map(self.log, Part)}
-        return [path for path in self.path.glob("*") if path not in own and not path.name.startswith(".progress")]
+        return path not in own and not path.name.startswith(".progress")
 
     def log(self, part: Part) -> Path:
         return self.path / f"{part.name.lower()}.log"

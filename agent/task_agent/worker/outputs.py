@@ -36,7 +36,9 @@ def collect(folder: AttemptFolder) -> tuple[list[str], list[Path]]:
             untouched.append(folder.layer)
         # What it wrote to `../results` lies beside the code.
         strays = [
-            path for stray in folder.strays() for path in (_changed(stray, 0) if stray.is_dir() else [str(stray)])
+            path
+            for stray in folder.strays()
+            for path in (_changed(stray, 0) if stray.is_dir() and not stray.is_symlink() else [str(stray)])
         ]
         files = [
             *sorted(_changed(folder.output, 0)),

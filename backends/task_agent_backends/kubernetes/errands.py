@@ -54,8 +54,9 @@ class Errands:
     def collect(self, record: Record, folder: AttemptFolder) -> Future[list[str]]:
         def work() -> list[str]:
             folders = _carried(record, folder)
-            with closing(self._call(record, "collect", *(path.relative_to("/") for path in folders))) as call:
-                return transfer.collect(call, folders)
+            places = (path.relative_to("/") for path in (folder.path, folder.output, *folders))
+            with closing(self._call(record, "collect", *places)) as call:
+                return transfer.collect(call, folders, folder)
 
         return self._waking(self._transfers.submit(work))
 

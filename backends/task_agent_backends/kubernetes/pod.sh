@@ -84,14 +84,25 @@ follow() {
     cat "$1.result" >&2 2>/dev/null || true
 }
 
-# Prints an archive of what the task wrote in the given folders, which are relative to the root.
+# Prints an archive of what the task wrote beside its code, and in the folders that follow the first two arguments.
+# Those two are the attempt's folder and the output folder. All are relative to the root.
 collect() {
     cd / || exit
-    if [ ! -e /task-agent/launched ]; then
+    attempt=$1 output=$2 mark=/task-agent/launched
+    shift 2
+    for path in "$attempt"/* "$attempt"/.[!.]*; do
+        case ${path##*/} in code | env | private) ;; *) [ ! -e "$path" ] || set -- "$@" "$path" ;; esac
+    done
+    if [ ! -e $mark ] || [ $# = 0 ]; then
         true
     elif find /dev/null -cnewer /dev/null 2>/dev/null && tar --null --version >/dev/null 2>&1; then
-        find "$@" -name __pycache__ -prune -o -cnewer /task-agent/launched -print0 |
-            tar -c -f - --null --no-recursion -T -
+        {
+            find "$@" -name __pycache__ -prune -o -cnewer $mark -print0
+            for path; do # renaming an earlier attempt's folder changes nothing of the files in it
+                [ "$path" != "$output" ] || find "$path" -mindepth 1 -type d -cnewer $mark -prune \
+                    -exec find {} ! -cnewer $mark -print0 \;
+            done
+        } | tar -c -f - --null --no-recursion -T -
     else # BusyBox: the agent leaves out what has not changed
         tar -c -f - "$@"
     fi

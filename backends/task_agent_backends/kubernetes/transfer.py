@@ -12,6 +12,7 @@ from typing import IO, cast
 
 from task_agent import envs
 from task_agent.backend import BackendUnavailable, InvalidSpec
+from task_agent.host.attempt_folder import AttemptFolder
 from task_agent.host.files import inside
 from task_agent_backends.kubernetes.manifests import UV
 from task_agent_backends.kubernetes.remote import Call
@@ -42,14 +43,14 @@ def deliver(call: Call, folders: Mapping[Path, str], with_uv: bool, scratch: Pat
         call.finish("cannot unpack the code in the pod, whose image needs tar")
 
 
-def collect(call: Call, folders: Sequence[Path]) -> list[str]:
+def collect(call: Call, folders: Sequence[Path], attempt: AttemptFolder) -> list[str]:
     """Unpacks the output of pod.sh's `collect`, and returns what went wrong. The pod is not trusted."""
     problems = []
     try:
         with tarfile.open(fileobj=cast(IO[bytes], call), mode="r|") as archive:
             for member in archive:
                 try:
-                    _unpack(archive, member, folders)
+                    _unpack(archive, member, folders, attempt)
                 except (InvalidSpec, IsADirectoryError, NotADirectoryError, FileExistsError) as error:
                     problems.append(f"/{member.name} was not brought back: {error}".splitlines()[0])
     except tarfile.ReadError:
@@ -61,18 +62,19 @@ def collect(call: Call, folders: Sequence[Path]) -> list[str]:
     return problems
 
 
-def _place(name: str, folders: Sequence[Path]) -> Path:
+def _place(name: str, folders: Sequence[Path], attempt: AttemptFolder) -> Path:
     path = Path(os.path.normpath(f"/{name.lstrip('/')}"))
-    for folder in folders:
+    strays = [top for top in (path, *path.parents) if top.parent == attempt.path and attempt.is_stray(top)]
+    for folder in (*folders, *strays):
         if path == folder:
             return path
-        if path.is_relative_to(folder):
+        if path.is_relative_to(folder) and not (folder in strays and folder.is_symlink()):
             return inside(folder, str(path.parent.relative_to(folder)), "its folder") / path.name
     raise InvalidSpec("it is outside the task's folders")
 
 
-def _unpack(archive: tarfile.TarFile, member: tarfile.TarInfo, folders: Sequence[Path]) -> None:
-    path = _place(member.name, folders)
+def _unpack(archive: tarfile.TarFile, member: tarfile.TarInfo, folders: Sequence[Path], attempt: AttemptFolder) -> None:
+    path = _place(member.name, folders, attempt)
     if member.isdir() or path in folders:
         if path not in folders and (path.is_symlink() or path.is_file()):
             path.unlink()
@@ -86,7 +88,7 @@ def _unpack(archive: tarfile.TarFile, member: tarfile.TarInfo, folders: Sequence
         if member.issym():
             new.symlink_to(member.linkname)
         elif member.islnk():
-            os.link(_place(member.linkname, folders), new, follow_symlinks=False)
+            os.link(_place(member.linkname, folders, attempt), new, follow_symlinks=False)
         elif member.isfile() and (contents := archive.extractfile(member)):
             with open(new, "xb") as file:
                 shutil.copyfileobj(contents, file)
