@@ -90,6 +90,9 @@ class Podman(Engine):
             yield from map(json.loads, filter(None, response.iter_lines()))
 
     def _create(self, name: str, spec: Spec) -> None:
+        gateway = "host-gateway" in spec.get("extra_hosts", {}).values()
+        if gateway and tuple(map(int, self._version().split(".")[:2])) < (4, 7):  # it would go into /etc/hosts as it is
+            raise InvalidSpec("this podman does not know host-gateway", "use the name host.containers.internal")
         request = json.dumps({"name": name, **native_request(spec)})
         self._call("post", "/containers/create", data=request, headers={"Content-Type": "application/json"})
 
@@ -121,7 +124,8 @@ class Podman(Engine):
         return b"".join(frames(self._call("get", f"/containers/{name}/logs", params=params)))
 
     def _unpack(self, name: str, archive: IO[bytes]) -> None:
-        self._call("put", f"/containers/{name}/archive", params={"path": "/"}, data=archive, timeout=_PATIENT)
+        params = {"path": "/", "copyUIDGID": False}  # else the archive's owners give way to the container's user
+        self._call("put", f"/containers/{name}/archive", params=params, data=archive, timeout=_PATIENT)
 
     def _commit(self, name: str, repository: str, tag: str, changes: list[str]) -> str:
         params = {"container": name, "changes": changes, **({"repo": repository, "tag": tag} if repository else {})}

@@ -245,12 +245,50 @@ def test_images_that_cannot_run_commands_in_the_usual_way(site):
     assert "needs /bin/sh" in site.agent("run", "--image", image, "--", "true", code=None).stderr
 
 
+@on("docker", "podman")
+def test_an_entry_point_may_be_relative_leave_its_arguments_unquoted_and_change_the_user(site):
+    script = b"#!/bin/sh\nexport ENTERED=yes\nexec setpriv --reuid=77 --regid=77 --clear-groups $@\n"
+    image = site.engine.image(
+        "casual", changes=["WORKDIR /app", 'ENTRYPOINT ["./enter"]'], files={"/app/enter": script}
+    )
+    site.agent.write(
+        "job.py",
+        "import os, sys\nfor folder in '.', '~', '$TASK_AGENT_OUTPUT_DIR':\n"
+        "    open(os.path.expandvars(os.path.expanduser(folder)) + '/result', 'w')\n"
+        "print(os.getenv('ENTERED'), os.getuid(), sys.argv[1:])",
+    )
+    assert site.agent("run", "--image", image, "job.py", "a b").stdout == "yes 77 ['a b']\n"
+    task = site.last()["id"]
+    assert site.strangers(site.agent.state / "tasks" / task) == []
+    site.agent("build", "--id", task, f"--{site.kind}", "--target", "casual")
+    assert site.engine("run", "--rm", "--network=none", "-eHOME=/tmp", "casual") == "yes 77 ['a b']"
+
+
+@on("docker")
+def test_a_mounted_home_stays_the_home(site):
+    home = site.agent.write("home/.netrc", "mine\n").parent
+    os.chown(home, site.uid, site.uid)
+    write = ["--", "sh", "-ec", "cat ~/.netrc; echo ~ | tee -a ~/homes"]
+    site.agent("run", site.queue(arguments=[f"-v {home}:/h", "-e HOME=/h", f"--user {site.uid}"]), *write)
+    site.agent("run", site.queue(arguments=[f"-v {home}:/root", "--read-only"]), *write)
+    assert (home / "homes").read_text() == "/h\n/root\n"
+
+
+@on("docker", "podman")
+def test_ports_on_the_hosts_network_and_a_tasks_own_variable(site):
+    queue = site.queue(arguments=["--network=host", "-p 8888:8888", "-e A=queue", "-e B=queue"])
+    done = site.agent("run", queue, "--env", "A=task", "--", "sh", "-c", "echo $A $B")
+    assert done.stdout == "task queue\n" and "--publish has no effect" in done.stderr
+
+
 @on("docker")
 def test_what_cannot_work_is_refused_before_any_container_is_made(site):
     assert "is no image name" in site.agent("run", "--image", '"base:1"', "--", "true", code=None).stderr
     queue = site.queue(arguments=["-v /no/such/data:/data"])
     assert "/no/such/data cannot be mounted" in site.agent("run", queue, "--", "true", code=None).stderr
     assert not Path("/no/such").exists()
+    queue = site.queue(arguments=["--userns=keep-id"])
+    assert "--userns=keep-id is not supported" in site.agent("run", queue, "--", "true", code=None).stderr
     queue = site.queue(pull="never", allow_images=["localhost/*"])
     assert "docker.allow_images" in site.agent("run", queue, "--image", "other", "--", "true", code=None).stderr
     assert (
@@ -433,3 +471,10 @@ def test_an_abort_ends_a_setup_container(site):
     wait_for(lambda: "stuck" in site.agent("logs", task).stderr, "the script to begin")
     site.agent("abort", task)
     assert site.agent.wait(task)["reason"] == "aborted"
+
+
+@on("podman")
+def test_host_gateway_resolves_or_is_refused(site):
+    queue = site.queue(arguments=["--add-host=machine:host-gateway"])
+    done = site.agent("run", queue, "--", "getent", "hosts", "machine", code=None)
+    assert done.returncode == 0 or "host.containers.internal" in done.stderr

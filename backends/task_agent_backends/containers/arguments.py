@@ -242,7 +242,9 @@ _ALIASES = {
     "--dns-opt": "--dns-option",
     "--net": "--network",
 }
-_FREE_TEXT = {"--entrypoint", "--env", "--env-file", "--label", "--mount", "--sysctl", "--volume", "--workdir"}
+# Values that may hold spaces: any text, and paths, which end where the next flag begins.
+_FREE_TEXT = {"--entrypoint", "--env", "--label", "--sysctl"}
+_PATHS = {"--env-file", "--mount", "--volume", "--workdir"}
 
 
 class Argument(NamedTuple):
@@ -279,7 +281,9 @@ def parse(written: str | Iterable[str]) -> list[Argument]:
             close = get_close_matches(name, FLAGS, 1, 0.8)
             hint = f"did you mean {close[0]}?" if close else f"these are: {', '.join(FLAGS)}"
             raise InvalidSpec(f"the container argument {match[1]!r} is not supported", hint)
-        if rest[:1].isspace() or (name not in _FREE_TEXT and re.search(r"\s", rest)):
+        if rest[:1].isspace() or (
+            name not in _FREE_TEXT and re.search(r"\s--?[a-z]" if name in _PATHS else r"\s", rest)
+        ):
             first, *others = _split(word)
             pending += others[::-1]
             rest = first[len(match[1]) :]

@@ -1,13 +1,13 @@
 """An image that holds a task's code and environment, and none of the secrets that it was built with."""
 
 import json
+import os
 import re
 import shlex
 import tarfile
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import IO
 
 from task_agent import envs
 from task_agent.backend import PrepareFailed
@@ -49,17 +49,22 @@ def export(sandbox: Sandbox, target: str, globally: bool) -> Path:
         return str(text).replace(str(job.folder.output), f"{home}/output").replace(str(job.folder.path), str(home))
 
     given = {key: moved(value) for key, value in (sandbox.way_out | sandbox.spec["environment"]).items()}
+    argv = [moved(word) for word in job.spec.command.argv("python3")]
     try:
         built = _build(sandbox, name, home, moved(job.cwd), given, globally)
-        filled = engine.commit(name)
-        # Made only to be committed: unlike Dockerfile lines, a container's configuration takes any text.
-        final = {"image": filled, "environment": _lasting(sandbox, given | built), "working_dir": moved(job.cwd)}
-        engine.create(name, {**final, "entrypoint": ["/bin/sh"], "use_config_proxy": False})
         # Other tasks that use the image as their base must not find this one's modules.
-        argv = ["env", f"PYTHONPATH={built['PYTHONPATH']}"] if "PYTHONPATH" in built else []
-        argv += map(moved, job.spec.command.argv("python3"))
+        argv = ["env", f"PYTHONPATH={built['PYTHONPATH']}", *argv] if "PYTHONPATH" in built else argv
         if hide(argv, read_secrets(job.folder)) != argv:
             raise PrepareFailed("the task's command holds a secret", "pass it in a variable, with `docker run -e`")
+        final: Spec = {"environment": _lasting(sandbox, given | built), "working_dir": moved(job.cwd)}
+        if sandbox.entrypoint:  # it may need the image's own folder, leave it, or split its arguments again
+            script = f"cd {shlex.quote(final.pop('working_dir'))} && exec {shlex.join(argv)}\n"
+            start = sandbox.containers.control(job.attempt, "build").put("start.sh", os.fsencode(script))
+            _copy_in(sandbox, name, home, {"start.sh": start})
+            argv = ["/bin/sh", f"{home}/start.sh"]
+        filled = engine.commit(name)
+        # Made only to be committed: unlike Dockerfile lines, a container's configuration takes any text.
+        engine.create(name, {**final, "image": filled, "entrypoint": ["/bin/sh"], "use_config_proxy": False})
         entrypoint = sandbox.entrypoint or ["env"]  # Docker takes an empty one for "as before"
         engine.commit(name, target, [f"ENTRYPOINT {json.dumps(entrypoint)}", f"CMD {json.dumps(argv)}"])
     finally:
@@ -90,14 +95,7 @@ def _build(sandbox: Sandbox, name: str, home: Path, cwd: str, given: dict[str, s
     spec["mounts"] = [*(m for m in sandbox.spec["mounts"] if m.kind == "bind"), *map(containers.outside, own)]
     spec |= {"entrypoint": command(sandbox.habits.shell, sandbox.entrypoint), "use_config_proxy": False}
     sandbox.engine.create(name, spec)
-    with tempfile.TemporaryFile(dir=job.folder.scratch) as archive:
-        _pack(
-            {"code": job.root, "tools": job.folder.path / "tools", "output": job.folder.output},
-            home,
-            sandbox.habits.user,
-            archive,
-        )
-        sandbox.engine.unpack(name, archive)
+    _copy_in(sandbox, name, home, {"code": job.root, "tools": job.folder.path / "tools", "output": job.folder.output})
     code = sandbox.run_to_end(name)
     containers.take_back(job.attempt)
     if code or "ready" not in control.record():
@@ -109,19 +107,21 @@ def _build(sandbox: Sandbox, name: str, home: Path, cwd: str, given: dict[str, s
     return dict(item.partition("=")[::2] for item in control.read("work/variables").split("\0") if item)
 
 
-def _pack(folders: Mapping[str, Path], home: Path, user: str, archive: IO[bytes]) -> None:
+def _copy_in(sandbox: Sandbox, container: str, home: Path, paths: Mapping[str, Path]) -> None:
     def owned(member: tarfile.TarInfo) -> tarfile.TarInfo:
-        member.uid, member.gid = (int(number or 0) for number in user.split(":"))
+        member.uid, member.gid = (int(number or 0) for number in sandbox.habits.user.split(":"))
         member.uname = member.gname = ""
         member.mode = member.mode & 0o755 | (0o755 if member.isdir() else 0o444)  # also for `docker run --user`
         return member
 
-    with tarfile.open(fileobj=archive, mode="w") as members:
-        members.add(folders["code"], str(home), recursive=False, filter=owned)
-        for name, folder in folders.items():
-            if folder.exists():
-                members.add(folder, str(home / name), filter=owned)
-    archive.seek(0)
+    with tempfile.TemporaryFile(dir=sandbox.job.folder.scratch) as archive:
+        with tarfile.open(fileobj=archive, mode="w") as members:
+            members.add(sandbox.job.root, str(home), recursive=False, filter=owned)
+            for name, path in paths.items():
+                if path.exists():
+                    members.add(path, str(home / name), filter=owned)
+        archive.seek(0)
+        sandbox.engine.unpack(container, archive)
 
 
 def _lasting(sandbox: Sandbox, variables: dict[str, str]) -> dict[str, str]:

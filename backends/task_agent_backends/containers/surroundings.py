@@ -29,6 +29,9 @@ def from_arguments(choice: Choice, job: Job, options: EngineOptions, inherited: 
     for key in ("environment", "labels", "extra_hosts", "sysctls"):
         spec[key] = dict(spec.get(key, ()))
     spec["ports"] = [port for ports in spec.get("ports", ()) for port in ports]
+    if spec["ports"] and spec.get("network_mode") == "host":
+        job.setup.say("--publish has no effect: on the machine's network a port keeps its own number")
+        spec["ports"] = []
     spec["ulimits"] = list({limit.name: limit for limit in spec.get("ulimits", ())}.values())
     if cpus := spec.pop("cpus", None):
         spec |= {"cpu_period": _CPU_PERIOD_US, "cpu_quota": round(cpus * _CPU_PERIOD_US)}
@@ -42,7 +45,9 @@ def from_arguments(choice: Choice, job: Job, options: EngineOptions, inherited: 
             raise InvalidSpec(f"{mount.source} cannot be mounted: it does not exist", "make it, or correct the path")
 
     given = spec["environment"]
-    variables = {**job.environment, **given, **_gpu_variables(job.gpus, spec.get("privileged", False))}
+    # A task's own variables win over -e. ClearML's are the agent's, which -e may correct for the container.
+    own = {name: job.environment[name] for name in job.spec.environment if not name.startswith(("CLEARML_", "TRAINS_"))}
+    variables = {**job.environment, **given, **own, **_gpu_variables(job.gpus, spec.get("privileged", False))}
     if "PYTHONPATH" in given:
         variables["PYTHONPATH"] = join_paths(job.environment.get("PYTHONPATH"), given["PYTHONPATH"])
     if options.forward_ssh_agent:

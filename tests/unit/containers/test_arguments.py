@@ -248,3 +248,8 @@ def test_an_allowed_mount_is_really_below_the_allowed_folder(data, parts):
         assert not Path(path).resolve().is_relative_to(data)
     else:
         assert source == os.path.realpath(source) and Path(source).is_relative_to(data)
+
+
+def test_a_path_may_hold_spaces_but_does_not_swallow_the_next_flag():
+    arguments = parse(["--volume=/a:/b --ipc=host", "--volume=/my data - old:/c"])
+    assert [argument.text for argument in arguments] == ["/a:/b", "host", "/my data - old:/c"]
