@@ -70,11 +70,20 @@ class Engine:
 
     def stop(self):
         """Containers keep running."""
-        if self._daemon:
+        if self._daemon and self._daemon.poll() is None:
+            # Rootless podman may serve from a copy of itself, which SIGTERM does not reach.
+            copies = [child for child in psutil.Process(self._daemon.pid).children() if self._serves(child)]
             self._daemon.terminate()
             self._daemon.wait()
-            self._daemon = None
+            for copy in copies:
+                with suppress(psutil.Error):
+                    copy.kill()
+        self._daemon = None
         self.socket.unlink(missing_ok=True)
+
+    def _serves(self, process):
+        with suppress(psutil.Error):
+            return self.host in process.cmdline()
 
     def base(self):
         if BASE not in self._images:
