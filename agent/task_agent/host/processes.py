@@ -42,20 +42,32 @@ def kill_marked(folder: Path, session: int | None = None) -> None:
     """Kills whatever carries the attempt's marker or is in its session, with all descendants, and waits for that."""
     import psutil
 
+    seen: set[int] = set()
+    strangers: set[int] = set()
     while True:
         found: set[psutil.Process] = set()
-        for process in psutil.process_iter():
-            with suppress(psutil.Error, ProcessLookupError):
-                if process.status() != psutil.STATUS_ZOMBIE and (
-                    os.getsid(process.pid) == session or process.environ().get(MARKER) == str(folder)
-                ):
+        pids = set(psutil.pids()) - strangers
+        for pid in pids:
+            try:
+                process = psutil.Process(pid)
+                if process.status() == psutil.STATUS_ZOMBIE:
+                    continue
+                if os.getsid(pid) == session or (environment := process.environ()).get(MARKER) == str(folder):
                     found.update((process, *process.children(recursive=True)))
-        if not found:
+                elif environment:  # it is empty during an exec
+                    strangers.add(pid)
+            except psutil.AccessDenied:
+                strangers.add(pid)
+            except (psutil.Error, ProcessLookupError):
+                continue
+        # One that was gone before it could be looked at may have forked first, as a daemon does.
+        if not found and pids - strangers <= seen:
             return
+        seen |= pids
         for process in found:
             with suppress(psutil.Error):
                 process.send_signal(signal.SIGKILL)
-        time.sleep(0.01)
+        time.sleep(0.01 if found else 0.001)
 
 
 def die_with_parent(parent: int) -> None:
