@@ -4,7 +4,11 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
+from typing import Any
+
+import pip
 
 from task_agent.envs.notes import key_of, remembered
 from task_agent.envs.portable.indexes import pip_settings
@@ -59,3 +63,11 @@ def copy_certificates(variables: Mapping[str, str], bundle: Path) -> None:
     if source := next((place for place in places if place and Path(place).is_file()), None):
         (bundle / "certificates").mkdir(exist_ok=True)
         shutil.copyfile(source, bundle / "certificates/machine.pem")
+
+
+@cache
+def public_index() -> str:
+    """The index that pip and uv use when none is named. Read from pip's file, as importing pip changes `logging`."""
+    names: dict[str, Any] = {}
+    exec((Path(pip.__file__).parent / "_internal/models/index.py").read_bytes(), names)
+    return str(names["PyPI"].simple_url)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from task_agent.envs.choosing import choose
 from task_agent.envs.context import Job
 from task_agent.envs.git_requirements import repository_name
-from task_agent.envs.machine import driver_cuda
+from task_agent.envs.machine import driver_cuda, public_index
 from task_agent.envs.portable.orders import Method, Plan, bare, canonical, name_of
 from task_agent.envs.requirements import PROJECT_FILES, Wanted, parse
 from task_agent.model.secrets import secrets_in
@@ -65,6 +65,7 @@ def method(job: Job, gpus: bool, here: bool = True) -> Method:
         settings.cuda_version or (driver_cuda(job.setup) if here and gpus else ""),
         settings.allow_cpu_torch,
         defaults={},
+        public_index=public_index(),
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from packaging.requirements import Requirement
 
 from task_agent.envs.context import Job
-from task_agent.envs.portable.indexes import PYPI
+from task_agent.envs.machine import public_index
 from task_agent.envs.portable.orders import canonical, name_of
 from task_agent.envs.program import uv_path
 from task_agent.envs.requirements import Reader, Wanted, normal, read_text
@@ -97,7 +97,7 @@ class _Project:
         self._wanted.constraints += map(normal, self._shared_uv.get("constraint-dependencies", []))
         self._wanted.overrides += map(normal, self._shared_uv.get("override-dependencies", []))
         for index in self._uv.get("index", []) + self._shared_uv.get("index", []) + self._poetry.get("source", []):
-            self._index(index.get("url", PYPI))
+            self._index(index.get("url", public_index()))
         if self._is_package():
             extras = [extra for extra in self._extras if extra in self._project.get("optional-dependencies", {})]
             self._add("-e ." + f"[{','.join(extras)}]" * bool(extras))
@@ -114,7 +114,7 @@ class _Project:
         exported = self._job.setup.run(argv, cwd=self._folder, capture=True, quiet=True)
         self._reader.read(exported.stdout.decode(), "uv.lock", self._root)
         for package in lock.get("package", []):
-            self._index(package["source"].get("registry", PYPI))
+            self._index(package["source"].get("registry", public_index()))
         self._wanted.complete, self._wanted.python = True, str(lock.get("requires-python", ""))
 
     def poetry_lock(self, lock: Table) -> None:
@@ -158,7 +158,7 @@ class _Project:
                     f" --hash=sha256:{file['hashes']['sha256']}" for file in files if "sha256" in file.get("hashes", {})
                 ]
                 self._add(f"{name}=={package['version']}{marker}{''.join(hashes)}")
-                self._index(package.get("index", PYPI))
+                self._index(package.get("index", public_index()))
                 for file in files:
                     if path := file.get("path") or file.get("url", "").partition("file://")[2]:
                         self._index(str(Path(path).parent))
@@ -263,7 +263,7 @@ class _Project:
         return bool(self._project) and bool(self._uv.get("package", "build-system" in self._pyproject))
 
     def _index(self, url: str) -> None:
-        if url.rstrip("/") != PYPI:
+        if url.rstrip("/") != public_index():
             self._add(f"--extra-index-url {url}" if "://" in url else f"--find-links {url}")
 
     def _add(self, line: str) -> None:

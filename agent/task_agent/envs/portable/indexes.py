@@ -7,7 +7,6 @@ from typing import Mapping
 
 from .orders import Failure
 
-PYPI = os.environ.get("TASK_AGENT_PUBLIC_INDEX", "")
 TORCH_INDEX = re.compile(r"/whl/((nightly|test)/)?(cpu|cu\d+|rocm[\d.]+|xpu)/?$")
 _LISTS = ("extra-index-url", "find-links", "trusted-host", "no-binary", "only-binary", "constraint")
 _SWITCHES = ("no-index", "pre")
@@ -48,10 +47,11 @@ def variables_for_uv(settings: "dict[str, str]") -> "dict[str, str]":
 class Indexes:
     """pip's settings with the plan's options over them."""
 
-    def __init__(self, settings: "dict[str, str]", options: "list[str]") -> None:
+    def __init__(self, settings: "dict[str, str]", options: "list[str]", public_index: str = "") -> None:
         self.values = {key: settings.get(key, "").split() for key in _LISTS}
         self.switches = {key for key in _SWITCHES if settings.get(key, "").lower() in ("1", "true", "yes", "on")}
-        self.main = settings.get("index-url", PYPI)
+        self._public_index = public_index
+        self.main = settings.get("index-url", public_index)
         self.own_extras = False
         for option in options:
             key, _, value = option[2:].partition(" ")
@@ -68,7 +68,7 @@ class Indexes:
     @property
     def public(self) -> bool:
         """Whether the site reaches the internet, going by the index that it uses."""
-        return "no-index" not in self.switches and self.main.rstrip("/") == PYPI
+        return "no-index" not in self.switches and self.main.rstrip("/") == self._public_index
 
     @property
     def torch(self) -> "list[str]":

@@ -62,7 +62,7 @@ class Installer:
         self.with_uv = bool(tools.uv) and not wants_pip
 
     def indexes(self, plan: Plan) -> Indexes:
-        return Indexes(self._settings, plan.options)
+        return Indexes(self._settings, plan.options, self.method.public_index)
 
     def install(self, plan: Plan, lines: "list[str]", variables: "dict[str, dict[str, str]] | None" = None) -> None:
         """With `variables`, they are built without isolation. Those are also part of uv's key for the wheel."""

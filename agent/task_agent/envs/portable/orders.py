@@ -36,6 +36,7 @@ class Method(NamedTuple):
     cuda_version: str  # empty: ask the driver
     allow_cpu_torch: bool
     defaults: "dict[str, str]"  # the pip settings of the agent's machine, for a place that names no index itself
+    public_index: str
 
 
 class Interpreter(NamedTuple):
