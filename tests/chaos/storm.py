@@ -30,7 +30,7 @@ VICTIMS = {
     "shim": "shim.py",
 }
 QUEUES = {"single": ('["0", "1", "2"]', 1), "pair": ('["0,1", "1,2"]', 2), "remote": ('["0", "2"]', 1)}
-BACKLOG = 8
+BACKLOG = 6
 
 
 class Storm:
@@ -98,8 +98,10 @@ class Storm:
             self.server.server.chaos(self.random.random(), 0.1)
         while self.kills.total() < kills or len(self.plans) < at_least:
             self.collect()
-            begun = len({path.name.split()[0] for path in (self.folder / "runs").iterdir()})
-            for _ in range(min(2, begun + BACKLOG + self.kills["shim"] // 50 - len(self.plans) - len(self.submitting))):
+            begun = {path.name.split()[0] for path in (self.folder / "runs").iterdir()}
+            # Not the server's: one whose claim is in doubt waits until a dispatcher has lived for claim_timeout.
+            waiting = sum(len(id) < 32 and plan["name"] not in begun for id, plan in self.plans.items())
+            for _ in range(min(2, BACKLOG - waiting - len(self.submitting))):
                 self.submit(self.random.choice(self.queues))
             time.sleep(self.random.uniform(0, 0.9))  # when the next kill falls, not a wait for anything
             if self.kills.total() < kills:

@@ -67,6 +67,13 @@ def test_hooks_leave_nothing_running_and_an_abort_ends_the_after_hook(agent):
     assert processes_with(before) + processes_with(after) == []
 
 
+def test_a_setup_whose_tool_is_killed_is_done_again_but_not_for_ever(agent):
+    agent.queue("default", 'hooks.before = "if mkdir $TASK_AGENT_OUTPUT_DIR/once; then kill -9 $$; fi"')
+    agent.queue("always", 'hooks.before = "kill -9 $$"')
+    assert agent("run", "true").stderr.count("setting up again") == 1
+    assert agent("run", "-q", "always", "true", code=1).stderr.count("setting up again") == 2
+
+
 def test_setup_has_a_deadline(agent):
     agent.queue("default", 'setup_timeout = 1s\nhooks.before = "sleep 600"')
     assert "setup_timeout" in agent("run", "true", code=1).stderr

@@ -19,7 +19,7 @@ from task_agent.host.logs import add_secrets
 from task_agent.host.paths import Paths
 from task_agent.host.processes import MARKER, inherited_environment
 from task_agent.model.attempt import Facts
-from task_agent.model.errors import Cancelled, PrepareFailed
+from task_agent.model.errors import Cancelled, PrepareFailed, ToolKilled
 from task_agent.model.logs import Part
 
 _KEPT_OUTPUT_BYTES = 64 << 10
@@ -137,6 +137,8 @@ class Setup:
             output = self._follow(process, reader, quiet).decode(errors="replace")
             captured.seek(0)
             result = Result(process.returncode, captured.read(), output)
+        if result.code in (-signal.SIGKILL, -signal.SIGTERM):
+            raise ToolKilled(f"{Path(argv[0]).name} was killed by signal {-result.code}", "check for lack of memory")
         if check and result.code:
             detail = f": {output.strip()}" if quiet else "; its output is above"
             raise PrepareFailed(f"{Path(argv[0]).name} exited with code {result.code}{detail}")

@@ -36,5 +36,9 @@ class PrepareFailed(TaskAgentError):
     """
 
 
+class ToolKilled(TaskAgentError):
+    """Something else killed a tool of the setup. That says nothing about the task, so the setup is done again."""
+
+
 class Cancelled(TaskAgentError):
     """The attempt was told to stop while it was being set up."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from task_agent.host.processes import inherited_environment
 from task_agent.host.setup import Setup
 from task_agent.model.attempt import Attempt, Outcome
-from task_agent.model.errors import Cancelled, PrepareFailed
+from task_agent.model.errors import Cancelled, PrepareFailed, ToolKilled
 
 
 def run_before(attempt: Attempt, setup: Setup, cwd: Path) -> None:
@@ -26,8 +26,8 @@ def run_after(attempt: Attempt, setup: Setup, cwd: Path, outcome: Outcome) -> No
     try:
         if code := _run(attempt.queue.hooks.after, attempt, setup, cwd, told):
             setup.say(f"the queue's hooks.after exited with code {code}")
-    except (Cancelled, PrepareFailed):
-        setup.say("the queue's hooks.after did not finish: it was aborted, or outlasted setup_timeout")
+    except (Cancelled, PrepareFailed, ToolKilled):
+        setup.say("the queue's hooks.after did not finish: it was ended, or outlasted setup_timeout")
     finally:
         deadline.cancel()
 

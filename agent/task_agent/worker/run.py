@@ -21,7 +21,7 @@ from task_agent.host.logs import read_secrets
 from task_agent.host.paths import Paths
 from task_agent.host.processes import boot_id, kill_marked
 from task_agent.model.attempt import Attempt, Handle, Outcome, Phase, Progress, Reason, Stop
-from task_agent.model.errors import BackendUnavailable, Cancelled, PrepareFailed, TaskAgentError
+from task_agent.model.errors import BackendUnavailable, Cancelled, PrepareFailed, TaskAgentError, ToolKilled
 from task_agent.model.logs import Part
 from task_agent.model.secrets import hide
 from task_agent.model.units import format_duration
@@ -30,6 +30,7 @@ from task_agent.worker.job import make_job, make_setup
 
 T = TypeVar("T")
 MAX_SETUPS = 20  # a setup that takes its worker down each time must not do so for ever
+MAX_KILLED_TOOLS = 2  # a build that runs out of memory will do so again
 LISTED_OUTPUTS = 20
 RESERVED_BYTES = 1 << 20
 log = logging.getLogger(__name__)
@@ -117,7 +118,7 @@ class Run:
         return None
 
     def _launch_or_adopt(self) -> None:
-        pause_s = 0.1
+        pause_s, killed_tools = 0.1, 0
         while not self._adopt():
             try:
                 self._setup_began = time.monotonic()
@@ -131,6 +132,8 @@ class Run:
                 if isinstance(error, BackendUnavailable):
                     self.update(waiting=error.message)
                     self._setup.check(pause_s := min(pause_s * 2, 10))
+                elif isinstance(error, ToolKilled) and (killed_tools := killed_tools + 1) <= MAX_KILLED_TOOLS:
+                    self._setup.say(f"{error.message}; setting up again")
                 elif isinstance(error, Cancelled) or not short_of_room(self._paths, FULL):
                     raise
                 while full := short_of_room(self._paths, FULL):
