@@ -190,12 +190,12 @@ def test_queues_of_one_partition_share_slots_by_priority(agent, gates):
 
 
 def test_clearml_tasks(agent, cluster):
+    agent.env["PIP_FIND_LINKS"] = str(wheels("sdk", SDK, "nbconvert", "ipython"))
     with entered(cluster.network.path):
         server = StandIn()
         try:
             clearml = Clearml(server)
             clearml.serve(agent, queue_file("gpus_per_task = 2"))
-            agent.env["PIP_FIND_LINKS"] = str(wheels("sdk", SDK, "nbconvert", "ipython"))
             source = "import os\nprint(open(os.environ['CLEARML_CONFIG_FILE']).read())\n"
             first = clearml.submit(source + UPLOADS_AND_WAITS, {"requirements": {"pip": SDK}})
             agent("daemon", "--detached")

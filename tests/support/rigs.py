@@ -12,6 +12,7 @@ import pytest
 from uv import find_uv_bin
 
 CACHE = Path(os.environ.get("TASK_AGENT_TEST_CACHE") or f"/var/tmp/task-agent-tests-{os.getuid()}")
+NETWORK = os.readlink("/proc/thread-self/ns/net")
 os.environ["PATH"] += ":/usr/sbin:/sbin"
 
 
@@ -24,6 +25,8 @@ def needs(*programs, root=False):
 
 def cached(name, recipe, build):
     """A folder that `build(folder)` fills once for each `recipe`, whoever asks and however many do at once."""
+    # Also when it is cached already, or the mistake would show only on a new machine.
+    assert os.readlink("/proc/thread-self/ns/net") == NETWORK, "ask for it before entering a private network"
     CACHE.mkdir(parents=True, exist_ok=True)
     folder = CACHE / f"{name}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:8]}"
     ready = Path(f"{folder}.ready")
