@@ -87,7 +87,9 @@ authorization: {mode: AlwaysAllow}
 authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}
 END
 wait $importing
-kubelet --config=kubelet.yaml --kubeconfig=admin.conf --hostname-override=node1 --node-ip=10.99.0.1 \
+# Without cgroupsPerQOS, the code that resizes pods in place now and then crashes the kubelet.
+kubelet --feature-gates=InPlacePodVerticalScaling=false \
+    --config=kubelet.yaml --kubeconfig=admin.conf --hostname-override=node1 --node-ip=10.99.0.1 \
     --root-dir="$PWD/kubelet" >kubelet.log 2>&1 3>&- &
 kubectl wait --for=create node/node1 --timeout=120s
 kubectl wait --for=condition=Ready node/node1 --timeout=120s
