@@ -27,6 +27,8 @@ def test_the_checker_notices_a_missing_safeguard(agent, finding):
     )
     agent.env["PYTHONPATH"] = str(agent.root)
     storm = Storm(agent)
+    pair = agent.config / "queues.d/pair.conf"
+    pair.write_text(pair.read_text().replace('"0,1", "1,2"', '"0,1,2"'))  # so that it overlaps whichever GPU comes next
     agent("daemon", "--detached")
     # The first holds its GPUs until it is aborted, so the overlap does not depend on timing.
     holder = storm.submit_now("pair", lines=1, pause_s=3600 if finding == "shared gpu" else 0)

@@ -53,11 +53,13 @@ signal() {
 }
 
 # Says what it lacks, then reads the size of an archive, the archive, and `go`.
+# That is sent only once it is asked for, since BusyBox's head reads ahead and would swallow it.
 # The arguments are the image's digest, the code's folder, and where uv is kept if there is a cache volume.
 deliver() {
     [ -e delivered ] && echo delivered && echo 1<>signals && return
     if command -v uv >/dev/null || { [ -e "$3" ] && ln -sf "$3" uv; }; then echo code; else echo code uv; fi
-    read -r size && head -c "$size" | (tar -x -o -f - -C / && cat >/dev/null) && read -r go && [ "$go" = go ] || exit
+    read -r size && head -c "$size" | (tar -x -o -f - -C / && cat >/dev/null) || exit
+    echo unpacked && read -r go && [ "$go" = go ] || exit
     mkdir -p "$2" || exit
     echo "$1" >image
     if [ -e uv ] && [ ! -e "$3" ] && [ -w "${3%/*}" ]; then new=$(mktemp "$3.XXXXXX") && cp -p uv "$new" && mv "$new" "$3"; fi

@@ -37,8 +37,9 @@ def deliver(call: Call, folders: Mapping[Path, str], with_uv: bool, scratch: Pat
                 file.seek(0)
                 while data := file.read(_PIECE_BYTES):
                     call.send(data)
-                call.send(b"go\n")
-        answer = call.read_line()
+        if (answer := call.read_line()) == b"unpacked\n":
+            call.send(b"go\n")
+            answer = call.read_line()
     if answer != b"delivered\n":
         call.finish("cannot unpack the code in the pod, whose image needs tar")
 
