@@ -1,5 +1,6 @@
 """What a task gets of the submitter's folder."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -87,6 +88,39 @@ def test_later_snapshots_follow_every_kind_of_change(agent, git):
     assert run() == ["a:2", "other", "one"]
     shutil.rmtree(agent.state / "internal/snapshots")
     assert run() == ["a:2", "other", "one"]
+
+
+def test_files_that_were_sent_before_are_not_trusted_once_they_move_or_change(agent):
+    def run():
+        return agent("run", "--", "sh", "-c", "grep -R . | sort; find . -type f -perm -100").stdout.split()
+
+    for name, text in (("a/f", "1"), ("b/f", "2"), ("c/f", "3"), ("tool", "4")):
+        os.utime(agent.write(name, text), (1, 1))
+    assert run() == ["a/f:1", "b/f:2", "c/f:3", "tool:4"]
+    subprocess.run("mv a x; mv b a; mv x b; rm -r c; ln -s a c; chmod +x tool", shell=True, cwd=agent.project)
+    assert run() == run() == ["a/f:2", "b/f:1", "c/f:2", "tool:4", "./tool"]
+    for index in agent.state.glob("cache/submits/*/index-*"):
+        index.write_text("damaged")
+    assert run() == ["a/f:2", "b/f:1", "c/f:2", "tool:4", "./tool"]
+
+
+def test_a_file_that_vanished_during_one_snapshot_is_in_the_next(agent):
+    agent("daemon", "--detached")
+    (wrapper := agent.home / "git").write_text(
+        f'#!/bin/sh\ncase "$*" in *update-index*) rm -f flicker ;; esac\nexec {shutil.which("git")} "$@"\n'
+    )
+    wrapper.chmod(0o755)
+    agent.write("flicker", "here")
+    assert agent("run", *LIST, env={**agent.env, "PATH": f"{agent.home}:{agent.env['PATH']}"}).stdout == ""
+    agent.write("flicker", "here")
+    assert agent("run", *LIST).stdout == "./flicker\n"
+
+
+def test_an_ignored_script_that_links_out_of_the_project_runs(agent):
+    agent.write(".gitignore", "mine.py\n")
+    (agent.root / "shared.py").write_text("print('ran')")
+    (agent.project / "mine.py").symlink_to("../shared.py")
+    assert agent("run", "mine.py").stdout == "ran\n"
 
 
 def test_submodules_shallow_clones_and_repositories_with_no_commit(agent, git):

@@ -20,20 +20,21 @@ ReplyT = TypeVar("ReplyT")
 def starting_client(paths: Paths | None = None) -> Client:
     """Starts a daemon if there is none, and again after a crash. One that was stopped meanwhile is waited for."""
     paths = paths or Paths.find()
-    state = {"connected": supervisor_pid(paths) is not None, "told": False}
+    connected, told = supervisor_pid(paths) is not None, False
 
     def absent() -> None:
+        nonlocal connected, told
         from task_agent.supervisor.launch import crashed, ensure_daemon
 
-        if not state["connected"]:
+        if not connected:
             ensure_daemon(paths)
-            state["connected"] = True
+            connected = True
             return
         if crashed(paths):
             with suppress(Unreachable):  # a service is not ours to start, and comes back by itself
                 return ensure_daemon(paths)
-        if not state["told"]:
-            state["told"] = True
+        if not told:
+            told = True
             say("the daemon has stopped; running tasks go on, and this waits until it is back")
         time.sleep(0.25)
 

@@ -1,11 +1,37 @@
-"""Commands that change what a running daemon does."""
+"""Commands that ask a running daemon what it does, or change that."""
 
 import click
 
-from task_agent.cli.output import say
+from task_agent.cli.output import json_option, print_json, print_table, printable, say
 from task_agent.host.paths import Paths
 from task_agent.ipc.client import Client
-from task_agent.model.messages import Drain, Reload
+from task_agent.model.messages import Drain, GetStatus, Reload
+
+
+@click.command()
+@json_option
+def status(as_json: bool) -> None:
+    """Show the daemon's queues, workers and GPUs. Exits 1 if it is not running."""
+    now = Client(Paths.find()).call(GetStatus())
+    if as_json:
+        return print_json(now)
+    click.echo(f"task-agent {now.version}: supervisor {now.supervisor.pid}, dispatcher {now.dispatcher.pid}")
+    notes = [*now.problems]
+    if now.draining:
+        notes.append("drained: no task starts until `task-agent resume`")
+    if now.unreported:
+        notes.append(f"{now.unreported} ended attempts have yet to be reported to their source")
+    for note in notes:
+        click.secho(printable(note), fg="yellow")
+    click.echo()
+    queues = [(q.name, q.source, q.backend, q.priority, q.queued, q.running, q.problem) for q in now.queues]
+    print_table(("QUEUE", "SOURCE", "BACKEND", "PRIORITY", "QUEUED", "RUNNING", ""), queues)
+    click.echo()
+    workers = [(w.name, w.pid or "starting", ", ".join(w.queues), " ".join(w.tasks)) for w in now.workers]
+    print_table(("WORKER", "PID", "QUEUES", "TASKS"), workers)
+    if now.gpus:
+        click.echo()
+        print_table(("GPU", "NAME", "TASKS", ""), [(g.id, g.name, " ".join(g.tasks), g.problem) for g in now.gpus])
 
 
 @click.command()

@@ -1,5 +1,6 @@
 """The entry point. A command's module is imported only when it is used, and errors are printed here alone."""
 
+import gc
 import os
 import sys
 from importlib import import_module
@@ -19,7 +20,7 @@ COMMANDS = {
     "abort": "tasks:abort",
     "retry": "tasks:retry",
     "rm": "tasks:rm",
-    "status": "status:status",
+    "status": "control:status",
     "daemon": "daemon:daemon",
     "reload": "control:reload",
     "drain": "control:drain",
@@ -44,7 +45,11 @@ class Commands(click.Group):
         if cmd_name not in COMMANDS:
             return None
         module, _, name = COMMANDS[cmd_name].partition(":")
+        # Imports make many objects and no garbage. Searching them, now and at exit, would take a tenth of `ls`.
+        gc.disable()
         command: click.Command = getattr(import_module(f"task_agent.cli.{module}"), name)
+        gc.freeze()
+        gc.enable()
         return command
 
 

@@ -1,8 +1,8 @@
 """`run` and `submit`."""
 
 import os
+import re
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +10,10 @@ import click
 from msgspec.structs import replace
 
 from task_agent.cli.connection import starting_client
-from task_agent.cli.output import printable, say
+from task_agent.cli.output import say
 from task_agent.cli.task_options import TaskOptions, task_options
-from task_agent.code.project import Listing, Project, editable_folders, find_project
+from task_agent.code.project import below, find_project
 from task_agent.code.snapshot import Snapshotter
-from task_agent.host.paths import Paths
 from task_agent.ipc.client import Client
 from task_agent.model.errors import InvalidSpec
 from task_agent.model.messages import Abort, Submit
@@ -23,7 +22,6 @@ from task_agent.model.task import Command, InPlace, Repository, Snapshot, TaskSp
 # Everything after the script's name is the script's.
 _SETTINGS = {"allow_interspersed_args": False}
 _OUTSIDE_REQUIREMENTS = ".task-agent-requirements.txt"
-_NAMED_LEFT_BEHIND = 5
 
 
 @click.command(context_settings=_SETTINGS)
@@ -79,7 +77,7 @@ def _submit(client: Client, options: TaskOptions) -> tuple[str, ...]:
         if spec.files:
             raise InvalidSpec(f"--requirements {options.requirements} is outside the project", "copy it in")
         return send(replace(spec, code=InPlace(str(project.root)), links={}))
-    return _send_snapshot(client.paths, project, spec, script, send)
+    return Snapshotter(client.paths, project).submit(*_for_snapshot(spec, script, project.root), send)
 
 
 def _send_or_take_back(client: Client, request: Submit) -> tuple[str, ...]:
@@ -91,38 +89,26 @@ def _send_or_take_back(client: Client, request: Submit) -> tuple[str, ...]:
         raise
 
 
-def _send_snapshot(
-    paths: Paths, project: Project, spec: TaskSpec, script: str | None, send: Callable[..., tuple[str, ...]]
-) -> tuple[str, ...]:
+def _for_snapshot(spec: TaskSpec, script: str | None, root: Path) -> tuple[TaskSpec, list[str]]:
+    """The spec with nothing that leads back to the submitter's copy of the project, and the files that it names."""
     if spec.requirements.activated:
-        spec = replace(spec, python_path=editable_folders(spec.requirements.activated, project.root))
+        spec = replace(spec, python_path=_editable_folders(spec.requirements.activated, root))
     named = [spec.requirements.file] if spec.requirements.file and not spec.files else []
     if script and os.path.isfile(script):
-        if (relative := _below(project.root, script)) is None:
-            raise InvalidSpec(f"{script} is outside the project, {project.root}", "cd to its folder, or use --in-place")
+        if (relative := below(root, script)) is None:
+            raise InvalidSpec(f"{script} is outside the project, {root}", "cd to its folder, or use --in-place")
         named.append(relative)
-        if os.path.isabs(script) or ".." in script:  # it must be the snapshot's copy that runs
+        if os.path.isabs(script) or ".." in script:
             args = (os.path.relpath(relative, spec.workdir) if arg == script else arg for arg in spec.command.args)
             spec = replace(spec, command=Command(spec.command.kind, tuple(args)))
-    ours = [relative for path in (paths.state, paths.cache, paths.config) if (relative := _below(project.root, path))]
-
-    def submit(
-        snapshot: Snapshot, listing: Listing, packs: tuple[str, ...], builds_on: Snapshot | None
-    ) -> tuple[str, ...]:
-        left_behind = tuple(map(printable, listing.left_behind[:_NAMED_LEFT_BEHIND]))
-        links = {**listing.links, **spec.links}
-        return send(replace(spec, code=snapshot, left_behind=left_behind, links=links), packs, builds_on)
-
-    if not paths.spool.exists():
-        paths.create()
-    return Snapshotter(paths, project).send(named, [*spec.links, *ours], submit)
+    return spec, named
 
 
 def _with_files(spec: TaskSpec, options: TaskOptions, root: Path | None) -> TaskSpec:
     """Adds --link and --requirements. A path outside the project appears under its own name in the working folder."""
     links: dict[str, str] = {}
     for link in options.links:
-        name = _below(root or Path.cwd(), link) or os.path.join(spec.workdir, os.path.basename(os.path.abspath(link)))
+        name = below(root or Path.cwd(), link) or os.path.join(spec.workdir, os.path.basename(os.path.abspath(link)))
         if os.path.normpath(name) in (".", spec.workdir):
             raise InvalidSpec(f"--link {link} is the project itself", "use --in-place")
         name, target = os.path.normpath(name), os.path.realpath(link)
@@ -135,15 +121,21 @@ def _with_files(spec: TaskSpec, options: TaskOptions, root: Path | None) -> Task
     file, files = options.requirements, {}
     if file and os.path.isfile(file):
         # One outside the project is sent along. With --repo, one that is not here is the repository's.
-        if not (root and (file := _below(root, file))):
+        if not (root and (file := below(root, file))):
             file, files = _OUTSIDE_REQUIREMENTS, {_OUTSIDE_REQUIREMENTS: Path(options.requirements or "").read_bytes()}
     elif file and root:
         raise InvalidSpec(f"--requirements {file}: there is no such file", "check the name")
     return replace(spec, links=links, files=files, requirements=replace(spec.requirements, file=file))
 
 
-def _below(root: Path, path: str | Path) -> str | None:
-    """`path` relative to `root`, if it is there. Its last part may be a link that leads elsewhere."""
-    absolute = Path(os.path.abspath(path))
-    located = absolute.parent.resolve() / absolute.name
-    return str(located.relative_to(root)) if located.is_relative_to(root) else None
+def _editable_folders(python: str, root: Path) -> tuple[str, ...]:
+    """Where an environment's `pip install -e` finds packages in the project. The task must find its own copies."""
+    found: list[Path] = []
+    for packages in Path(python).parents[1].glob("lib/python*/site-packages"):
+        for file in packages.glob("*.pth"):
+            found += map(Path, file.read_text(errors="replace").splitlines())
+        for file in packages.glob("__editable__*_finder.py"):
+            mapping = re.search(r"^MAPPING\b.*", file.read_text(errors="replace"), re.MULTILINE)
+            found += (Path(path).parent for path in re.findall(r"'[^'.]+': '([^']+)'", mapping[0] if mapping else ""))
+    own = (path for path in found if path.is_relative_to(root) and "site-packages" not in path.parts)
+    return tuple(dict.fromkeys(str(path.relative_to(root)) for path in own))

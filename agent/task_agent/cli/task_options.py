@@ -6,11 +6,11 @@ import shlex
 import shutil
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import click
+from msgspec import Struct
 
 from task_agent.cli.connection import complete_queue, complete_task
 from task_agent.model.errors import InvalidSpec
@@ -47,8 +47,7 @@ def task_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return command
 
 
-@dataclass
-class TaskOptions:
+class TaskOptions(Struct, frozen=True):
     module: bool
     queue: str | None
     name: str | None

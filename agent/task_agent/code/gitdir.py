@@ -4,22 +4,15 @@ import os
 import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from task_agent.code.git import git
 from task_agent.host.files import walk
-from task_agent.host.setup import Result, Setup
 
-_VERBATIM = "* -text -filter -ident -working-tree-encoding\n"
+if TYPE_CHECKING:
+    from task_agent.host.setup import Setup
+
 _MAX_CHECKOUT_WORKERS = 8
-
-
-def git(setup: Setup, folder: Path, *args: str | Path, stdin: bytes = b"", check: bool = True) -> Result:
-    """Runs git on local files. No setting of this machine's, such as `core.autocrlf`, changes what it does."""
-    env = {name: value for name, value in setup.environment.items() if not name.startswith("GIT_")}
-    env.update(GIT_CONFIG_GLOBAL=os.devnull, GIT_CONFIG_NOSYSTEM="1", GIT_ATTR_NOSYSTEM="1", LC_ALL="C")
-    # Named, so that git never takes a repository further up for a damaged one here.
-    env["GIT_DIR"] = ".git" if (folder / ".git").exists() else "."
-    argv = ["git", "-c", f"core.attributesFile={os.devnull}", *args]
-    return setup.run(argv, cwd=folder, env=env, stdin=stdin, capture=True, quiet=True, check=check)
 
 
 def config_section(name: str, subsection: str | None, *values: tuple[str, str]) -> str:
@@ -75,14 +68,17 @@ def create(
         add_config(git_dir, config_section("remote", "origin", ("url", origin), ("fetch", fetch)))
 
 
-def fill(target: Path, tree: str, setup: Setup, verbatim: bool = False) -> None:
-    """Writes the files of a tree or commit, and the index. `verbatim` overrides line-end rules and filters."""
-    attributes = target / ".git/info/attributes"
-    if verbatim:
-        attributes.write_text(_VERBATIM)
+def turn_filters_off(git_dir: Path) -> Path:
+    """While the returned file exists, files go in and out of git byte for byte, whatever `.gitattributes` says."""
+    attributes = git_dir / "info/attributes"
+    attributes.write_text("* -text -filter -ident -working-tree-encoding\n")
+    return attributes
+
+
+def fill(target: Path, tree: str, setup: "Setup") -> None:
+    """Writes the files of a tree or commit, and the index."""
     workers = min(len(os.sched_getaffinity(0)), _MAX_CHECKOUT_WORKERS)
     git(setup, target, "-c", f"checkout.workers={workers}", "read-tree", "--reset", "-u", tree)
-    attributes.unlink(missing_ok=True)
 
 
 def _link_objects(source: str, target: str) -> None:

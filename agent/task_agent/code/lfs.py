@@ -8,7 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from task_agent.cache.entries import Entry
-from task_agent.code.gitdir import add_config, config_section, git
+from task_agent.code.git import git
+from task_agent.code.gitdir import add_config, config_section
 from task_agent.code.remote import Remote
 from task_agent.host.setup import Setup
 from task_agent.model.errors import PrepareFailed

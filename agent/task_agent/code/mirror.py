@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from task_agent.cache.entries import Entry
 from task_agent.code import gitdir
-from task_agent.code.gitdir import git
+from task_agent.code.git import git
 from task_agent.code.remote import Remote, Revision
 from task_agent.host.files import remove_tree, walk
 from task_agent.host.setup import Setup

@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from task_agent.code.gitdir import git
+from task_agent.code.git import git
 from task_agent.host.files import inside
 from task_agent.host.setup import Setup
 from task_agent.model.errors import PrepareFailed

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from task_agent.code.credentials import login_environment
+from task_agent.code.git import with_settings
 from task_agent.code.routes import Route, checked, rewritten, routes, without_login
 from task_agent.host.setup import Result, Setup
 from task_agent.model.errors import PrepareFailed
@@ -26,9 +27,6 @@ _HINTS = {
         "give the queue a login for this server in git.hosts, or give the agent's user an SSH key that it accepts"
     ),
 }
-# A daemon that was started from a git hook has these.
-_IGNORED = ["GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR"]
-_IGNORED += ["GIT_LFS_SKIP_SMUDGE"]  # git.lfs decides
 _STALL_LIMIT = {"GIT_HTTP_LOW_SPEED_LIMIT": "1", "GIT_HTTP_LOW_SPEED_TIME": "600"}
 
 
@@ -105,8 +103,8 @@ class Remote:
 
     def _git(self, args: list[str], login: GitHost | None, folder: Path, stdin: bytes) -> Result:
         hosts = (login, *self._settings.hosts) if login else self._settings.hosts
-        env = {name: value for name, value in self._setup.environment.items() if name not in _IGNORED}
-        env = {**_STALL_LIMIT, **env, **login_environment(hosts, self._setup), "LC_ALL": "C"}
+        env = with_settings(_STALL_LIMIT | self._setup.environment | login_environment(hosts, self._setup))
+        env.pop("GIT_LFS_SKIP_SMUDGE", None)  # git.lfs decides
         argv = ["git", "-c", f"core.hooksPath={os.devnull}", *args]
         return self._setup.run(argv, cwd=folder, env=env, stdin=stdin, capture=True, quiet=True, check=False)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from task_agent.code import gitdir
 from task_agent.code.credentials import git_environment
-from task_agent.code.gitdir import config_section, git
+from task_agent.code.git import git
 from task_agent.code.lfs import fetch_large_files
 from task_agent.code.mirror import Mirror
 from task_agent.code.patch import Patch
@@ -75,7 +75,7 @@ def _with_submodules(
             raise PrepareFailed(f"the submodule {submodule.path!r} of {remote.url} names a folder on this machine")
         folder = inside(target, submodule.path, "the submodule")
         yield from _with_submodules(inner, Revision(submodule.commit), folder, {}, settings, setup)
-        gitdir.add_config(target / ".git", config_section("submodule", submodule.name, ("url", inner.url)))
+        gitdir.add_config(target / ".git", gitdir.config_section("submodule", submodule.name, ("url", inner.url)))
 
 
 def _from_mirror(mirror: Mirror, revision: Revision, target: Path, setup: Setup) -> str:

@@ -8,31 +8,35 @@ import fcntl
 import hashlib
 import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 
 from msgspec import DecodeError, Struct, msgpack
+from msgspec.structs import replace
 
 from task_agent.cache.entries import Entry
-from task_agent.code.project import Git, Listing, Project, list_files
-from task_agent.code.snapshot_history import History, missing_history
+from task_agent.code import gitdir
+from task_agent.code.git import Git, GitFailed, without_settings
+from task_agent.code.listing import Listing
+from task_agent.code.project import History, Project, below, missing_history
 from task_agent.host.account import is_daemons_user
 from task_agent.host.files import write_whole
 from task_agent.host.paths import Paths
 from task_agent.model.errors import InvalidSpec
-from task_agent.model.task import Snapshot
+from task_agent.model.task import Snapshot, TaskSpec
 
-T = TypeVar("T")
-Submitter = Callable[[Snapshot, Listing, tuple[str, ...], Snapshot | None], T]
+# Takes the task, its packs, and the snapshot that they add to. Gives the ids, or none if the daemon lacks that one.
+Send = Callable[[TaskSpec, tuple[str, ...], Snapshot | None], tuple[str, ...]]
+_NAMED_LEFT_BEHIND = 5
 
 
 class Sent(Struct):
     """The last snapshot that the daemon accepted. The index `index-<tree>` holds exactly its files."""
 
     snapshot: Snapshot
-    files: bytes  # names need not be text
+    names: bytes  # each ends in a NUL; they need not be text
+    sizes: list[int]
 
 
 class Snapshotter:
@@ -43,119 +47,125 @@ class Snapshotter:
         # The cache of a service is not its users' to write.
         own = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "task-agent")
         self._entry = Entry.of(paths.cache if is_daemons_user(paths) else own, "submits", self._key)
-        self._git_dir = self._entry.path
+        self._git_dir, self._work = self._entry.path, self._entry.path / "work"
+        self._index = self._work / "index"
+        self._env = without_settings(
+            os.environ,
+            GIT_DIR=self._git_dir,
+            GIT_WORK_TREE=project.root,
+            GIT_INDEX_FILE=self._index,
+            GIT_OBJECT_DIRECTORY=self._work / "objects",
+        )
         self._packs: list[Path] = []
 
-    def send(
-        self,
-        named: Sequence[str],
-        excluded: Sequence[str],
-        submit: Submitter[T],
-    ) -> T:
-        """`submit` gets the snapshot, its packs, and the one that they add to. Its result is false if that is gone."""
+    def submit(self, spec: TaskSpec, named: Sequence[str], send: Send) -> tuple[str, ...]:
+        """Sends `spec` with the project as its code. Files that are `named` go along even if git ignores them."""
+        if not self._paths.spool.exists():
+            self._paths.create()
         self._git_dir.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with self._entry.lock.open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             self._entry.touch()
-            if not (attributes := self._git_dir / "info/attributes").exists():
-                from task_agent.code.gitdir import initialize
-
-                shutil.rmtree(self._git_dir, ignore_errors=True)
-                initialize(self._git_dir, bare=True)
-                write_whole(attributes, b"* -text -filter -ident -working-tree-encoding\n")
-            listing = list_files(self._project, self._git_dir, named, excluded)
             if last := self._last_sent():
-                with suppress(InvalidSpec):  # the index may be damaged, or the commit that was sent rewritten away
-                    if result := self._send(listing, last, submit):
-                        return result
-            return self._send(listing, None, submit)
+                with suppress(GitFailed):  # the index may be damaged, or the commit that was sent rewritten away
+                    if ids := self._submit(spec, named, send, last):
+                        return ids
+            shutil.rmtree(self._git_dir, ignore_errors=True)
+            gitdir.initialize(self._git_dir, bare=True)
+            try:
+                return self._submit(spec, named, send, None)
+            except GitFailed as error:
+                hint = "mend that, list the path in .gitignore, or use --in-place"
+                raise InvalidSpec(f"the project cannot be read: {error}", hint) from error
 
     def _last_sent(self) -> Sent | None:
-        try:
+        with suppress(FileNotFoundError, DecodeError):
             last = msgpack.decode((self._git_dir / "sent").read_bytes(), type=Sent)
-        except (FileNotFoundError, DecodeError):
-            return None
-        return last if (self._git_dir / f"index-{last.snapshot.tree}").exists() else None
+            return last if self._index_of(last.snapshot).exists() else None
+        return None
 
-    def _send(
-        self,
-        listing: Listing,
-        last: Sent | None,
-        submit: Submitter[T],
-    ) -> T:
-        work = self._git_dir / "work"
-        shutil.rmtree(work, ignore_errors=True)
-        (work / "objects").mkdir(parents=True)
+    def _index_of(self, snapshot: Snapshot) -> Path:
+        return self._git_dir / f"index-{snapshot.tree}"
+
+    def _submit(self, spec: TaskSpec, named: Sequence[str], send: Send, last: Sent | None) -> tuple[str, ...]:
+        history, earlier = History(self._project), last.snapshot if last else None
+        ours = (below(self._project.root, path) for path in (self._paths.state, self._paths.cache, self._paths.config))
+        shutil.rmtree(self._work, ignore_errors=True)
+        (self._work / "objects").mkdir(parents=True)
+        gitdir.turn_filters_off(self._git_dir)
         try:
-            if last:  # git replaces an index, and never writes into one
-                os.link(self._git_dir / f"index-{last.snapshot.tree}", work / "index")
-            history = History(self._project)
-            tree = self._write_tree(work, listing.files, last)
-            earlier = last.snapshot if last else None
+            unchanged, changed = self._compare_with(last) if last else ({}, [])
+            listing = Listing(self._project, self._git_dir, named, [*spec.links, *filter(None, ours)], unchanged)
+            gone = [path for path in (*unchanged, *changed) if path not in listing.files]
+            tree = self._write_tree([path for path in listing.files if path not in unchanged], gone, earlier)
             snapshot = history.describe(Snapshot(self._key, tree, tuple(listing.empty_folders)))
             if revisions := missing_history(snapshot, earlier):
                 self._pack(revisions, "--revs", "--delta-base-offset")
-            result = submit(snapshot, listing, tuple(pack.name for pack in self._packs), earlier)
-            if result:
-                self._remember(work, snapshot, listing, last)
-            return result
+            left_behind = tuple(listing.left_behind[:_NAMED_LEFT_BEHIND])
+            spec = replace(spec, code=snapshot, left_behind=left_behind, links=listing.relinked() | spec.links)
+            if ids := send(spec, tuple(pack.name for pack in self._packs), earlier):
+                with suppress(OSError):  # the task is accepted, and this only makes the next submit quicker
+                    self._remember(snapshot, listing.files, earlier)
+            return ids
         finally:
             while self._packs:
                 self._packs.pop().unlink(missing_ok=True)
-            shutil.rmtree(work, ignore_errors=True)
+            shutil.rmtree(self._work, ignore_errors=True)
 
-    def _write_tree(self, work: Path, files: list[str], last: Sent | None) -> str:
-        root = self._project.root
-        env = {
-            "GIT_DIR": str(self._git_dir),
-            "GIT_WORK_TREE": str(root),
-            "GIT_INDEX_FILE": str(work / "index"),
-            "GIT_OBJECT_DIRECTORY": str(work / "objects"),
-            "GIT_CONFIG_GLOBAL": os.devnull,
-            "GIT_CONFIG_NOSYSTEM": "1",
-        }
-        if gone := set(os.fsdecode(last.files).split("\0") if last else ()).difference(files, [""]):
-            Git(root, "update-index", "-z", "--force-remove", "--stdin", env=env).output("\0".join([*gone, ""]))
-        update = ("-c", "core.looseCompression=0", "update-index", "-z", "--add", "--remove", "--replace", "--stdin")
-        if not last and self._project.head:
-            self._index_unchanged(files, env)
-        Git(root, *update, env=env).output("\0".join([*files, ""]))
-        if last and (work / "index").samefile(self._git_dir / f"index-{last.snapshot.tree}"):
-            return last.snapshot.tree
-        tree = Git(root, "write-tree", "--missing-ok", env=env).output().strip()
-        if not last or tree != last.snapshot.tree:
+    def _compare_with(self, last: Sent) -> tuple[dict[str, int], list[str]]:
+        """Begins with its index. Returns those of its files that are as they were, with their sizes, and the others."""
+        os.link(self._index_of(last.snapshot), self._index)  # git replaces an index, and never writes into one
+        comparing = self._git("diff-files", "-z", "--name-only")
+        unchanged = dict(zip(os.fsdecode(last.names).split("\0"), last.sizes, strict=False))
+        for path in (changed := comparing.paths()):
+            unchanged.pop(path, None)
+        return unchanged, changed
+
+    def _write_tree(self, new: list[str], gone: list[str], earlier: Snapshot | None) -> str:
+        if earlier and not (new or gone):
+            return earlier.tree
+        self._update_index(gone, "--force-remove")
+        _, git_dir, head, _ = self._project
+        if head and not earlier:  # files that are as in the commit come with its history, and need no object here
+            self._update_index(new, "--add", "--remove", "--info-only")
+            env = self._env | {"GIT_OBJECT_DIRECTORY": f"{git_dir}/objects"}
+            edited = Git(self._project.root, "diff-index", "-z", "--cached", "--name-only", head, env=env).paths()
+            self._update_index(edited, "--force-remove")
+            new = [*set(new).intersection(edited)]
+        self._update_index(new, "--add", "--remove", "--replace")
+        tree = self._git("write-tree", "--missing-ok").output().strip()
+        if not earlier or tree != earlier.tree:
             # Everything that is new, and nothing else, is in the otherwise empty object folder.
-            listed = Git(root, "cat-file", "--batch-all-objects", "--batch-check=%(objectname)", env=env).output()
-            self._pack(listed, "--window=0", "--compression=1", env=env)
+            objects = self._git("cat-file", "--batch-all-objects", "--batch-check=%(objectname)").output()
+            self._pack(objects, "--window=0", "--compression=1", env=self._env)
         return tree
 
-    def _index_unchanged(self, files: list[str], env: dict[str, str]) -> None:
-        """Files that are as in the commit come with its history, so they are indexed without writing any object."""
-        root, git_dir, head, _ = self._project
-        Git(root, "update-index", "-z", "--add", "--remove", "--info-only", "--stdin", env=env).output(
-            "\0".join([*files, ""])
-        )
-        compare = ("diff-index", "-z", "--cached", "--name-only", str(head))
-        changed = Git(root, *compare, env={**env, "GIT_OBJECT_DIRECTORY": f"{git_dir}/objects"}).output()
-        Git(root, "update-index", "-z", "--force-remove", "--stdin", env=env).output(changed)
+    def _git(self, *args: str) -> Git:
+        return Git(self._project.root, "-c", "core.looseCompression=0", *args, env=self._env)
 
-    def _pack(self, objects: str, *options: str, env: dict[str, str] | None = None) -> None:
+    def _update_index(self, files: Collection[str], *options: str) -> None:
+        if files:
+            self._git("update-index", "-z", *options, "--stdin").output(_terminated(files))
+
+    def _pack(self, objects: str, *options: str, env: Mapping[str, str] | None = None) -> None:
         self._packs.append(self._paths.spool / f"{os.urandom(12).hex()}.pack")
         with self._packs[-1].open("xb") as pack:
             os.fchmod(pack.fileno(), 0o640)  # a service reads it through the folder's group
-            Git(self._project.root, "pack-objects", "-q", "--stdout", *options, env=env, stdout=pack.fileno()).output(
-                objects
-            )
+            arguments = ("pack-objects", "-q", "--stdout", *options)
+            Git(self._project.root, *arguments, env=env, stdout=pack.fileno()).output(objects)
 
-    def _remember(self, work: Path, snapshot: Snapshot, listing: Listing, last: Sent | None) -> None:
-        index = self._git_dir / f"index-{snapshot.tree}"
-        with suppress(OSError):  # the task is accepted, and this only makes the next submit quicker
-            (work / "index").replace(index)
-            if not last or last.snapshot != snapshot:
-                write_whole(
-                    self._git_dir / "sent",
-                    msgpack.encode(Sent(snapshot, os.fsencode("\0".join(listing.files)))),
-                    durable=False,
-                )
-                for stale in set(self._git_dir.glob("index-*")) - {index}:
-                    stale.unlink()
+    def _remember(self, snapshot: Snapshot, files: Mapping[str, int], earlier: Snapshot | None) -> None:
+        with self._index.open("rb") as index:
+            # Its header counts its files. One that vanished after the listing must not pass for unchanged next time.
+            if int.from_bytes(index.read(12)[8:]) != len(files):
+                return
+        self._index.replace(self._index_of(snapshot))
+        if snapshot != earlier:
+            sent = Sent(snapshot, os.fsencode(_terminated(files)), list(files.values()))
+            write_whole(self._git_dir / "sent", msgpack.encode(sent), durable=False)
+            if earlier and earlier.tree != snapshot.tree:
+                self._index_of(earlier).unlink()
+
+
+def _terminated(paths: Collection[str]) -> str:
+    return "\0".join([*paths, ""])

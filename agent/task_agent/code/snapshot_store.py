@@ -3,13 +3,13 @@
 import fcntl
 import hashlib
 import os
-import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec import msgpack
 
-from task_agent.code.gitdir import create, fill, git, initialize
+from task_agent.code import gitdir
+from task_agent.code.git import Git, GitFailed, git, without_settings
 from task_agent.host.files import inside, remove_tree, sync_folder
 from task_agent.host.paths import Paths
 from task_agent.host.setup import Setup
@@ -30,31 +30,30 @@ def receive_snapshot(paths: Paths, snapshot: Snapshot, packs: Sequence[str], bui
     if packs:
         with (store / "lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            _add_packs(store, [inside(paths.spool, pack, "the pack") for pack in packs])
+            try:
+                _add_packs(store, [inside(paths.spool, pack, "the pack") for pack in packs])
+            except GitFailed as error:
+                hint = "check for free space, and submit it again"
+                raise TaskAgentError(f"the snapshot cannot be stored: {error}", hint) from error
     _marker(store, snapshot).parent.mkdir(exist_ok=True)
     _marker(store, snapshot).touch()
     return True
 
 
 def _add_packs(store: Path, packs: Sequence[Path]) -> None:
-    def in_store(*arguments: str, stdin: int = subprocess.DEVNULL) -> None:
-        env = {"PATH": os.environ.get("PATH", os.defpath), "GIT_DIR": str(store), "GIT_CONFIG_NOSYSTEM": "1"}
-        done = subprocess.run(["git", *arguments], env=env, stdin=stdin, capture_output=True, check=False)
-        if done.returncode:
-            problem = f"the snapshot cannot be stored: {done.stderr.decode(errors='replace').strip()}"
-            raise TaskAgentError(problem, "check for free space, and submit it again")
-
     if not (store / "HEAD").exists():
         for leftover in ("objects", "refs", "info"):
             remove_tree(store / leftover)
-        initialize(store, bare=True)
+        gitdir.initialize(store, bare=True)
         for written in (store / "HEAD", store / "config", store / "objects", store, store.parent, store.parent.parent):
             sync_folder(written)
+    env = without_settings(os.environ, GIT_DIR=store)
     for pack in packs:
         with open(os.open(pack, os.O_RDONLY | os.O_NOFOLLOW), "rb") as given:
-            in_store("index-pack", "--stdin", stdin=given.fileno())
+            Git(store, "index-pack", "--stdin", env=env, stdin=given.fileno()).output()
     if len(list(store.glob("objects/pack/*.pack"))) > MAX_PACKS:
-        in_store("repack", "--geometric=2", "-d", "-n", "-q")  # which keeps every object, though no ref names one
+        # This keeps every object, though no ref names one.
+        Git(store, "repack", "--geometric=2", "-d", "-n", "-q", env=env).output()
     sync_folder(store / "objects/pack")
 
 
@@ -63,17 +62,18 @@ def checkout_snapshot(snapshot: Snapshot, target: Path, setup: Setup) -> None:
     store = _store(setup.paths, snapshot)
     try:
         with setup.lock(store / "lock", "a snapshot that is being stored", shared=True):
-            shallow, origin = snapshot.shallow, snapshot.origin
-            create(
+            gitdir.create(
                 target,
                 store,
                 head=snapshot.head,
                 branch=snapshot.branch,
                 refs=snapshot.refs,
-                origin=origin,
-                shallow=shallow,
+                origin=snapshot.origin,
+                shallow=snapshot.shallow,
             )
-        fill(target, snapshot.tree, setup, verbatim=True)
+        attributes = gitdir.turn_filters_off(target / ".git")
+        gitdir.fill(target, snapshot.tree, setup)
+        attributes.unlink()
         if snapshot.head:
             git(setup, target, "read-tree", "--reset", snapshot.head)
             setup.record(commit=snapshot.head)

@@ -1,0 +1,65 @@
+"""Running git on local files: as a tool of an attempt's setup, or directly where there is no attempt."""
+
+import os
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+from subprocess import PIPE
+from typing import TYPE_CHECKING
+
+from task_agent.model.errors import InvalidSpec, TaskAgentError
+
+if TYPE_CHECKING:
+    from task_agent.host.setup import Result, Setup
+
+# What was started from one of git's hooks has these, and they would point every command at that repository.
+_OF_A_HOOK = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR")
+
+
+def with_settings(environment: Mapping[str, str], **variables: str | Path) -> dict[str, str]:
+    """For a git that follows its user's settings, and speaks English so that its errors can be told apart."""
+    kept = {name: value for name, value in environment.items() if name not in _OF_A_HOOK}
+    return kept | {"LC_ALL": "C"} | {name: str(value) for name, value in variables.items()}
+
+
+def without_settings(environment: Mapping[str, str], **variables: str | Path) -> dict[str, str]:
+    """For a git that no setting of this machine's, such as `core.autocrlf`, may change."""
+    kept = {name: value for name, value in environment.items() if not name.startswith("GIT_")}
+    return with_settings(
+        kept, GIT_CONFIG_GLOBAL=os.devnull, GIT_CONFIG_NOSYSTEM="1", GIT_ATTR_NOSYSTEM="1", **variables
+    )
+
+
+def git(setup: "Setup", folder: Path, *args: str | Path, stdin: bytes = b"", check: bool = True) -> "Result":
+    # The folder is named, so that git never takes a repository further up for a damaged one here.
+    env = without_settings(setup.environment, GIT_DIR=".git" if (folder / ".git").exists() else ".")
+    argv = ["git", "-c", f"core.attributesFile={os.devnull}", *args]
+    return setup.run(argv, cwd=folder, env=env, stdin=stdin, capture=True, quiet=True, check=check)
+
+
+class GitFailed(TaskAgentError):
+    """The message is git's own. The caller knows what was being done, and says that."""
+
+
+class Git:
+    """A git command that is under way, so that several can run at once."""
+
+    def __init__(
+        self, cwd: Path, *args: str, env: Mapping[str, str] | None = None, stdin: int = PIPE, stdout: int = PIPE
+    ) -> None:
+        env = env or with_settings(os.environ)
+        try:
+            self._process = subprocess.Popen(["git", *args], cwd=cwd, env=env, stdin=stdin, stdout=stdout, stderr=PIPE)
+        except FileNotFoundError as error:
+            raise InvalidSpec("git is not installed", "install it: sudo apt install git") from error
+
+    def output(self, given: str = "", check: bool = True) -> str:
+        stdout, stderr = self._process.communicate(os.fsencode(given))
+        self.errors = stderr.decode(errors="replace").strip()
+        if check and self._process.returncode:
+            raise GitFailed(self.errors)
+        return os.fsdecode(stdout or b"")
+
+    def paths(self) -> list[str]:
+        """What it printed with -z."""
+        return self.output().split("\0")[:-1]
