@@ -5,8 +5,8 @@ import os
 import click
 import msgspec
 
-from task_agent.cli.clearml_flags import config_flags
-from task_agent.cli.config_import import import_config
+from task_agent.cli.clearml.flags import config_flags
+from task_agent.cli.clearml.importing import import_config
 from task_agent.cli.output import json_option, print_json
 from task_agent.config.clearml.conf import read_conf
 from task_agent.config.clearml.translate import warn_of_stray_keys

@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
-from task_agent.cli.clearml_flags import daemon_flags, hide_git_pass, read_command_line, switch, words
-from task_agent.cli.compat import CompatCommand
+from task_agent.cli.clearml.flags import daemon_flags, switch, words
+from task_agent.cli.clearml.parsing import CompatCommand
 from task_agent.cli.output import say
 from task_agent.host.paths import Paths
 from task_agent.host.profile_marks import abandon, live_marks
@@ -31,7 +31,14 @@ def daemon(detached: bool, stop: list[str] | None, foreground: bool, status: boo
     if flags["queue"] == []:
         raise InvalidSpec("--queue names no queue", "write --queue NAME")
     if stop or status or any(value or value == [] for value in flags.values()):
-        _profile(paths, flags, detached, stop, foreground, status)
+        from task_agent.cli.clearml import profiles
+
+        if stop is not None:
+            profiles.stop_profiles(flags, paths, stop)
+        elif status:
+            profiles.print_schedule(flags, paths)
+        else:
+            profiles.start_profile(flags, paths, detached, show_logs=foreground)
     elif stop is not None:
         _stop_all(paths)
     else:
@@ -52,29 +59,6 @@ def _start(paths: Paths, detached: bool) -> None:
         from task_agent.supervisor.main import run_supervisor
 
         run_supervisor(paths)  # which refuses to be a second one
-
-
-def _profile(
-    paths: Paths, flags: dict[str, Any], detached: bool, stop: list[str] | None, foreground: bool, status: bool
-) -> None:
-    from task_agent.cli import holding, profiles
-
-    if stop is not None:
-        marks = profiles.named(stop, paths) if stop else [profiles.matching(read_command_line(flags, paths), paths)]
-        for mark in marks:
-            holding.end_profile(paths, mark.profile)
-            say(f"the worker {mark.profile} has stopped; running tasks go on")
-    elif status:
-        profiles.print_schedule(read_command_line(flags, paths), paths)
-    else:
-        held = not detached or holding.in_systemd_unit()
-        if held:
-            hide_git_pass(flags)
-        mark, queues, descriptor = profiles.add_profile(read_command_line(flags, paths), paths, held)
-        if held:
-            if detached:
-                holding.leave_terminal()
-            holding.hold(paths, mark.profile, queues, descriptor, show_logs=foreground)
 
 
 def _stop_all(paths: Paths) -> None:

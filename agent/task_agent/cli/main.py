@@ -29,9 +29,9 @@ COMMANDS = {
     "cache": "cache:cache",
     "top": "top:top",
     "doctor": "doctor:doctor",
-    "init": "init:init",
-    "list": "workers:list_workers",
-    "execute": "execute:execute",
+    "init": "clearml.init:init",
+    "list": "clearml.workers:list_workers",
+    "execute": "clearml.execute:execute",
     "build": "build:build",
 }
 _ALSO_CLEARML_AGENTS = ("daemon", "execute", "build", "list", "config", "init")
@@ -72,7 +72,7 @@ def main() -> None:
     arguments = sys.argv[1:]
     try:
         if arguments and (arguments[0].startswith(("--c", "-d", "--d", "@")) or arguments[0] in _ALSO_CLEARML_AGENTS):
-            from task_agent.cli.compat import normalise
+            from task_agent.cli.clearml.parsing import normalise
 
             arguments = normalise(arguments)
         cli.main(arguments, prog_name="task-agent")

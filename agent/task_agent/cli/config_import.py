@@ -1,3 +1,0 @@
-"""Moved to `cli.clearml`."""
-
-from task_agent.cli.clearml.importing import import_config as import_config
