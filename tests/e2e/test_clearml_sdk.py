@@ -12,9 +12,16 @@ from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.xdist_group("clearml-sdk")
 NEEDS_SDK = {"requirements": {"pip": SDK}}
-INIT = "import signal, sys, time\nfrom clearml import Task\n"
+INIT = "import os, signal, sys, time\nfrom clearml import Task\n"
 ATTACH = "task = Task.init('tests', 'ignored')\n"
 WAIT = "print('ready')\nfor _ in range(10**5): time.sleep(0.1)\n"
+SAVE = """\
+def save(*_):
+    time.sleep(1)
+    task.upload_artifact('checkpoint', 'x', wait_on_upload=True)
+    print('saved')
+"""
+CALLBACK = "task.register_abort_callback(save, callback_execution_timeout=600)\n"
 
 
 class Site:
@@ -153,19 +160,23 @@ def test_clearml_task_an_oversized_diff_and_a_notebook(site):
 def test_stopping_tasks_that_use_the_sdk(site):
     """The queue's grace is an hour, so none of these is ended by SIGKILL."""
     clearml = site.clearml
-    save = "def save(*_):\n    time.sleep(1)\n    task.upload_artifact('checkpoint', 'x', wait_on_upload=True)\n"
-    save += "    print('saved')\n"
     handle = "signal.signal(signal.SIGTERM, lambda *_: (save(), sys.exit(0)))\n"
     sources = {
         "plain": ATTACH,
-        "callback": ATTACH + save + "task.register_abort_callback(save, callback_execution_timeout=600)\n",
-        "handler": ATTACH + save + handle,
-        "early handler": save + handle + ATTACH,
+        "callback": ATTACH + SAVE + CALLBACK,
+        "callback, aborted here": ATTACH + SAVE + CALLBACK + "if not os.fork(): time.sleep(1000)\n",
+        "handler": ATTACH + SAVE + handle,
+        "early handler": SAVE + handle + ATTACH,
     }
     tasks = {name: clearml.submit(INIT + source + WAIT, NEEDS_SDK, name=name) for name, source in sources.items()}
-    for task in tasks.values():
+    for name, task in tasks.items():
         clearml.wait_for_output(task, "ready\n")
-        clearml.call("tasks.stop", task=task)
+        # Task.init has made no status call, which would have erased this, and a request to stop just as well.
+        assert clearml.task(task)["status_message"].startswith("on ")
+        if name.endswith("here"):
+            site.agent("abort", task)
+        else:
+            clearml.call("tasks.stop", task=task)
     for name, task in tasks.items():
         document, log = clearml.wait(task), clearml.log(task)
         assert (document["status"], site.agent.wait(task)["reason"]) == ("stopped", "aborted"), log

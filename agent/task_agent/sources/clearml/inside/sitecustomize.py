@@ -1,35 +1,109 @@
-"""Keeps the ClearML SDK away from SIGTERM, so that a script that has called `Task.init` stops like any other.
+"""Makes a script that uses the ClearML SDK stop like any other.
 
-The SDK's handler swallows the signal if the script has no handler, and shuts reporting down before calling one that
-it has.
+Left alone, the SDK swallows SIGTERM, erases a request to stop that comes just before `Task.init`, and runs an abort
+callback only for an abort that it hears of from the server.
 """
 
 import os
 import sys
 
-_signal = __import__("_signal")  # `signal` calls it, and would cost every process milliseconds to import
+TYPE_CHECKING = False  # every Python process of the task runs this file, so it imports nothing until it is needed
+if TYPE_CHECKING:
+    from typing import Any
+
+_signal = __import__("_signal")  # `signal` calls it
 _install = _signal.signal
 
 
-def _callers() -> "list[str]":
-    frame, modules = sys._getframe(1).f_back, []
-    while frame:
-        modules.append(str(frame.f_globals.get("__name__")))
+def _caller() -> str:
+    """The module that called our caller, perhaps through `signal`."""
+    frame = sys._getframe(1).f_back
+    while frame and frame.f_globals.get("__name__") == "signal":
         frame = frame.f_back
-    return [module for module in modules if module != "signal"]
+    return str(frame and frame.f_globals.get("__name__"))
 
 
 def _install_unless_for_sdk(number: int, handler: object) -> object:
     """Set the action for the given signal, and return the previous one."""
-    if number == _signal.SIGTERM and "".join(_callers()[:1]).startswith(("clearml.", "trains.")):
+    if number == _signal.SIGTERM and _caller().startswith(("clearml.", "trains.")):
         return _signal.getsignal(number)
     return _install(number, handler)
 
 
 def _after_fork() -> None:
     """The SDK's reporter is a fork of the script. It must not run the script's handler, and save a stale checkpoint."""
-    if "clearml.utilities.process.mp" in _callers()[:1]:
+    if _caller() == "clearml.utilities.process.mp":
         _install(_signal.SIGTERM, _signal.SIG_DFL)
+
+
+def _skip_second_start(Task: "Any") -> None:
+    """The agent has marked the task started. Doing so again would undo an abort that the agent has yet to see."""
+    started = Task.started
+
+    def started_unless_by_init(task: "Any", *args: "Any", **kwargs: "Any") -> "Any":
+        attaching = sys._getframe(1).f_code.co_name == "init" and task.id == os.environ.get("CLEARML_TASK_ID")
+        # One of the task's earlier scripts may have marked it completed.
+        return None if attaching and task.status != "completed" else started(task, *args, **kwargs)
+
+    Task.started = started_unless_by_init
+
+
+def _run_callback_on_sigterm(Task: "Any") -> None:
+    """The callback runs once, whether the SDK or the signal comes first. Then the signal does what it would have."""
+    import threading
+
+    register, lock = Task.register_abort_callback, threading.Lock()
+    due: list[Any] = []
+
+    def once() -> None:
+        with lock:
+            while due:
+                due.pop()()
+
+    def register_abort_callback(task: "Any", callback_function: "Any", *args: "Any", **kwargs: "Any") -> None:
+        register(task, callback_function and once, *args, **kwargs)
+        due[:] = filter(None, [callback_function])
+        script, before = os.getpid(), _signal.getsignal(_signal.SIGTERM)
+
+        def finish() -> None:
+            try:
+                if os.getpid() == script:  # and not a data loader that has inherited the handler
+                    once()
+                    task.flush(wait_for_uploads=True)
+            finally:
+                os.kill(os.getpid(), _signal.SIGTERM)
+
+        def on_sigterm(number: int, frame: object) -> None:
+            _install(number, before)
+            threading.Thread(target=finish).start()  # as under the SDK: a callback may wait for the training loop
+
+        is_handled = getattr(before, "__code__", None) is on_sigterm.__code__
+        if threading.current_thread() is threading.main_thread() and before is not None and not is_handled:
+            _install(_signal.SIGTERM, on_sigterm)
+
+    Task.register_abort_callback = register_abort_callback
+
+
+class _OnImport:
+    """Adapts the SDK's Task class as soon as there is one."""
+
+    def find_spec(self, name: str, path: "Any", target: object = None) -> "Any":
+        if name != "clearml.task":
+            return None
+        from importlib.util import find_spec
+
+        sys.meta_path.remove(self)
+        spec: Any = find_spec(name)
+        execute = spec.loader.exec_module
+
+        def execute_and_adapt(module: "Any") -> None:
+            execute(module)
+            _skip_second_start(module.Task)
+            if hasattr(module.Task, "register_abort_callback"):  # an old SDK lacks it
+                _run_callback_on_sigterm(module.Task)
+
+        spec.loader.exec_module = execute_and_adapt
+        return spec
 
 
 def _run_the_next() -> None:
@@ -46,6 +120,7 @@ def _run_the_next() -> None:
 
 if __name__ == "sitecustomize":
     vars(_signal)["signal"] = _install_unless_for_sdk
+    sys.meta_path.insert(0, _OnImport())
     if hasattr(os, "register_at_fork"):  # Python 3.7
         os.register_at_fork(after_in_child=_after_fork)
     _run_the_next()
