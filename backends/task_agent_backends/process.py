@@ -28,8 +28,8 @@ from task_agent.backend import (
 )
 from task_agent.backend.contract import OptionsT
 from task_agent.host.files import open_log, sync_folder
+from task_agent.host.locks import try_lock
 from task_agent.host.processes import MARKER, boot_id, inherited_environment, kill_marked
-from task_agent.host.setup import try_lock
 from task_agent.model.logs import Part
 from task_agent_backends import cgroups
 

@@ -1,6 +1,6 @@
 """What the steps before a launch work with: the log, tools that can be cancelled, and locks."""
 
-import fcntl
+import itertools
 import os
 import select
 import signal
@@ -15,6 +15,8 @@ from msgspec.structs import replace
 
 from task_agent.host.attempt_folder import AttemptFolder
 from task_agent.host.files import append
+from task_agent.host.locks import locked
+from task_agent.host.locks import try_lock as try_lock
 from task_agent.host.logs import add_secrets
 from task_agent.host.paths import Paths
 from task_agent.host.processes import MARKER, inherited_environment
@@ -86,21 +88,19 @@ class Setup:
     @contextmanager
     def lock(self, path: Path, waiting_for: str, shared: bool = False) -> Iterator[None]:
         """Holds a lock among all workers. Tools inherit it, so it lasts while one outlives a killed worker."""
-        path.parent.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        self._locks.append(descriptor)
-        try:
-            tries = 0
-            while not try_lock(descriptor, shared):
-                tries += 1
-                if tries == 50:
-                    self.say(f"waiting for {waiting_for}")
-                self.check(0.02)
-            yield
-        finally:
-            self._locks.remove(descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough if a tool left a daemon behind
-            os.close(descriptor)
+        tries = itertools.count(1)
+
+        def wait() -> None:
+            if next(tries) == 50:
+                self.say(f"waiting for {waiting_for}")
+            self.check(0.02)
+
+        with locked(path, shared, wait) as descriptor:
+            self._locks.append(descriptor)
+            try:
+                yield
+            finally:
+                self._locks.remove(descriptor)
 
     def run(
         self,
@@ -162,7 +162,9 @@ class Setup:
                 elif exited:
                     break
             while process.poll() is None:
-                self.check(0.0005)
+                self.check()
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(0.05)
             return output
         finally:
             os.close(reader)
@@ -170,14 +172,6 @@ class Setup:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
-
-
-def try_lock(descriptor: int, shared: bool = False) -> bool:
-    try:
-        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _memory_file(data: bytes) -> BinaryIO:
