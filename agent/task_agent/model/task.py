@@ -46,9 +46,12 @@ class Command(Value, frozen=True):
 
     kind: Literal["python", "program"]
     args: tuple[str, ...]
+    launcher: str = ""  # a Python file that is run with `args`, and itself runs them
 
     def argv(self, python: str) -> list[str]:
-        return [python, "-u", *self.args] if self.kind == "python" else list(self.args)
+        if self.kind == "program":
+            return list(self.args)
+        return [python, "-u", *([self.launcher] if self.launcher else []), *self.args]
 
 
 class Requirements(Value, frozen=True):
