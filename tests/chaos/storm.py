@@ -24,9 +24,9 @@ from tests.support.waiting import wait_for
 WITNESS = Path(__file__).with_name("witness.py").read_text()
 SECRET = "CANARY123456"
 VICTIMS = {
-    "supervisor": "task_agent.supervisor",
-    "dispatcher": "task_agent.dispatcher",
-    "worker": "task_agent.worker",
+    "supervisor": "task-agent: supervisor",
+    "dispatcher": "task-agent: dispatcher",
+    "worker": "task-agent: worker",
     "shim": "shim.py",
 }
 QUEUES = {"single": ('["0", "1", "2"]', 1), "pair": ('["0,1", "1,2"]', 2), "remote": ('["0", "2"]', 1)}

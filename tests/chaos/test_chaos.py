@@ -4,11 +4,10 @@ from tests.chaos.storm import Storm
 
 # Each takes one safeguard out of the daemon's processes, as Python starts.
 SABOTAGE = {
-    "shared gpu": ("dispatcher", "import task_agent.dispatcher.scheduler as m; m.overlap = lambda *_: False"),
-    "a secret is in its log": ("dispatcher", "import task_agent.host.logs as m; m.mask = lambda data, _: data"),
+    "shared gpu": "import task_agent.dispatcher.scheduler as m; m.overlap = lambda *_: False",
+    "a secret is in its log": "import task_agent.host.logs as m; m.mask = lambda data, _: data",
     "a gap, a repeat or disorder": (
-        "dispatcher",
-        "import task_agent.host.logs as m; m.mask = lambda data, _: data.replace(b' 0 ', b' 1 ')",
+        "import task_agent.host.logs as m; m.mask = lambda data, _: data.replace(b' 0 ', b' 1 ')"
     ),
 }
 
@@ -21,9 +20,8 @@ def test_the_promises_hold_through_kills_and_server_faults(agent, stand_in):
 
 @pytest.mark.parametrize("finding", SABOTAGE)
 def test_the_checker_notices_a_missing_safeguard(agent, finding):
-    process, code = SABOTAGE[finding]
     (agent.root / "sitecustomize.py").write_text(
-        f"import sys\nif 'task_agent.{process}' in sys.orig_argv:\n    {code}\n"
+        f"import sys\nif 'task_agent.supervisor' in sys.orig_argv:\n    {SABOTAGE[finding]}\n"
     )
     agent.env["PYTHONPATH"] = str(agent.root)
     storm = Storm(agent)

@@ -1,10 +1,9 @@
-"""Telling circus which workers to keep alive."""
+"""Telling circus which processes to keep alive beside the dispatcher."""
 
 import json
 import logging
-import shlex
 import threading
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import zmq
@@ -12,7 +11,8 @@ import zmq
 from task_agent.host.paths import Paths
 from task_agent.ipc.sockets import circus_socket, endpoint, new_socket
 
-WATCHER_PREFIX = "worker:"
+Child = tuple[str, ...]  # its role, "worker" or "metrics", and its arguments
+WATCHER_PREFIX = "child:"
 log = logging.getLogger(__name__)
 
 
@@ -21,14 +21,15 @@ class CircusControl:
 
     def __init__(self, paths: Paths) -> None:
         self._address = endpoint(circus_socket(paths))
-        self._wanted: Mapping[str, list[str]] = {}
+        self._wanted: Sequence[Child] | None = None
         self._changed = threading.Event()
         threading.Thread(target=self._run, daemon=True).start()
 
-    def keep(self, commands: Mapping[str, list[str]]) -> None:
-        """Exactly these workers, by name."""
-        self._wanted = commands
-        self._changed.set()
+    def keep(self, children: Sequence[Child]) -> None:
+        """Exactly these."""
+        if children != self._wanted:
+            self._wanted = children
+            self._changed.set()
 
     def _run(self) -> None:
         self._changed.wait()
@@ -44,12 +45,11 @@ class CircusControl:
 
     def _reconcile(self) -> None:
         # circus folds case, and would take two names that differ only in it for one.
-        wanted = {WATCHER_PREFIX + name.encode().hex(): argv for name, argv in self._wanted.items()}
+        wanted = {WATCHER_PREFIX + " ".join(child).encode().hex(): child for child in self._wanted or ()}
         statuses = self._ask("status")["statuses"]
-        for name, argv in wanted.items():
+        for name, (role, *arguments) in wanted.items():
             if name not in statuses:
-                options = {"copy_env": True, "singleton": True, "send_hup": True, "working_dir": "/"}
-                self._ask("add", name=name, cmd=shlex.quote(argv[0]), args=argv[1:], options=options)
+                self._ask("add", name=name, cmd=role, args=arguments)
             if statuses.get(name, "stopped") == "stopped":
                 self._ask("start", name=name, match="simple", waiting=True)
         for name in statuses:

@@ -25,7 +25,6 @@ from task_agent.host.paths import Paths
 from task_agent.host.plugins import load_plugin
 from task_agent.host.processes import boot_id
 from task_agent.host.profile_marks import is_abandoned
-from task_agent.host.service import command
 from task_agent.ipc.loop import Loop
 from task_agent.model.attempt import Gpu, Progress, Reason, Stop
 from task_agent.model.errors import InvalidConfig, InvalidSpec
@@ -106,9 +105,8 @@ class Dispatcher:
             self.store.remember("settings", settings)
             self.store.remember("supervisor", _supervisor())
         self.settings, self.profiles, self._queues = settings, profiles, queues
-        address, port = settings.agent.metrics.address, settings.agent.metrics.port
-        serving = command("task_agent.supervisor.metrics", os.getppid(), address, str(port))
-        self.workers.others = {f"metrics {address} {port}": serving} if port else {}
+        metrics = settings.agent.metrics
+        self.workers.others = [("metrics", metrics.address, str(metrics.port))] if metrics.port else []
         self.set_machine(survey(settings.agent.gpus))
         kinds = {queue.source for queue in (*queues, *(each.queue for each in self.store.open_attempts.values()))}
         for kind in kinds | self.sources.keys():

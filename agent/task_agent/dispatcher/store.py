@@ -106,6 +106,9 @@ class Store:
         self.open_attempts = self._read_open_attempts()
         self.revision = 0  # goes up with every write
 
+    def close(self) -> None:
+        self._db.close()
+
     @contextmanager
     def transaction(self, durable: bool = True) -> Iterator[None]:
         """All or nothing. Without `durable`, a power loss may undo it, but never half of it."""

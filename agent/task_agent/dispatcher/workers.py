@@ -9,10 +9,9 @@ from dataclasses import dataclass, field
 import msgspec
 import zmq
 
-from task_agent.dispatcher.circus_control import CircusControl
+from task_agent.dispatcher.circus_control import Child, CircusControl
 from task_agent.dispatcher.placement import Placement
 from task_agent.host.paths import Paths
-from task_agent.host.service import command
 from task_agent.ipc.loop import Loop
 from task_agent.ipc.sockets import endpoint, new_socket, workers_socket
 from task_agent.model.attempt import Attempt, Gpu, Progress, Stop
@@ -44,8 +43,7 @@ class Workers:
         self._advance = advance
         self._circus = CircusControl(paths)
         self._on_demand: set[str] = set()  # the queues whose workers are worth keeping for a while
-        self.others: dict[str, list[str]] = {}  # further processes for circus to keep, by name
-        self._kept: list[str] | None = None
+        self.others: list[Child] = []  # further processes for circus to keep
         self._socket = new_socket(zmq.ROUTER)
         self._socket.router_handover = True  # a restarted worker has its predecessor's name
         self._socket.bind(endpoint(workers_socket(paths)))
@@ -78,10 +76,7 @@ class Workers:
             lingers = worker.used_at and now - worker.used_at < ON_DEMAND_IDLE_S
             if not (worker.standing or name in busy or lingers):
                 del self.by_name[name]
-        if self._kept != [*self.by_name, *self.others]:
-            self._kept = [*self.by_name, *self.others]
-            commands = {name: command("task_agent.worker", os.getppid(), name) for name in self.by_name}
-            self._circus.keep(commands | self.others)
+        self._circus.keep([*(("worker", name) for name in self.by_name), *self.others])
 
     def problem(self, queue: str, worker: str | None = None) -> str:
         """Why a queue's attempts cannot be given to that worker, or to any, just now."""

@@ -68,13 +68,3 @@ def kill_marked(folder: Path, session: int | None = None) -> None:
             with suppress(psutil.Error):
                 process.send_signal(signal.SIGKILL)
         time.sleep(0.01 if found else 0.001)
-
-
-def die_with_parent(parent: int) -> None:
-    """Leaves the place free for the successor that a new supervisor starts."""
-    import ctypes
-
-    pr_set_pdeathsig = 1
-    ctypes.CDLL(None).prctl(pr_set_pdeathsig, signal.SIGKILL)
-    if os.getppid() != parent:
-        raise SystemExit("the supervisor is gone")

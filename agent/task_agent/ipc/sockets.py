@@ -37,6 +37,11 @@ def _short(path: Path) -> str:
     return f"/proc/self/fd/{os.open(path.parent, os.O_PATH)}/{path.name}"
 
 
+def forget_descriptors() -> None:
+    """After a fork."""
+    _short.cache_clear()
+
+
 def endpoint(path: Path) -> str:
     return f"ipc://{_short(path)}"
 

@@ -4,17 +4,19 @@ import asyncio
 import fcntl
 import logging
 import os
-import shlex
 import signal
 from contextlib import suppress
-from typing import Any
+
+from circus.exc import ConflictError
+from setproctitle import getproctitle
 
 from task_agent.config.loading import load_settings
 from task_agent.dispatcher.store import Store
 from task_agent.host.paths import Paths
-from task_agent.host.service import command, start_logging
 from task_agent.ipc.sockets import circus_socket, endpoint, pid_file, supervisor_pid
 from task_agent.model.errors import TaskAgentError
+from task_agent.supervisor.children import take_name
+from task_agent.supervisor.forking import ForkingArbiter
 from task_agent.supervisor.launch import take_charge
 
 CHECK_DELAY_S = 0.5
@@ -22,12 +24,13 @@ CHECK_DELAY_S = 0.5
 
 def run_supervisor(paths: Paths) -> None:
     """Runs in the foreground until SIGTERM or SIGINT. Tasks keep running after it."""
+    take_name("supervisor")
     take_charge(paths)
     paths.create()
     # What would keep the dispatcher from starting is reported here, where somebody is looking. The lock comes after,
     # since clients wait for a daemon that holds it.
     if supervisor_pid(paths) is None:
-        load_settings(paths.config)
+        load_settings(paths.config)  # this also imports the queues' plugins, once for all children
     with open(os.open(pid_file(paths), os.O_RDWR | os.O_CREAT, 0o644), "r+b", buffering=0) as lock:
         try:
             fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -36,7 +39,7 @@ def run_supervisor(paths: Paths) -> None:
             raise TaskAgentError(
                 problem, "`task-agent reload` applies changes; `task-agent daemon --stop` ends it"
             ) from None
-        Store(paths.internal, read_only=True)  # refuses a newer format
+        Store(paths.internal, read_only=True).close()  # refuses a newer format
         lock.truncate()
         with suppress(OSError):  # a full disk
             lock.write(f"{os.getpid()}\n".encode())
@@ -47,11 +50,6 @@ def run_supervisor(paths: Paths) -> None:
 
 
 def _run_circus(paths: Paths) -> None:
-    from circus.arbiter import Arbiter
-    from circus.exc import ConflictError
-    from circus.watcher import Watcher
-
-    start_logging("supervisor")
     logging.getLogger("circus").setLevel(logging.ERROR)
     # While circus stops, its own periodic check is refused, and tornado would log that as a crash.
     logging.getLogger("tornado.application").addFilter(
@@ -62,24 +60,22 @@ def _run_circus(paths: Paths) -> None:
         from task_agent.supervisor.systemd import inform_systemd
 
         inform_systemd(paths)
-    program, *arguments = command("task_agent.dispatcher", os.getpid())
-    options = {"singleton": True, "copy_env": True, "send_hup": True, "working_dir": "/", "graceful_timeout": 10}
-    dispatcher = Watcher("dispatcher", shlex.quote(program), args=arguments, **options)
     # With no multicast endpoint, circus opens no port.
-    arbiter = Arbiter(
-        [dispatcher],
+    arbiter = ForkingArbiter(
+        [],
         endpoint(circus_socket(paths)),
         endpoint(circus_socket(paths).with_name("circus-events")),
         check_delay=CHECK_DELAY_S,
         multicast_endpoint="",
-        proc_name="task-agent",
+        proc_name=getproctitle(),
     )
+    arbiter.add_watcher("dispatcher", "dispatcher")
     for number in (signal.SIGTERM, signal.SIGINT):
         arbiter.loop.asyncio_loop.add_signal_handler(number, _quit, arbiter)
     arbiter.start().result()
 
 
-def _quit(arbiter: Any) -> None:
+def _quit(arbiter: ForkingArbiter) -> None:
     """circus drops a request to quit that comes while it is busy, so it is asked until it takes it."""
     arbiter.ctrl.dispatch((None, b'{"command": "quit"}'))
     arbiter.loop.call_later(0.05, _quit, arbiter)

@@ -1,8 +1,6 @@
-"""Serves /metrics and /health, as a client of the dispatcher. Started by the supervisor, with address and port."""
+"""Serves /metrics and /health, as a client of the dispatcher."""
 
-import signal
 import socket
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from http import HTTPStatus
@@ -15,7 +13,6 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Summa
 from prometheus_client.registry import Collector
 
 from task_agent.host.paths import Paths
-from task_agent.host.service import serve
 from task_agent.ipc.client import Client
 from task_agent.model.attempt import Reason
 from task_agent.model.errors import TaskAgentError
@@ -112,20 +109,13 @@ class Handler(BaseHTTPRequestHandler):
         """A line for each scrape would drown the daemon's log."""
 
 
-def main(paths: Paths) -> None:
-    address, port = sys.argv[2:]
-
+def run_metrics(address: str, port: int) -> None:
     class Server(ThreadingHTTPServer):
         address_family = socket.AF_INET6 if ":" in address else socket.AF_INET
 
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # circus passes a reload on to every child
     try:
-        server = Server((address, int(port)), Handler)
+        server = Server((address, port), Handler)
     except OSError as error:
         problem = f"cannot listen on {address} port {port}: {error.strerror}"
         raise TaskAgentError(problem, "change metrics.address or metrics.port in agent.conf") from error
     server.serve_forever(poll_interval=3600)
-
-
-if __name__ == "__main__":
-    serve("metrics", main)

@@ -1,4 +1,4 @@
-"""Started by the supervisor."""
+"""The dispatcher's process."""
 
 import fcntl
 import os
@@ -8,11 +8,10 @@ from task_agent.dispatcher.control import Control
 from task_agent.dispatcher.core import Dispatcher
 from task_agent.dispatcher.janitor import Janitor
 from task_agent.host.paths import Paths
-from task_agent.host.service import serve
 from task_agent.ipc.loop import Loop
 
 
-def main(paths: Paths) -> None:
+def run_dispatcher(paths: Paths) -> None:
     loop = Loop()
     signal.signal(signal.SIGHUP, lambda *_: loop.soon(lambda: dispatcher.reload()))
     with (paths.internal / "dispatcher.lock").open("a") as lock:
@@ -41,6 +40,3 @@ def _leave(dispatcher: Dispatcher) -> None:
     for source in dispatcher.sources.values():
         dispatcher.loop.guarded(source.close)
     os._exit(0)
-
-
-serve("dispatcher", main)

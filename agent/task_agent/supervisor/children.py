@@ -1,0 +1,66 @@
+"""What the supervisor's children run, from their first moment to their last."""
+
+import ctypes
+import logging
+import os
+import signal
+import time
+from typing import NoReturn
+
+from setproctitle import setproctitle
+
+from task_agent.dispatcher.main import run_dispatcher
+from task_agent.host.paths import Paths
+from task_agent.model.errors import TaskAgentError
+from task_agent.worker.main import run_worker
+
+PR_SET_PDEATHSIG = 1
+MAX_BACK_OFF_S = 60
+
+
+def take_name(name: str) -> None:
+    """For `ps` and for the log."""
+    os.environ["SPT_NOENV"] = "1"  # or the title would overwrite /proc/PID/environ
+    setproctitle(f"task-agent: {name}")
+    del os.environ["SPT_NOENV"]
+    stamp = "" if "JOURNAL_STREAM" in os.environ else "%(asctime)s "
+    logging.basicConfig(level=logging.INFO, format=f"{stamp}{name.replace('%', '%%')}: %(message)s", force=True)
+
+
+def serve(supervisor: int, role: str, arguments: list[str]) -> NoReturn:
+    name, paths, began = " ".join((role, *arguments)), Paths.find(), time.monotonic()
+    take_name(name)
+    # A child dies with its supervisor, which leaves its place free for the next one's.
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    try:
+        if os.getppid() == supervisor:
+            _run(paths, role, arguments)
+    except Exception as error:
+        logging.error("cannot go on: %s", error, exc_info=not isinstance(error, TaskAgentError))
+        time.sleep(_back_off_s(paths, name, time.monotonic() - began))
+    os._exit(1)  # without waiting for threads
+
+
+def _run(paths: Paths, role: str, arguments: list[str]) -> None:
+    match role:
+        case "dispatcher":
+            run_dispatcher(paths)
+        case "worker":
+            run_worker(paths, arguments[0])
+        case "metrics":
+            from task_agent.supervisor.metrics import run_metrics  # which few daemons need
+
+            run_metrics(arguments[0], int(arguments[1]))
+
+
+def _back_off_s(paths: Paths, name: str, ran_s: float) -> float:
+    """circus restarts a child at once however often it fails, so the child itself counts its failures in a row."""
+    record = paths.internal / f"{name.replace('/', '_')}.failures"
+    try:
+        record.touch()
+        recent = ran_s < MAX_BACK_OFF_S and record.stat().st_size < 1000
+        failures = record.stat().st_size + 1 if recent else 1
+        os.truncate(record, failures)
+    except OSError:
+        return 5
+    return float(min(0.25 * 2 ** (failures - 1), MAX_BACK_OFF_S))

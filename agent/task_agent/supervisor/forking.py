@@ -1,0 +1,89 @@
+"""circus, made to fork its children where it would start a new Python for each.
+
+They then share the memory of all that the supervisor has imported, and are up within milliseconds.
+"""
+
+import gc
+import os
+import signal
+import time
+import traceback
+from typing import Any
+
+import psutil
+from circus.arbiter import Arbiter
+from circus.process import Process
+from circus.sighandler import SysHandler
+from circus.watcher import Watcher
+
+from task_agent.ipc.sockets import forget_descriptors
+from task_agent.supervisor.children import serve
+
+
+class ForkingArbiter(Arbiter):  # type: ignore[misc]
+    """A watcher's `cmd` is the child's role."""
+
+    def add_watcher(self, name: str, cmd: str, **options: Any) -> Any:
+        # Without send_hup, a reload would start a second child beside the first.
+        watcher = super().add_watcher(name, cmd, singleton=True, send_hup=True, graceful_timeout=10, **options)
+        watcher.__class__ = _ForkingWatcher
+        return watcher
+
+
+class _ForkingWatcher(Watcher):  # type: ignore[misc]
+    @property
+    def _process_class(self) -> type[Process]:
+        return _ForkedProcess
+
+
+class _ForkedProcess(Process):  # type: ignore[misc]
+    def spawn(self) -> None:
+        self.started, supervisor = time.time(), os.getpid()
+        gc.freeze()  # a collection in the child would write to every object, and so copy its page
+        # Until the child has its own handlers, a signal for it would be passed on to the supervisor's loop.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, SysHandler.SIGNALS)
+        try:
+            if (pid := os.fork()) == 0:
+                self._become_child(supervisor)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            gc.unfreeze()
+        self._worker = _Child(pid)
+
+    def _become_child(self, supervisor: int) -> None:
+        try:
+            os.setsid()
+            _drop_descriptors()
+            signal.set_wakeup_fd(-1)
+            for number in SysHandler.SIGNALS:
+                signal.signal(number, signal.SIG_DFL)
+            # circus passes a reload on to every child. Not SIG_IGN, which tools and tasks would inherit.
+            signal.signal(signal.SIGHUP, lambda *_: None)
+            signal.pthread_sigmask(signal.SIG_SETMASK, ())
+            serve(supervisor, self.cmd, self.args or [])
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)  # never back into circus
+
+
+def _drop_descriptors() -> None:
+    """All but the log's. Their numbers stay taken, since inherited objects still think them theirs."""
+    null = os.open(os.devnull, os.O_RDWR)
+    for descriptor in {*map(int, os.listdir("/proc/self/fd"))} - {1, 2, null}:
+        os.dup2(null, descriptor, inheritable=descriptor == 0)
+    forget_descriptors()
+
+
+class _Child(psutil.Process):
+    """As much of a Popen as circus uses."""
+
+    stdout = stderr = None
+    returncode: int | None = None
+
+    def poll(self) -> int | None:
+        try:
+            self.returncode = self.wait(0) or 0
+        except psutil.TimeoutExpired:
+            return None
+        return self.returncode
