@@ -338,7 +338,7 @@ class Endpoints:
     def tasks_dequeue(self, task, new_status=None, **request):
         self._unqueue(task)
         document = self.tasks.get(task, {})
-        if document.get("status") not in ("queued", "in_progress") and not (document and new_status):
+        if document.get("status") not in ("queued", "in_progress"):
             return {"dequeued": 1, "updated": 0}
         status = new_status or document.pop("enqueue_status", "created")
         return {"dequeued": 1, **self._move(task, status, **{**request, "force": True})}

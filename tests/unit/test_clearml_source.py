@@ -1,5 +1,6 @@
 """What needs a machine or a server that is hard to come by, with the test in the dispatcher's place."""
 
+import math
 import time
 
 import msgspec
@@ -10,7 +11,7 @@ from task_agent.host.attempt_folder import AttemptFolder
 from task_agent.host.files import append
 from task_agent.host.gpus import GpuReading
 from task_agent.host.paths import Paths
-from task_agent.model.attempt import Attempt, Gpu, Outcome, Progress, Reason
+from task_agent.model.attempt import Attempt, Facts, Gpu, Outcome, Progress, Reason
 from task_agent.model.logs import Part
 from task_agent.model.settings import QueueSettings
 from task_agent.sources.clearml import ClearmlSource, link, reporter, statistics
@@ -49,8 +50,8 @@ class Dispatcher:
         self.attempt = replace(self.attempt, **fields)
         self.source.update([self.attempt], [WORKER])
 
-    def end(self):
-        self.change(progress=Progress(outcome=Outcome(Reason.SUCCESS), ended_at=time.time()))
+    def end(self, **fields):
+        self.change(progress=Progress(outcome=Outcome(Reason.SUCCESS), ended_at=time.time(), **fields))
 
 
 @pytest.fixture
@@ -80,6 +81,21 @@ def test_why_a_task_waits_is_its_status_message(dispatcher, stand_in):
     wait_for(lambda: "reported" in dispatcher.answers)
 
 
+@pytest.mark.parametrize(
+    ("own", "image_arguments", "written"), [("", [], "default"), ("", ["--ipc=host"], ""), ("mine", [], "mine")]
+)
+def test_the_queues_image_is_written_back_if_a_clone_then_runs_the_same(
+    dispatcher, stand_in, own, image_arguments, written
+):
+    sections = {**dispatcher.queue.sections, "docker": {"image_arguments": image_arguments}}
+    dispatcher.queue = replace(dispatcher.queue, backend="docker", sections=sections)
+    task = stand_in.submit("pass", container={"image": own, "setup_shell_script": "true"})
+    dispatcher.start()
+    dispatcher.end(facts=Facts(image="default"))
+    wait_for(lambda: "reported" in dispatcher.answers)
+    assert stand_in.task(task)["container"] == {"image": written, "setup_shell_script": "true"}
+
+
 def test_the_status_goes_ahead_of_a_log_that_the_server_cannot_store_yet(dispatcher, stand_in, monkeypatch):
     monkeypatch.setattr(reporter, "MAX_INTERNAL_ERRORS", 1)
     broken = stand_in.server.fault(Refusal(500, 100, "General data error"), "events.add_batch", times=1000)
@@ -93,20 +109,32 @@ def test_the_status_goes_ahead_of_a_log_that_the_server_cannot_store_yet(dispatc
     assert stand_in.log(task) == "hello\n"
 
 
-def test_polling_is_fast_only_after_something_has_happened(dispatcher, stand_in):
+def test_polling_is_fast_only_after_something_has_happened(dispatcher, stand_in, monkeypatch):
+    monkeypatch.setattr(link, "STARTED_S", 0)
+    monkeypatch.setattr(link, "MAX_BUSY_SHARE", math.inf)  # however busy this machine is
     dispatcher.serve()
     [(polling, _)] = dispatcher.source._links.values()
     wait_for(stand_in.workers)
     assert polling.pause_s == link.EASED_S
+
+    dispatcher.source.update([], [WorkerInfo(f"gpu{number}", (), ("q",)) for number in range(8)])
+    assert 60 / link.EASED_S < 60 / polling.pause_s < 8 * 24  # the polls of eight clearml-agent daemons, in a minute
     stand_in.submit("pass")
+    wait_for(lambda: polling.pause_s == link.FAST_S)
+
+
+def test_a_queue_that_has_just_been_added_is_polled_fast(dispatcher, monkeypatch):
+    monkeypatch.setattr(link, "STARTED_S", 3600)
+    dispatcher.serve()
+    [(polling, _)] = dispatcher.source._links.values()
     wait_for(lambda: polling.pause_s < link.EASED_S)
 
 
 def test_a_long_task_is_polled_more_often_than_the_queues(dispatcher, stand_in, monkeypatch):
     stand_in.submit("pass")
     dispatcher.start()
-    monkeypatch.setattr(link, "ACTIVE_S", 0)
-    monkeypatch.setattr(link, "EASED_S", 3600)
+    monkeypatch.setattr(link.Link, "_active", False)
+    monkeypatch.setattr(link.Link, "_idle_s", 3600)
     requests, polls = stand_in.server.requests, stand_in.server.requests["tasks.get_all"]
     wait_for(lambda: requests["tasks.get_all"] > polls + 2)
     requests.clear()

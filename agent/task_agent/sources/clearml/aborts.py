@@ -6,7 +6,8 @@ import time
 
 from task_agent.config.clearml.options import ClearmlOptions
 from task_agent.model.attempt import Attempt, Reason, Stop
-from task_agent.sources.clearml.status import CLAIM_KEY, Status
+from task_agent.sources.clearml.api import Api
+from task_agent.sources.clearml.status import CLAIM_KEY, Status, read_status
 from task_agent.sources.contract import SourceContext
 
 STOP_REQUESTED = "stopped on the ClearML server"
@@ -26,22 +27,32 @@ def abort_reason(status: Status, taken: bool) -> str:
 
 
 class Watch:
-    """Stops the attempt when its task's status asks for that. The link's thread and the run's both call it."""
+    """An attempt as the dispatcher and the server last had it, for all threads. Stops it if its status says so."""
 
-    def __init__(self, context: SourceContext, options: ClearmlOptions) -> None:
+    def __init__(self, context: SourceContext, attempt: Attempt, options: ClearmlOptions, worker: str) -> None:
+        self.attempt = attempt  # the dispatcher's thread replaces it
+        self.options, self.worker = options, worker
         self.status: Status | None = None
         self.abort = ""  # kept once seen, since the SDK's next status call would erase it
         self.taken = False  # by another agent
         self.silenced = False  # the task on the server is gone, wiped or another's: nothing more is written to it
         self._signal_at = math.inf
-        self._context, self._options = context, options
+        self._context = context
         self._lock = threading.Lock()
 
-    def see(self, status: Status, attempt: Attempt) -> None:
+    @property
+    def is_claiming(self) -> bool:
+        return self.attempt.spec is None and not self.attempt.outcome
+
+    def look(self, api: Api) -> Status:
+        self.see(status := read_status(api, self.attempt.task))
+        return status
+
+    def see(self, status: Status) -> None:
         with self._lock:
-            self.status = status
+            self.status, attempt = status, self.attempt
             # A pinned task may run on several machines at once: `execute` is how each rank of a job starts.
-            self.taken = status.taken_from(attempt) and not (self._options.task and attempt.spec)
+            self.taken = status.taken_from(attempt) and not (self.options.task and attempt.spec)
             marked = attempt.spec is not None and CLAIM_KEY in status.runtime
             self.silenced |= self.taken or not (marked or status.open)
             if attempt.outcome:
@@ -59,4 +70,4 @@ class Watch:
             return 0
         if status.runtime.get("_abort_callback_completed"):
             return UPLOADS_S
-        return min(timeout_s + status.number("_abort_poll_freq"), self._options.abort_callback_limit_s)
+        return min(timeout_s + status.number("_abort_poll_freq"), self.options.abort_callback_limit_s)

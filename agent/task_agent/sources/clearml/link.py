@@ -6,21 +6,18 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from task_agent.config.clearml.options import ClearmlOptions
 from task_agent.model.errors import InvalidConfig, TaskAgentError
+from task_agent.sources.clearml.aborts import Watch
 from task_agent.sources.clearml.api import Api, backoff_s
-from task_agent.sources.clearml.doubts import Doubts
 from task_agent.sources.clearml.queues import ServerQueue, find_queue
 from task_agent.sources.clearml.status import read_statuses
 from task_agent.sources.contract import SourceContext
 
-if TYPE_CHECKING:
-    from task_agent.sources.clearml.run import Run
-
-FAST_S, RUNNING_S, EASED_S = 0.1, 0.25, 1.0  # between polls: after activity, while tasks run, and when idle
-ACTIVE_S = 180.0  # how long polling stays fast after something has happened
+FAST_S, RUNNING_S, EASED_S = 0.1, 0.25, 1.0  # between polls: after activity, while tasks run, and at most
+ACTIVE_S, STARTED_S = 180.0, 30.0  # how long polling stays fast after something has happened, and for a new queue
+IDLE_POLLS_PER_S = 0.36  # for each worker: nine tenths of the requests of an idle clearml-agent
 MAX_BUSY_SHARE = 0.25  # of the time is spent waiting for a slow server
 MAX_UPLOADS_PER_S = 20
 FIND_AGAIN_S = 5.0
@@ -31,16 +28,17 @@ log = logging.getLogger(__name__)
 class Link:
     """Values that other threads read are replaced whole, never changed in place."""
 
-    def __init__(self, context: SourceContext, api: Api, doubts: Doubts) -> None:
-        self.api, self.doubts = api, doubts
+    def __init__(self, context: SourceContext, api: Api) -> None:
+        self.api = api
         self.served: Mapping[str, ClearmlOptions] = {}  # by the names of our queues
-        self.runs: Sequence[Run] = ()
+        self.queues: Mapping[str, ServerQueue] = {}  # likewise, once they are found
+        self.watches: Sequence[Watch] = ()
+        self.worker_count = 0
         self.closed = False
         self._context = context
-        self.queues: Mapping[str, ServerQueue] = {}
         self._missing: Mapping[str, str] = {}
         self._problem = ""
-        self._active_at, self._find_at, self._latency_s = -ACTIVE_S, 0.0, 0.0
+        self._active_until = self._find_at = self._latency_s = 0.0
         self._wake, self._recovered = threading.Event(), threading.Condition()
         self._lock = threading.Lock()
         threading.Thread(target=self._main, name="clearml polls", daemon=True).start()
@@ -51,28 +49,32 @@ class Link:
             self.served, self._find_at = served, 0
         self._wake.set()
 
-    def stir(self) -> None:
+    def stir(self, for_s: float = ACTIVE_S) -> None:
         """Something has happened, so more is likely to."""
         if not self._active:
             self._wake.set()
-        self._active_at = time.monotonic()
+        self._active_until = max(self._active_until, time.monotonic() + for_s)
 
     def problem(self, name: str) -> str:
         return self._problem or self._missing.get(name, "")
 
     @property
     def _active(self) -> bool:
-        return time.monotonic() - self._active_at <= ACTIVE_S
+        return time.monotonic() < self._active_until
+
+    @property
+    def _idle_s(self) -> float:
+        return min(max(1 / (IDLE_POLLS_PER_S * (self.worker_count or 1)), RUNNING_S), EASED_S)
 
     @property
     def pause_s(self) -> float:
-        wanted_s = FAST_S if self._active else RUNNING_S if self.runs else EASED_S
+        wanted_s = FAST_S if self._active else RUNNING_S if self.watches else self._idle_s
         return min(max(wanted_s, self._latency_s / MAX_BUSY_SHARE), EASED_S)
 
     @property
     def log_pause_s(self) -> float:
         """Each upload makes the server refresh an index."""
-        return max(self.pause_s, 2 * FAST_S, len(self.runs) / MAX_UPLOADS_PER_S)
+        return max(self.pause_s, 2 * FAST_S, len(self.watches) / MAX_UPLOADS_PER_S)
 
     def wait_for_recovery(self, at_most_s: float) -> None:
         with self._recovered:
@@ -90,11 +92,11 @@ class Link:
             self._wake.clear()
             began = time.monotonic()
             try:
-                self._poll_runs()
+                self._poll_tasks()
                 self._find_queues()
-                if self._active or not self.runs or began >= queues_at:  # a long task hurries only its own poll
+                if self._active or not self.watches or began >= queues_at:  # a long task hurries only its own poll
                     self._poll_queues()
-                    queues_at = began + EASED_S
+                    queues_at = began + self._idle_s
             except Exception as error:
                 self._set_problem(error)
                 failures += 1
@@ -118,12 +120,12 @@ class Link:
                 self._recovered.notify_all()
         self._context.wake()
 
-    def _poll_runs(self) -> None:
+    def _poll_tasks(self) -> None:
         # Chosen before the request: an answer from before a task was started would look like an abort.
-        runs = [run for run in self.runs if not run.is_claiming]
-        statuses = read_statuses(self.api, [run.attempt.task for run in runs])
-        for run in runs:
-            run.watch.see(statuses[run.attempt.task], run.attempt)
+        watches = [watch for watch in self.watches if not watch.is_claiming]
+        statuses = read_statuses(self.api, [watch.attempt.task for watch in watches])
+        for watch in watches:
+            watch.see(statuses[watch.attempt.task])
 
     def _find_queues(self) -> None:
         served = self.served
@@ -141,6 +143,8 @@ class Link:
                 known = {queue.id: queue for queue in self.queues.values()}
                 self.queues = {**self.queues, **{n: known.setdefault(id, ServerQueue(id)) for n, id in ids.items()}}
                 self._missing, self._find_at = missing, time.monotonic() + FIND_AGAIN_S
+        if ids:
+            self.stir(STARTED_S)
         self._context.wake()
 
     def _poll_queues(self) -> None:
@@ -149,7 +153,7 @@ class Link:
         for found in answer:
             queue, entries = queues.pop(found["id"]), found.get("entries") or []
             if entries != queue.entries:
-                self._active_at = time.monotonic()
+                self.stir()
             queue.entries, queue.tags = entries, found.get("tags") or []
             if entries and not re.fullmatch(r"[A-Za-z0-9]{1,64}", entries[0]["task"]):  # the server lets any text in
                 log.warning("dropping %r from a ClearML queue: it is no task's id", entries[0]["task"])

@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Callable
 
-from task_agent.config.clearml.options import ClearmlOptions
 from task_agent.host.attempt_folder import AttemptFolder
 from task_agent.host.logs import read_secrets
 from task_agent.model.attempt import Attempt, Facts, Outcome, Reason, State
@@ -14,7 +13,7 @@ from task_agent.sources.clearml.aborts import STOP_REQUESTED, Watch
 from task_agent.sources.clearml.api import MAX_INTERNAL_ERRORS, Api, InternalError, Rejected, backoff_s
 from task_agent.sources.clearml.claiming import requeue
 from task_agent.sources.clearml.logs import LogShipper
-from task_agent.sources.clearml.status import Status, claim_of, read_status
+from task_agent.sources.clearml.status import claim_of
 
 FINAL_CALLS = {State.COMPLETED: "tasks.completed", State.FAILED: "tasks.failed", State.STOPPED: "tasks.stopped"}
 INTERRUPTED_CODES = (130, 254)  # SIGINT, and sys.exit(-2): how scripts tell clearml-agent that they were stopped
@@ -50,11 +49,10 @@ class _Errand:
 class Reporter:
     """Each method may raise, and is then safe to call again."""
 
-    def __init__(
-        self, folder: AttemptFolder, attempt: Attempt, options: ClearmlOptions, worker: str, watch: Watch, resumed: bool
-    ) -> None:
-        self._folder, self._options, self._worker, self._watch = folder, options, worker, watch
-        self._log = LogShipper(folder, attempt, worker, options.collapse_progress, resumed)
+    def __init__(self, folder: AttemptFolder, watch: Watch) -> None:
+        attempt, options, resumed = watch.attempt, watch.options, not watch.is_claiming
+        self._folder, self._watch, self._options, self._worker = folder, watch, options, watch.worker
+        self._log = LogShipper(folder, attempt, watch.worker, options.collapse_progress, resumed)
         self._shipping, self._recording = _Errand(attempt.task, "the log"), _Errand(attempt.task, "commit and packages")
         self._pinging = _Errand(attempt.task, "signs of life")
         self._written, self._waiting = Facts(), ""
@@ -69,12 +67,9 @@ class Reporter:
     def _writes(self) -> bool:
         return self._options.report and not self._watch.silenced
 
-    def look(self, api: Api, attempt: Attempt) -> Status:
-        self._watch.see(status := read_status(api, attempt.task), attempt)
-        return status
-
-    def follow(self, api: Api, attempt: Attempt, log_pause_s: float) -> bool:
+    def follow(self, api: Api, log_pause_s: float) -> bool:
         """Does what is due. True once the attempt has ended, and its final status is next."""
+        attempt = self._watch.attempt
         ended, facts = attempt.outcome is not None, attempt.progress.facts
         if not self._writes:
             return ended
@@ -85,9 +80,10 @@ class Reporter:
         self._recording.run(lambda: self._write_back(api, attempt))
         return ended and (self._log.done or self._shipping.stuck) and (facts == self._written or self._recording.stuck)
 
-    def conclude(self, api: Api, attempt: Attempt) -> Outcome:
+    def conclude(self, api: Api) -> Outcome:
         """Sets the final status, unless the script or a user has. Returns the outcome as the server knows it."""
-        outcome, status = attempt.outcome, self.look(api, attempt)
+        attempt, status = self._watch.attempt, self._watch.look(api)
+        outcome = attempt.outcome
         assert outcome
         # After its abort callback the SDK kills itself, perhaps before we have seen the abort.
         if status.stop_requested and outcome.state is State.FAILED:
@@ -109,7 +105,7 @@ class Reporter:
             log.warning("task %s: the server refused its final status: %s", attempt.task, refusal.message)
         return outcome
 
-    def finish_log(self, api: Api, attempt: Attempt) -> bool:
+    def finish_log(self, api: Api) -> bool:
         """The status does not wait long for a broken log store. The log does, unless that holds up the next attempt."""
         status = self._watch.status
         if self._log.done or self._shipping.refused or not self._writes or (status and status.name == "queued"):
@@ -128,7 +124,7 @@ class Reporter:
         seen, waiting = self._watch.status, attempt.progress.waiting
         if self._watch.abort or not (waiting != self._waiting or (seen and seen.by_watchdog)):
             return
-        status = self.look(api, attempt)  # either call below would erase a stop request that we have not seen
+        status = self._watch.look(api)  # either call below would erase a stop request that we have not seen
         message = self._fit(waiting or f"on {self._worker}")
         if status.by_watchdog and not self._watch.abort:
             log.warning("task %s was stopped by the server's watchdog, but is alive; reviving it", attempt.task)
@@ -138,10 +134,17 @@ class Reporter:
         self._waiting = waiting
 
     def _write_back(self, api: Api, attempt: Attempt) -> None:
-        """So that a clone gets the same commit and packages."""
-        facts, written, code = attempt.progress.facts, self._written, attempt.spec and attempt.spec.code
-        if facts.commit != written.commit and isinstance(code, Repository) and not code.commit:
+        """So that a clone gets the same commit, image and packages."""
+        facts, written, spec, queue = attempt.progress.facts, self._written, attempt.spec, attempt.queue
+        if not spec:
+            return
+        if facts.commit != written.commit and isinstance(spec.code, Repository) and not spec.code.commit:
             api.call("tasks.edit", task=attempt.task, force=True, script={"version_num": facts.commit})
+        # A task that names an image does not get `image_arguments`, and those may hold secrets, or mounts.
+        is_all_it_got = not queue.sections.get(queue.backend, {}).get("image_arguments")
+        if facts.image not in (None, written.image) and not spec.container.image and is_all_it_got:
+            container = (api.task(attempt.task, "container") or {}).get("container") or {}
+            api.call("tasks.edit", task=attempt.task, force=True, container={**container, "image": facts.image})
         frozen = {
             key: list(lines) for key, lines in (("pip", facts.packages), ("conda", facts.conda_packages)) if lines
         }

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from task_agent.config.clearml.options import ClearmlOptions
 from task_agent.host.attempt_folder import AttemptFolder
 from task_agent.model.attempt import Attempt, Outcome, Reason
 from task_agent.model.errors import InvalidSpec, TaskAgentError
@@ -14,7 +13,7 @@ from task_agent.sources.clearml import claiming, sdk
 from task_agent.sources.clearml.aborts import Watch, abort_reason
 from task_agent.sources.clearml.api import MAX_INTERNAL_ERRORS, InternalError, Rejected, ServerError, backoff_s
 from task_agent.sources.clearml.documents import read_document
-from task_agent.sources.clearml.doubts import Doubt
+from task_agent.sources.clearml.doubts import Doubt, Doubts
 from task_agent.sources.clearml.link import Link
 from task_agent.sources.clearml.queues import Turn
 from task_agent.sources.clearml.reporter import Reporter
@@ -22,7 +21,6 @@ from task_agent.sources.clearml.status import Status, claim_of, marked_runtime
 from task_agent.sources.contract import SourceContext
 
 T = TypeVar("T")
-TICK_S = 0.1  # between looks at the log
 log = logging.getLogger(__name__)
 
 
@@ -31,54 +29,45 @@ def pinned_key(queue: str) -> str:
 
 
 class Run:
-    """The dispatcher's thread replaces `attempt` and `link`, so each step reads them anew."""
+    """The dispatcher's thread replaces `link` and the watch's attempt, so each step reads them anew."""
 
-    def __init__(
-        self,
-        context: SourceContext,
-        link: Link,
-        attempt: Attempt,
-        options: ClearmlOptions,
-        worker: str,
-        turn: Turn | None,
-    ) -> None:
+    def __init__(self, context: SourceContext, link: Link, doubts: Doubts, watch: Watch, turn: Turn | None) -> None:
         """`turn` is its place among the pops of its queue. A pinned task has none, nor one found after a restart."""
-        self.link, self.attempt, self.options, self.worker, self.turn = link, attempt, options, worker, turn
-        self.watch = Watch(context, options)
-        self._context = context
-        self._folder = AttemptFolder.of(context.paths, attempt.id)
-        self._reporter = Reporter(self._folder, attempt, options, worker, self.watch, resumed=not self.is_claiming)
-        self._name, self._internal_errors = attempt.task, 0
+        self.link, self.watch, self.turn = link, watch, turn
+        self._context, self._doubts = context, doubts
+        self._folder = AttemptFolder.of(context.paths, watch.attempt.id)
+        self._reporter = Reporter(self._folder, watch)
+        self._name, self._internal_errors = watch.attempt.task, 0
         self._changed = threading.Event()
-        threading.Thread(target=self._main, name=f"clearml {attempt.id}", daemon=True).start()
+        threading.Thread(target=self._main, name=f"clearml {watch.attempt.id}", daemon=True).start()
+
+    @property
+    def attempt(self) -> Attempt:
+        return self.watch.attempt
 
     def update(self, attempt: Attempt) -> None:
         if attempt is not self.attempt:
-            self.attempt = attempt
+            self.watch.attempt = attempt
             self._changed.set()
             self.link.stir()
 
-    @property
-    def is_claiming(self) -> bool:
-        return self.attempt.spec is None and not self.attempt.outcome
-
     def _main(self) -> None:
-        context, reporter, id = self._context, self._reporter, self.attempt.id
-        if self.is_claiming:
-            if not (self.options.task or self._take()):
+        context, watch, reporter, id = self._context, self.watch, self._reporter, self.attempt.id
+        if watch.is_claiming:
+            if not (watch.options.task or self._take()):
                 self._insist(lambda: context.unclaimed(id))
                 return
             self._insist(self._accept)
-            while self.is_claiming:  # until the dispatcher's record shows our answer
-                self._sleep(TICK_S)
-        if self.options.task:
+            while watch.is_claiming:  # until the dispatcher's record shows our answer
+                self._sleep(1)
+        if watch.options.task:
             self._insist(lambda: context.remember(pinned_key(self.attempt.queue.name), True))
         if not (self.turn and self.attempt.spec):  # before anything is written: it may not be ours
-            self._insist(lambda: reporter.look(self.link.api, self.attempt))
-        while not self._insist(lambda: reporter.follow(self.link.api, self.attempt, self.link.log_pause_s)):
-            self._sleep(0 if reporter.behind else TICK_S)
-        outcome = self._insist(lambda: reporter.conclude(self.link.api, self.attempt))
-        while not self._insist(lambda: reporter.finish_log(self.link.api, self.attempt)):
+            self._insist(lambda: watch.look(self.link.api))
+        while not self._insist(lambda: reporter.follow(self.link.api, self.link.log_pause_s)):
+            self._sleep(0 if reporter.behind else self.link.log_pause_s / 2)
+        outcome = self._insist(lambda: reporter.conclude(self.link.api))
+        while not self._insist(lambda: reporter.finish_log(self.link.api)):
             self._sleep(0 if reporter.behind else 1)
         self._insist(lambda: context.reported(id, outcome))
 
@@ -101,10 +90,10 @@ class Run:
 
     def _take(self) -> bool:
         attempt, task = self.attempt, self.attempt.task
-        claim, timeout_s = claim_of(attempt), self.options.claim_timeout_s
+        claim, timeout_s = claim_of(attempt), self.watch.options.claim_timeout_s
         if self.turn:  # without one, the dispatcher died while it was claiming
             try:
-                if claiming.take(self.link.api, self.turn, task, claim, self.worker, timeout_s):
+                if claiming.take(self.link.api, self.turn, task, claim, self.watch.worker, timeout_s):
                     return True
                 self.link.poll_queues()  # or the same task would be offered again at once
                 return False
@@ -112,7 +101,7 @@ class Run:
                 log.warning("%s", error)
                 task = error.task
         doubt = Doubt(task, claim, timeout_s, attempt.queue.name, self.link.api.server)
-        self._insist(lambda: self.link.doubts.add(doubt))
+        self._insist(lambda: self._doubts.add(doubt))
         return False
 
     def _accept(self) -> None:
@@ -135,17 +124,17 @@ class Run:
             self._context.claimed(self.attempt.id, answer)
 
     def _read_task(self) -> TaskSpec | Outcome:
-        attempt, api, private = self.attempt, self.link.api, self._folder.private
+        attempt, options, worker, api = self.attempt, self.watch.options, self.watch.worker, self.link.api
         if attempt.stop:
             return Outcome(attempt.stop.reason, attempt.stop.message)
-        if self.options.task:
-            claiming.start_pinned(api, self.options, claim_of(attempt), self.worker)
+        if options.task:
+            claiming.start_pinned(api, options, claim_of(attempt), worker)
         document = api.call("tasks.get_by_id", task=attempt.task)["task"]
         self._name, status = str(document.get("name")), Status.of(document)
-        if why := abort_reason(status, taken=status.taken_from(attempt) and not self.options.task):
+        if why := abort_reason(status, taken=status.taken_from(attempt) and not options.task):
             return Outcome(Reason.ABORTED, why)
-        spec = read_document(document, self.options, sdk.launcher(private), api.download)
-        if self.options.report:
+        spec = read_document(document, options, self._folder.private / sdk.LAUNCHER, api.download)
+        if options.report:
             api.call("tasks.edit", task=attempt.task, force=True, runtime=marked_runtime(status.runtime, attempt))
         self._folder.create()
-        return sdk.equip(spec, private, api, self.options, attempt, self.worker)
+        return sdk.equip(spec, self._folder.private, api, options, attempt, worker)

@@ -15,10 +15,7 @@ from task_agent.model.task import TaskSpec
 from task_agent.sources.clearml.api import Api
 
 _INSIDE = Path(__file__).with_name("inside")
-
-
-def launcher(private: Path) -> Path:
-    return private / "launch.py"
+LAUNCHER = "launch.py"
 
 
 def equip(spec: TaskSpec, private: Path, api: Api, options: ClearmlOptions, attempt: Attempt, worker: str) -> TaskSpec:
@@ -26,8 +23,8 @@ def equip(spec: TaskSpec, private: Path, api: Api, options: ClearmlOptions, atte
     server, hooks, config_file = api.server, private / "python", private / "clearml.conf"
     hooks.mkdir(exist_ok=True)
     shutil.copyfile(_INSIDE / "sitecustomize.py", hooks / "sitecustomize.py")
-    if str(launcher(private)) in spec.command.args:
-        shutil.copyfile(_INSIDE / "launch.py", launcher(private))
+    if str(private / LAUNCHER) in spec.command.args:
+        shutil.copyfile(_INSIDE / LAUNCHER, private / LAUNCHER)
 
     config = {**options.config, "api": dict(options.config["api"])}
     if isinstance(server.verify, str) and os.path.isfile(server.verify):  # a container does not see the original

@@ -10,13 +10,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from task_agent.backend import Check
-from task_agent.config.clearml import translate
 from task_agent.config.clearml.files import write_files
 from task_agent.config.clearml.options import ClearmlOptions
 from task_agent.config.clearml.server import Server
 from task_agent.model.attempt import Attempt
 from task_agent.model.errors import InvalidConfig, TaskAgentError
 from task_agent.model.settings import QueueSettings
+from task_agent.sources.clearml.aborts import Watch
 from task_agent.sources.clearml.api import Api, BadCredentials
 from task_agent.sources.clearml.doubts import Doubts
 from task_agent.sources.clearml.link import Link
@@ -43,8 +43,10 @@ class ClearmlSource(Source):
         self._doubts = Doubts(context, lambda queue, server: self._api(self._current(queue, server)))
 
     @staticmethod
-    def queue_defaults(*args: Any) -> Any:
-        return translate.queue_defaults(*args)
+    def queue_defaults(options: ClearmlOptions, backend: str | None) -> dict[str, Any]:
+        from task_agent.config.clearml.translate import queue_defaults  # only where files are read
+
+        return queue_defaults(options, backend)
 
     @classmethod
     def probe(cls, queue: QueueSettings) -> list[Check]:
@@ -90,7 +92,7 @@ class ClearmlSource(Source):
         for entry in found.entries if found and not self.problem(queue) else ():
             if (run := self._runs.get(entry["task"])) is None:
                 return [Offer(entry["task"])]
-            if not run.is_claiming and not (run.turn and run.turn.entry == entry):
+            if not run.watch.is_claiming and not (run.turn and run.turn.entry == entry):
                 break  # enqueued again, and its last attempt is still to be reported; nothing behind it can be popped
         return ()
 
@@ -136,9 +138,9 @@ class ClearmlSource(Source):
     def _follow(self, attempt: Attempt, turn: Turn | None) -> None:
         options = options_of(attempt.queue)
         link = self._link(self._current(attempt.queue.name, server_of(attempt.queue)))
-        in_use = {run.worker for run in self._runs.values() if not run.attempt.outcome}
-        worker = worker_id_for(attempt, options, in_use)
-        self._runs[attempt.task] = Run(self.context, link, attempt, options, worker, turn)
+        in_use = {run.watch.worker for run in self._runs.values() if not run.attempt.outcome}
+        watch = Watch(self.context, attempt, options, worker_id_for(attempt, options, in_use))
+        self._runs[attempt.task] = Run(self.context, link, self._doubts, watch, turn)
 
     def _current(self, queue: str, server: Server) -> Server:
         """An attempt keeps its settings through a reload, but credentials may have been replaced for a reason."""
@@ -147,14 +149,15 @@ class ClearmlSource(Source):
 
     def _link(self, server: Server) -> Link:
         if server not in self._links:
-            link = Link(self.context, self._api(server), self._doubts)
+            link = Link(self.context, self._api(server))
             self._links[server] = link, Presence(link)
         return self._links[server][0]
 
     def _tell_links(self) -> None:
         for server, (link, presence) in list(self._links.items()):
-            link.runs = [run for run in self._runs.values() if run.link is link]
-            link.closed = not (link.runs or link.served)
+            link.watches = [run.watch for run in self._runs.values() if run.link is link]
+            link.worker_count = len({each.name for each in self._workers if link.served.keys() & each.queues})
+            link.closed = not (link.watches or link.served)
             presence.show(self._workers)
             if link.closed:
                 del self._links[server]

@@ -113,12 +113,10 @@ class Presence:
                     id = worker_id(options, worker.name)
                     ids = dict.fromkeys([*(entries[id].queues if id in entries else ()), queues[name].id])
                     entries[id] = _Entry(worker.gpus, options.worker_tags, options.disk_path, tuple(ids))
-        for run in self._link.runs:
-            attempt, options = run.attempt, run.options
-            if attempt.spec and not attempt.outcome and not run.watch.silenced:
+        for watch in self._link.watches:
+            attempt, options, id = watch.attempt, watch.options, watch.worker
+            if attempt.spec and not attempt.outcome and not watch.silenced:
                 queue = queues[attempt.queue.name].id if attempt.queue.name in queues else None
-                known = entries[run.worker].queues if run.worker in entries else (queue,) if queue else ()
-                entries[run.worker] = _Entry(
-                    attempt.gpus, options.worker_tags, options.disk_path, known, queue, attempt.task
-                )
+                known = entries[id].queues if id in entries else (queue,) if queue else ()
+                entries[id] = _Entry(attempt.gpus, options.worker_tags, options.disk_path, known, queue, attempt.task)
         return entries
