@@ -2,13 +2,16 @@
 
 import os
 import pty
+import re
 import shutil
 import signal
 import subprocess
 from pathlib import Path
 
 import psutil
+import pytest
 
+from tests.support.rigs import needs
 from tests.support.waiting import wait_for
 from tests.support.wheels import build_wheel
 
@@ -87,6 +90,11 @@ def test_a_sweep_keeps_the_files_as_they_were(agent):
     assert agent("run", "train.py").stdout == "new\n"
 
 
+def test_a_comma_in_brackets_does_not_split_a_sweep_value(agent):
+    done = agent("run", "--sweep", "layers=[[1,2],[3]], (4, 5),6", "echo", "{layers}")
+    assert done.stdout.splitlines() == ["[[1,2],[3]]", "(4, 5)", "6"]
+
+
 def test_retries_share_the_output_folder_and_retry_runs_the_same_code(agent):
     script = 'echo $TASK_AGENT_ATTEMPT >>"$TASK_AGENT_OUTPUT_DIR/n"; echo try; [ $TASK_AGENT_ATTEMPT = 3 ]'
     assert agent("run", "--retries", "1", "--", "sh", "-c", script, code=1).stdout == "try\ntry\n"
@@ -149,18 +157,31 @@ def test_control_characters_in_a_name_do_not_reach_the_terminal(agent):
     assert agent.show(1)["name"] == "-rf \033]0;title\a\n"
 
 
-def test_shell_completion_offers_commands_and_ids(agent):
-    def complete(*words):
-        env = {
-            "_TASK_AGENT_COMPLETE": "bash_complete",
-            "COMP_WORDS": " ".join(words),
-            "COMP_CWORD": str(len(words) - 1),
-        }
-        return subprocess.check_output([agent.command], env={**agent.env, **env}, text=True).split()
+# What each shell offers for $LINE. zsh's two ways of offering are replaced, as they need a terminal.
+COMPLETIONS = {
+    "bash": """eval "$(_TASK_AGENT_COMPLETE=bash_source task-agent)"; COMP_WORDS=($LINE)
+        COMP_CWORD=$((${#COMP_WORDS[@]} - 1)); _task_agent_completion task-agent; printf '%s\\n' "${COMPREPLY[@]}" """,
+    "zsh": """autoload -U compinit; compinit -uD; eval "$(_TASK_AGENT_COMPLETE=zsh_source task-agent)"
+        _describe() { print -rl -- ${(P)3}; }; compadd() { print -rl -- ${(P)5}; }
+        words=(${=LINE}); CURRENT=$#words; $_comps[task-agent]; true""",
+    "fish": "_TASK_AGENT_COMPLETE=fish_source task-agent | source; complete -C $LINE",
+}
 
-    agent("run", "true")
-    assert complete("task-agent", "sub") == ["plain,submit"]
-    assert complete("task-agent", "logs", "") == ["plain,1"]
+
+@pytest.mark.parametrize("shell", COMPLETIONS)
+def test_shell_completion_offers_commands_ids_and_queues(agent, shell):
+    def complete(line):
+        env = {**agent.env, "LINE": line, "PATH": f"{agent.command.parent}:{agent.env['PATH']}"}
+        offers = subprocess.check_output([shell, "-c", COMPLETIONS[shell]], env=env, text=True)
+        assert "\033" not in offers
+        return [re.split("[:\t]", offer)[0] for offer in offers.splitlines()]
+
+    needs(shell)
+    agent.queue("default", 'gpu_groups = ["0"]')
+    agent.submit("--name", "two\nlines \033[2J", "--sweep", f"n={','.join('abcdefghij')}", "true", "{n}")
+    assert complete("task-agent sub") == ["submit"]
+    assert complete("task-agent logs 1") == ["1", "10"]
+    assert complete("task-agent run --queue d") == ["default"]
 
 
 def test_files_are_found_wherever_the_task_put_them(agent):

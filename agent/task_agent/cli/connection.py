@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
-from task_agent.cli.output import say
+from task_agent.cli.output import printable, say
 from task_agent.host.account import become_daemons_user
 from task_agent.host.paths import Paths
 from task_agent.ipc.client import Client
@@ -71,9 +71,8 @@ def complete_task(ctx: click.Context, parameter: click.Parameter, typed: str) ->
 
     with suppress(TaskAgentError, OSError):
         tasks = Client(Paths.find()).call(ListTasks(limit=200), timeout_s=2)
-        return [
-            CompletionItem(task.id, help=f"{task.state}: {task.name}") for task in tasks if task.id.startswith(typed)
-        ]
+        matching = (task for task in tasks if task.id.startswith(typed))
+        return [CompletionItem(task.id, help=f"{task.state}: {printable(task.name)}") for task in matching]
     return []
 
 

@@ -11,7 +11,7 @@ from task_agent.host.paths import Paths
 @click.command()
 @json_option
 def doctor(as_json: bool) -> None:
-    """Check that this machine can run tasks, and say how to mend what fails. Exits 1 if anything does."""
+    """Check that this machine can run tasks. Says how to mend what fails, and then exits 1."""
     from task_agent.cli.checks import examine
 
     checks = []

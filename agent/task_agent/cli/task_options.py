@@ -34,7 +34,7 @@ _OPTIONS = (
     click.option("--link", "links", type=click.Path(exists=True), multiple=True, help="Link to data; do not copy it."),
     click.option("--in-place", is_flag=True, help="Run in the current folder, with no snapshot."),
     click.option("--after", metavar="ID", multiple=True, shell_complete=complete_task, help="Once that has completed."),
-    click.option("--timeout", type=parse_duration, metavar="TIME", help="Stop it after running this long: 90s, 2h."),
+    click.option("--timeout", type=parse_duration, metavar="TIME", help="Stop it after this long: 90s or 2h."),
     click.option("--retries", type=click.IntRange(0), metavar="N", help="Run it again after a failure, N times."),
     click.option("--sweep", metavar="KEY=A,B", multiple=True, help="One task for each value, put in for {KEY}."),
     click.argument("arguments", metavar="SCRIPT [ARGS]...", nargs=-1, required=True, type=click.Path(readable=False)),
@@ -104,7 +104,7 @@ class TaskOptions(Struct, frozen=True):
             key, _, values = text.partition("=")
             if not (re.fullmatch(r"[\w.-]+", key) and values) or key in grid:
                 raise InvalidSpec(f"--sweep {text} is not a new KEY=A,B", "write it as in --sweep lr=0.1,0.01")
-            grid[key] = tuple(value.strip() for value in values.strip(", ").split(","))
+            grid[key] = _sweep_values(values)
         return grid
 
     def _command(self) -> Command:
@@ -138,6 +138,15 @@ class TaskOptions(Struct, frozen=True):
                 raise InvalidSpec("a task sees the GPUs that are leased for it", "use --gpus N, or another --queue")
             environment[name] = value if given else os.environ[name]
         return environment
+
+
+def _sweep_values(text: str) -> tuple[str, ...]:
+    """A comma in brackets belongs to its value, as in layers=[64,64],[128]."""
+    values: list[str] = []
+    for part in text.strip(", ").split(","):
+        is_open = values and sum(map(values[-1].count, "[({")) > sum(map(values[-1].count, "])}"))
+        values.append(f"{values.pop()},{part}" if is_open else part)
+    return tuple(value.strip() for value in values)
 
 
 def _activated_python() -> str | None:

@@ -49,7 +49,7 @@ def _run_time(task: TaskView) -> str:
 @one_task
 @json_option
 def show(task: str, as_json: bool) -> None:
-    """Show one task: its result or why it waits, its files, and the time of each phase."""
+    """Show one task. It gives the result or why it waits, the files, and the time of each phase."""
     detail = Reader().call(m.ShowTask(task))
     if as_json:
         return print_json(detail)
@@ -87,7 +87,7 @@ def show(task: str, as_json: bool) -> None:
 @click.option("--follow", "-f", is_flag=True, help="Go on until the task has ended.")
 @click.option("--attempt", type=click.IntRange(1), metavar="N", help="Only this attempt.  [default: all, in order]")
 def logs(task: str, follow: bool, attempt: int | None) -> None:
-    """Print a task's output to stdout, and the agent's words about it to stderr."""
+    """Print a task's log. Its output goes to stdout, and the agent's words to stderr."""
     from task_agent.cli.following import print_log
 
     if follow:
@@ -112,14 +112,14 @@ def wait(tasks: tuple[str, ...]) -> None:
 @some_tasks
 @click.option("--grace", type=parse_duration, metavar="TIME", help="In place of the queue's stop_grace; 0 kills.")
 def abort(tasks: tuple[str, ...], grace: float | None) -> None:
-    """Stop tasks, in whatever phase: SIGTERM now, and SIGKILL after the grace."""
+    """Stop tasks, in whatever phase. They get SIGTERM now, and SIGKILL after the grace."""
     starting_client().call(m.Abort(tasks, grace))
 
 
 @click.command()
 @one_task
 def retry(task: str) -> None:
-    """Queue an ended task again, with the same code and id, and print that id."""
+    """Queue an ended task again. It keeps its code and its id, which is printed."""
     starting_client().call(m.Retry(task, os.urandom(16).hex()))
     click.echo(task)
 
@@ -127,5 +127,5 @@ def retry(task: str) -> None:
 @click.command()
 @some_tasks
 def rm(tasks: tuple[str, ...]) -> None:
-    """Delete tasks that are not running, with their logs and the files that they wrote."""
+    """Delete tasks that are not running. Their logs and the files that they wrote go too."""
     starting_client().call(m.Remove(tasks, os.urandom(16).hex()))

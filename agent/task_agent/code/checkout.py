@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from task_agent.code.repository import checkout_repository
 from task_agent.code.snapshot_store import checkout_snapshot
 from task_agent.host.attempt_folder import AttemptFolder
 from task_agent.host.files import inside, remove_tree
@@ -26,8 +27,6 @@ def place_code(spec: TaskSpec, git: GitSettings, setup: Setup) -> None:
         case Snapshot():
             checkout_snapshot(spec.code, root, setup)
         case Repository():
-            from task_agent.code.repository import checkout_repository
-
             checkout_repository(spec.code, root, git, setup)
         case None:
             root.mkdir()

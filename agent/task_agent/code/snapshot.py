@@ -4,7 +4,6 @@ The files are hashed into a git tree byte for byte, using an index of our own, a
 packs. The index is kept, so the next snapshot reads and sends only what has changed.
 """
 
-import fcntl
 import hashlib
 import os
 import shutil
@@ -22,6 +21,7 @@ from task_agent.code.listing import Listing
 from task_agent.code.project import History, Project, below, missing_history
 from task_agent.host.account import is_daemons_user
 from task_agent.host.files import write_whole
+from task_agent.host.locks import locked
 from task_agent.host.paths import Paths
 from task_agent.model.errors import InvalidSpec
 from task_agent.model.task import Snapshot, TaskSpec
@@ -63,8 +63,7 @@ class Snapshotter:
         if not self._paths.spool.exists():
             self._paths.create()
         self._git_dir.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with self._entry.lock.open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with locked(self._entry.lock):
             self._entry.touch()
             if last := self._last_sent():
                 with suppress(GitFailed):  # the index may be damaged, or the commit that was sent rewritten away

@@ -1,6 +1,5 @@
 """The daemon's snapshots: one bare repository for each project. It is state, not cache, as nothing can refill it."""
 
-import fcntl
 import hashlib
 import os
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from msgspec import msgpack
 from task_agent.code import gitdir
 from task_agent.code.git import Git, GitFailed, git, without_settings
 from task_agent.host.files import inside, remove_tree, sync_folder
+from task_agent.host.locks import locked
 from task_agent.host.paths import Paths
 from task_agent.host.setup import Setup
 from task_agent.model.errors import InvalidSpec, PrepareFailed, TaskAgentError
@@ -26,16 +26,14 @@ def receive_snapshot(paths: Paths, snapshot: Snapshot, packs: Sequence[str], bui
         return True
     if builds_on and not _marker(store, builds_on).exists():
         return False
-    store.mkdir(parents=True, exist_ok=True)
     if packs:
-        with (store / "lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with locked(store / "lock"):
             try:
                 _add_packs(store, [inside(paths.spool, pack, "the pack") for pack in packs])
             except GitFailed as error:
                 hint = "check for free space, and submit it again"
                 raise TaskAgentError(f"the snapshot cannot be stored: {error}", hint) from error
-    _marker(store, snapshot).parent.mkdir(exist_ok=True)
+    _marker(store, snapshot).parent.mkdir(parents=True, exist_ok=True)
     _marker(store, snapshot).touch()
     return True
 
