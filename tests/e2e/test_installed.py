@@ -52,11 +52,14 @@ def test_the_wheel_holds_every_file_of_the_two_packages_and_nothing_else(install
     assert packed == {name for name in wanted if not re.search(r"__pycache__|\.egg-info|ruff", name)}
 
 
-def test_it_runs_a_task_and_one_line_swaps_in_another_packages_backend(installed, tmp_path):
+def test_it_runs_a_task_and_one_line_swaps_in_a_backend_that_is_installed_later(installed, tmp_path):
+    python = installed / "venv/bin/python"
+    subprocess.run([python, "-m", "pip", "uninstall", "-qy", "task-agent-niced"], check=True)
     with Agent(tmp_path, command=installed / "venv/bin/task-agent") as agent:
         agent.write("train.py", "import os\nprint(os.nice(0))\n")
-        agent.queue("default", "niced.level = 3\nbackend = venv")
+        agent.queue("default", "backend = venv")
         usual = int(agent("run", "train.py").stdout)
+        pip(python, "install", *installed.glob("task_agent_niced-*.whl"))
         agent.queue("default", "niced.level = 3\nbackend = niced")
         agent("reload")
         assert int(agent("run", "train.py").stdout) == min(usual + 3, 19)
