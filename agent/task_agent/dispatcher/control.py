@@ -104,11 +104,9 @@ class Control:
             case m.GetStatistics():
                 return dispatcher.statistics
             case m.Reload():
-                dispatcher.reload()
+                dispatcher.config.reload()
             case m.SetProfile():
-                existed = request.name in dispatcher.profiles
-                dispatcher.set_profile(request.name, request.queues)
-                return existed
+                return dispatcher.config.set_profile(request.name, request.queues)
             case m.Drain():
                 dispatcher.set_draining(request.draining)
                 return Held(lambda: LATER if request.wait and self._ledger.live() else None)

@@ -4,13 +4,18 @@ import math
 import os
 import time
 from collections.abc import Sequence
+from concurrent.futures import Future
 
 from task_agent.dispatcher.placement import Machine
 from task_agent.dispatcher.scheduler import overlap
-from task_agent.host.gpus import GpuReading, NoDriver, detect_gpus, has_nvidia_card
+from task_agent.host.gpus import GpuReading, NoDriver, detect_gpus, has_nvidia_card, read_gpus
+from task_agent.ipc.loop import Loop
 from task_agent.model.attempt import Gpu
 from task_agent.model.settings import GpuSettings
 from task_agent.model.units import format_size
+
+FRESH_S = 0.25
+OVERDUE_S = 3.0
 
 
 def survey(settings: GpuSettings) -> Machine:
@@ -60,3 +65,38 @@ class ForeignUse:
 
     def problems(self) -> dict[str, str]:
         return {id: why for id, (until, why) in self._seen.items() if until > time.monotonic()}
+
+
+class GpuWatch:
+    """Reads the GPUs on a thread, so that a driver that hangs holds up only the tasks that need it."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._foreign = ForeignUse()
+        self._asked_at = math.inf  # of the reading that is under way
+        self._ours: list[Gpu] = []  # at any moment since then
+        self._read_at = -math.inf
+        self._unread: list[Gpu] = []  # ours during the last reading, which therefore says nothing of them
+
+    def look(self, leased: Sequence[Gpu], settings: GpuSettings) -> None:
+        """Starts a reading, unless one is under way."""
+
+        def observe(readings: Future[list[GpuReading]]) -> None:
+            self._asked_at, self._read_at, self._unread = math.inf, time.monotonic(), list(self._ours)
+            self._foreign.observe(readings.result(), self._ours, settings)
+
+        if self._asked_at == math.inf:
+            self._asked_at, self._ours = time.monotonic(), list(leased)
+            self._loop.background(read_gpus, observe)
+
+    def leasing(self, gpus: Sequence[Gpu]) -> None:
+        self._ours += gpus
+
+    def just_read(self, gpus: Sequence[Gpu]) -> bool:
+        return time.monotonic() - self._read_at < FRESH_S and not overlap(gpus, self._unread)
+
+    def problems(self, gpus: Sequence[Gpu]) -> dict[str, str]:
+        """Why each that cannot be leased just now cannot, by id."""
+        if time.monotonic() - self._asked_at > OVERDUE_S:
+            return {gpu.id: "the NVIDIA driver does not answer" for gpu in gpus if gpu.name}
+        return self._foreign.problems()

@@ -1,24 +1,17 @@
-"""Housekeeping: caches, expired outputs, removed tasks, and GPUs that come and go. Slow parts run on threads."""
+"""Keeping the disk in order: caches, expired outputs and removed tasks. Slow parts run on threads."""
 
 import os
 import time
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import TypeVar
 
 from task_agent.cache.eviction import prune, usage
 from task_agent.dispatcher.core import Dispatcher
-from task_agent.dispatcher.gpu_watch import survey
-from task_agent.dispatcher.placement import Machine
 from task_agent.host.attempt_folder import AttemptFolder
 from task_agent.host.disk import short_of_room
 from task_agent.host.files import discard, remove_tree
-from task_agent.host.gpus import GpuReading, read_gpus
-from task_agent.host.profile_marks import is_abandoned
 from task_agent.model.settings import DiskSettings
 
-T = TypeVar("T")
 DAY_S = 86400.0
 SPARED_S = 3600.0
 
@@ -26,13 +19,9 @@ SPARED_S = 3600.0
 class Janitor:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
-        self._paths, self._store = dispatcher.paths, dispatcher.store
-        self._busy: set[str] = set()
+        self._paths, self._store, self._loop = dispatcher.paths, dispatcher.store, dispatcher.loop
         self._spared: dict[str, float] = {}
         self._pruned_at_revision = -1
-        dispatcher.loop.every(2, self._look_at_gpus_in_use)
-        dispatcher.loop.every(2, self._drop_abandoned_profiles)
-        dispatcher.loop.every(5, self._look_for_gpus)
         dispatcher.loop.every(5, self._keep_room)
         dispatcher.loop.every(5, self._expire_outputs)
         dispatcher.loop.every(60, self._cap_cache)
@@ -54,49 +43,14 @@ class Janitor:
         self._drop_leftovers()
         self._keep_room()
 
-    def _start(self, name: str, work: Callable[[], T], then: Callable[[T], None] = lambda result: None) -> None:
-        def finish(result: Future[T]) -> None:
-            self._busy.discard(name)
-            then(result.result())
-
-        if name not in self._busy:
-            self._busy.add(name)
-            self._dispatcher.loop.background(work, finish)
-
-    def _drop_abandoned_profiles(self) -> None:
-        for name in list(self._dispatcher.profiles):
-            if is_abandoned(self._paths, name):
-                self._dispatcher.set_profile(name, None)
-
-    def _look_for_gpus(self) -> None:
-        """A driver may come up after the daemon has."""
-        dispatcher, settings = self._dispatcher, self._dispatcher.settings.agent.gpus
-
-        def adopt(machine: Machine) -> None:
-            if machine != dispatcher.machine and settings == dispatcher.settings.agent.gpus:
-                dispatcher.set_machine(machine)
-
-        if any(placement.problem for placement in dispatcher.placements.values()):
-            self._start("survey", lambda: survey(settings), adopt)
-
-    def _look_at_gpus_in_use(self) -> None:
-        dispatcher, before, revision = self._dispatcher, self._dispatcher.leased_gpus(), self._store.revision
-
-        def observe(readings: list[GpuReading]) -> None:
-            if revision == self._store.revision:  # else a task of ours may have come and gone meanwhile
-                dispatcher.foreign.observe(readings, before, dispatcher.settings.agent.gpus)
-
-        if any(gpu.name for gpu in dispatcher.machine.gpus):
-            self._start("gpus", read_gpus, observe)
-
     def _keep_room(self) -> None:
-        settings = self._dispatcher.settings.agent.disk
+        settings = self._dispatcher.config.agent.disk
         if (self._paths.trash.exists() and os.listdir(self._paths.trash)) or short_of_room(self._paths, settings):
-            self._start("room", lambda: self._make_room(settings))
+            self._loop.one_at_a_time("room", lambda: self._make_room(settings))
 
     def _make_room(self, settings: DiskSettings) -> None:
         for discarded in self._paths.trash.glob("*"):
-            self._dispatcher.loop.guarded(remove_tree, discarded)
+            self._loop.guarded(remove_tree, discarded)
         same_disk = self._paths.cache.stat().st_dev == self._paths.tasks.stat().st_dev
         while (short := short_of_room(self._paths, settings)) and (same_disk or short == self._paths.cache):
             size = sum(entry.bytes for entry in usage(self._paths.cache))
@@ -106,7 +60,8 @@ class Janitor:
     def _cap_cache(self) -> None:
         if self._pruned_at_revision != self._store.revision:  # it grows only when tasks run
             self._pruned_at_revision = self._store.revision
-            self._start("cap", lambda: prune(self._paths.cache, self._dispatcher.settings.agent.cache.max_size))
+            max_size = self._dispatcher.config.agent.cache.max_size
+            self._loop.one_at_a_time("cap", lambda: prune(self._paths.cache, max_size))
 
     def _expire_outputs(self) -> None:
         """`keep_outputs` takes a task's files, and leaves its logs and its record."""

@@ -13,7 +13,7 @@ from task_agent.ipc.loop import Loop
 
 def run_dispatcher(paths: Paths) -> None:
     loop = Loop()
-    signal.signal(signal.SIGHUP, lambda *_: loop.soon(lambda: dispatcher.reload()))
+    signal.signal(signal.SIGHUP, lambda *_: loop.soon(lambda: dispatcher.config.reload()))
     with (paths.internal / "dispatcher.lock").open("a") as lock:
         # Before binding: ZeroMQ would take the address from a predecessor that still lives.
         fcntl.lockf(lock, fcntl.LOCK_EX)

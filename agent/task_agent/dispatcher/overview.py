@@ -12,7 +12,7 @@ from task_agent.model.views import GpuView, ProcessView, QueueView, Status, Work
 
 def status(dispatcher: Dispatcher) -> Status:
     live, queued = dispatcher.ledger.live(), dispatcher.store.queued_counts()
-    foreign = dispatcher.foreign.problems()
+    foreign = dispatcher.gpu_problems()
     queues = []
     for name, placement in dispatcher.placements.items():
         queue, source = placement.queue, dispatcher.sources.get(placement.queue.source)
@@ -23,7 +23,7 @@ def status(dispatcher: Dispatcher) -> Status:
             QueueView(name, queue.source, queue.backend, queue.priority, queue.slots, depth, running, problem)
         )
     problems = [
-        dispatcher.config_problem,
+        dispatcher.config.problem,
         dispatcher.machine.restricted,
         "" if dispatcher.draining else dispatcher.hold_up(),
         *(f'the removed queue "{name}" still has {count} queued' for name, count in queued.items()),
@@ -55,7 +55,7 @@ def status(dispatcher: Dispatcher) -> Status:
             )
             for gpu in dispatcher.machine.gpus
         ),
-        profiles=tuple(dispatcher.profiles),
+        profiles=tuple(dispatcher.config.profiles),
         unreported=len(dispatcher.store.open_attempts) - len(live),
     )
 
@@ -73,7 +73,7 @@ def why_queued(dispatcher: Dispatcher, row: TaskRow) -> str:
     gpus = [*demand.pool, *(gpu for group in demand.groups for gpu in group.gpus)]
     workers = {group.worker for group in demand.groups}
     holders = [each.task for each in dispatcher.ledger.live() if each.worker in workers or overlap(each.gpus, gpus)]
-    reasons = [f"GPU {id}: {why}" for id, why in dispatcher.foreign.problems().items() if id in {g.id for g in gpus}]
+    reasons = [f"GPU {id}: {why}" for id, why in dispatcher.gpu_problems().items() if id in {g.id for g in gpus}]
     if holders:
         more = f" and {len(holders) - 8} more" if len(holders) > 8 else ""
         reasons.insert(0, f"its {'GPUs are' if gpus else 'slots are'} in use by task {', '.join(holders[:8])}{more}")

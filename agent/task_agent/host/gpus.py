@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
+from task_agent.host.threads import in_background
 from task_agent.model.attempt import Gpu
 
 T = TypeVar("T")
+PATIENCE_S = 30.0
 _lock = threading.Lock()
 _open = False
 
@@ -36,10 +38,15 @@ class NoDriver(Exception):
 
 def detect_gpus() -> list[Gpu]:
     """Every GPU, each followed by its MIG instances. Raises NoDriver."""
-    with _nvml() as nvml:
-        return [
-            Gpu(id, nvml.nvmlDeviceGetUUID(device), nvml.nvmlDeviceGetName(device)) for id, device in _devices(nvml)
-        ]
+
+    def detect() -> list[Gpu]:
+        with _nvml(PATIENCE_S) as nvml:
+            return [Gpu(id, nvml.nvmlDeviceGetUUID(each), nvml.nvmlDeviceGetName(each)) for id, each in _devices(nvml)]
+
+    try:
+        return in_background(detect).result(PATIENCE_S)
+    except TimeoutError:
+        raise NoDriver("it hangs") from None
 
 
 def driver_version() -> str:
@@ -71,25 +78,27 @@ def read_gpus() -> list[GpuReading]:
 
 
 @contextmanager
-def _nvml() -> Iterator[Any]:
+def _nvml(wait_s: float = -1) -> Iterator[Any]:
     """Stays open while it works: without persistence mode, each opening brings every GPU up, which takes seconds."""
     import pynvml
 
     global _open
-    with _lock:
-        works = False
-        try:
-            if not _open:
-                pynvml.nvmlInit()
-                _open = True
-            yield pynvml
-            works = pynvml.nvmlDeviceGetCount() > 0
-        except pynvml.NVMLError as error:
-            raise NoDriver(str(error)) from error
-        finally:
-            if _open and not works:  # only a new opening sees a driver or GPUs that come later
-                _open = False
-                _optional(pynvml, pynvml.nvmlShutdown)
+    if not _lock.acquire(timeout=wait_s):
+        raise TimeoutError
+    works = False
+    try:
+        if not _open:
+            pynvml.nvmlInit()
+            _open = True
+        yield pynvml
+        works = pynvml.nvmlDeviceGetCount() > 0
+    except pynvml.NVMLError as error:
+        raise NoDriver(str(error)) from error
+    finally:
+        if _open and not works:  # only a new opening sees a driver or GPUs that come later
+            _open = False
+            _optional(pynvml, pynvml.nvmlShutdown)
+        _lock.release()
 
 
 def _optional(nvml: Any, call: Callable[..., T], *arguments: Any) -> T | None:

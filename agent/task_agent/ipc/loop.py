@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import zmq
 
+from task_agent.host.threads import in_background, settle
 from task_agent.model.errors import TaskAgentError
 
 T = TypeVar("T")
@@ -26,6 +27,7 @@ class Loop:
         self._poller.register(self._bell, zmq.POLLIN)
         self._readers: dict[zmq.Socket[bytes], Callable[[list[bytes]], None]] = {}
         self._timers: dict[Callable[[], None], tuple[float, float]] = {}
+        self._busy: set[str] = set()
         self._last_complaint = ""
 
     def on_message(self, socket: zmq.Socket[bytes], handle: Callable[[list[bytes]], None]) -> None:
@@ -45,14 +47,23 @@ class Loop:
         if threading.get_ident() == self._thread:
             return action()
         result: Future[T] = Future()
-        self.soon(lambda: _settle(result, action))
+        self.soon(lambda: settle(result, action))
         return result.result()
 
-    def background(self, work: Callable[[], T], then: Callable[["Future[T]"], None]) -> None:
+    def background(self, work: Callable[[], T], then: Callable[[Future[T]], None]) -> None:
         """Does slow work on a thread of its own; `then` gets the result on this one."""
-        result: Future[T] = Future()
-        result.add_done_callback(lambda done: self.soon(lambda: then(done)))
-        threading.Thread(target=_settle, args=(result, work), daemon=True).start()
+        in_background(work).add_done_callback(lambda done: self.soon(lambda: then(done)))
+
+    def one_at_a_time(self, name: str, work: Callable[[], T], then: Callable[[T], None] = lambda result: None) -> None:
+        """As `background`, unless the last work of this name has yet to end."""
+
+        def finish(result: Future[T]) -> None:
+            self._busy.discard(name)
+            then(result.result())
+
+        if name not in self._busy:
+            self._busy.add(name)
+            self.background(work, finish)
 
     def turn(self, at_most_s: float) -> None:
         """Waits until something happens, and deals with it."""
@@ -82,10 +93,3 @@ class Loop:
                 log.error("%s", error, exc_info=not isinstance(error, TaskAgentError | OSError))
             return False
         return True
-
-
-def _settle(result: "Future[T]", action: Callable[[], T]) -> None:
-    try:
-        result.set_result(action())
-    except Exception as error:
-        result.set_exception(error)

@@ -1,10 +1,11 @@
 """Stands in for NVML, which needs a GPU. The file that FAKE_NVML names lists the GPUs; without it there is no driver.
 
-Each GPU is {"compute": {pid: bytes}, "graphics": {pid: bytes}}.
+Each GPU is {"compute": {pid: bytes}, "graphics": {pid: bytes}}. While one is {"hangs": {}}, reading it blocks.
 """
 
 import json
 import os
+import time
 from types import SimpleNamespace
 
 NVML_TEMPERATURE_GPU = 0
@@ -29,6 +30,8 @@ def _open():
 
 
 def _processes(index, kind):
+    while "hangs" in _gpus()[index]:
+        time.sleep(0.05)
     return [SimpleNamespace(pid=int(pid), usedGpuMemory=size) for pid, size in _gpus()[index].get(kind, {}).items()]
 
 

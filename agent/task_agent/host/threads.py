@@ -1,0 +1,21 @@
+"""Work on a thread that, unlike an executor's, keeps no process from ending."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def in_background(work: Callable[[], T]) -> Future[T]:
+    result: Future[T] = Future()
+    threading.Thread(target=settle, args=(result, work), daemon=True).start()
+    return result
+
+
+def settle(result: Future[T], work: Callable[[], T]) -> None:
+    try:
+        result.set_result(work())
+    except Exception as error:
+        result.set_exception(error)
