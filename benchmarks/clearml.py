@@ -1,6 +1,7 @@
 """task-agent beside clearml-agent, on one server and the same tasks. Name `tasks` or `idle` to run that part alone.
 
-The server is the stand-in, or the one whose clearml.conf TASK_AGENT_TEST_CLEARML_CONFIG names.
+The server is the stand-in, or the one whose clearml.conf TASK_AGENT_TEST_CLEARML_CONFIG names. ClearML's programs
+call outside hosts, so with a real server run this in a network namespace that holds nothing else.
 """
 
 import itertools
@@ -15,6 +16,8 @@ from typing import NamedTuple
 import psutil
 
 from benchmarks.harness import PACKAGES, make_repository, report, runs, stamp, wheelhouse, workspace
+from task_agent.host.files import remove_tree
+from task_agent.sources.clearml.link import STARTED_S
 from tests.rigs.clearml import REAL_CONFIG, isolated_server, stock_agent
 from tests.support.agent import Agent
 from tests.support.rigs import python_tools
@@ -105,7 +108,11 @@ def measure(contender, clearml, script):
     def output(task):
         return "\n".join(event["msg"] for event in clearml.events(task))
 
+    def pause():
+        time.sleep(0.5 + random.uniform(0, contender.period_s))  # not in step with anyone's polling
+
     if contender.builds or contender.home == "none":
+        pause()
         began, task = submit(IMPORTS)
         took_s = finish(task, "IMPORTED") - began
         if contender.builds:
@@ -113,60 +120,66 @@ def measure(contender, clearml, script):
     if contender is OURS:  # its bytecode is compiled beside the first task, and is no part of a warm start
         finish(submit(IMPORTS)[1])
 
-    for _ in range(runs(3 if contender is OURS else 1)):
-        time.sleep(0.5 + random.uniform(0, contender.period_s))  # not in step with anyone's polling
-        began, task = submit(IMPORTS + TICKS)
-        wait_for(lambda task=task: "TICK " in output(task) or clearml.status(task) == "failed", timeout_s=600)
-        if "TICK " not in (log := output(task)):
-            raise TaskFailed(log[-600:])
-        yield "warm, enqueue to first line", stamp(log) - began
-        yield "warm, enqueue to imports done", stamp(log, "IMPORTED") - began
-        for _ in range(20):
-            time.sleep(contender.period_s / 20)
-            newest = stamp("\n".join(reversed(output(task).splitlines())), "TICK")
-            yield "age of the newest log line on the server", time.time() - newest
-        time.sleep(random.uniform(0, contender.period_s))
-        process, began = psutil.Process(int(stamp(log, "PID"))), time.time()
-        clearml.call("tasks.stop", task=task)
-        with suppress(psutil.NoSuchProcess):
-            while process.status() != psutil.STATUS_ZOMBIE:
-                time.sleep(0.005)
-        yield "stop request to process gone", time.time() - began
-        clearml.wait(task)
+    pause()
+    began, task = submit(IMPORTS + TICKS)
+    wait_for(lambda: "TICK " in output(task) or clearml.status(task) == "failed", timeout_s=600)
+    if "TICK " not in (log := output(task)):
+        raise TaskFailed(log[-600:])
+    yield "warm, enqueue to first line", stamp(log) - began
+    yield "warm, enqueue to imports done", stamp(log, "IMPORTED") - began
+    for _ in range(20):
+        time.sleep(contender.period_s / 20)
+        newest = stamp("\n".join(reversed(output(task).splitlines())), "TICK")
+        yield "age of the newest log line on the server", time.time() - newest
+    time.sleep(random.uniform(0, contender.period_s))
+    process, began = psutil.Process(int(stamp(log, "PID"))), time.time()
+    clearml.call("tasks.stop", task=task)
+    with suppress(psutil.NoSuchProcess):
+        while process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.005)
+    yield "stop request to process gone", time.time() - began
 
-    sweep = [submit() for _ in range(1 + runs(20 if contender is OURS else 2))]
+    sweep = [submit() for _ in range(8 if contender is OURS else 2)]
     starts = [finish(task) for _, task in sweep]
     yield from (("each task of a sweep", later - earlier) for earlier, later in itertools.pairwise(starts))
 
     if contender.builds:
+        pause()
         began, task = submit(IMPORTS, packages=(*PACKAGES, ADDED))
         yield "one package added, enqueue to imports done", finish(task, "IMPORTED") - began
 
 
+def new_agent(folder, wheels):
+    agent = Agent(folder)
+    agent.env["PIP_FIND_LINKS"] = str(wheels)
+    if folder.name == "uv":
+        (agent.home / "uv.toml").write_text(f'no-index = true\nfind-links = ["{wheels}"]\n')
+        agent.env["UV_CONFIG_FILE"] = str(agent.home / "uv.toml")
+    return agent
+
+
 def tasks(folder):
+    """Each round takes a sample of every figure, and starts from empty caches."""
     commit = make_repository(folder / "repository")
     script = {"repository": f"file://{folder}/repository", "version_num": commit, "entry_point": "train.py"}
     script["binary"] = "python{}.{}".format(*sys.version_info)
-    wheels = str(wheelhouse(ADDED, "pip<22.3", "setuptools", "wheel", "uv"))  # clearml-agent installs the last four
-    agents = {home: Agent(folder / home) for home in {contender.home for contender in CONTENDERS}}
+    wheels = wheelhouse(ADDED, "pip<22.3", "setuptools", "wheel", "uv")  # clearml-agent installs the last four
     rows = defaultdict(lambda: defaultdict(list))
-    for contender in CONTENDERS:
-        print(f"measuring {contender.name}", flush=True)
-        agent = agents[contender.home]
-        agent.env["PIP_FIND_LINKS"] = wheels
-        if contender.home == "uv":
-            (agent.home / "uv.toml").write_text(f'no-index = true\nfind-links = ["{wheels}"]\n')
-            agent.env["UV_CONFIG_FILE"] = str(agent.home / "uv.toml")
-        with serving(contender, agent) as clearml:
-            try:
-                for row, seconds in measure(contender, clearml, script):
-                    rows[row][contender.name].append(seconds)
-            except TaskFailed as error:
-                if contender is OURS:
-                    raise
-                print(f"{contender.name}: a task failed, so its later rows are missing. Its log ends:\n{error}")
+    for number in range(runs(3)):
+        agents = {home: new_agent(folder / "round" / home, wheels) for home in {each.home for each in CONTENDERS}}
+        for contender in CONTENDERS:
+            print(f"round {number + 1}: {contender.name}", flush=True)
+            with serving(contender, agents[contender.home]) as clearml:
+                try:
+                    for row, seconds in measure(contender, clearml, script):
+                        rows[row][contender.name].append(seconds)
+                except TaskFailed as error:
+                    if contender is OURS:
+                        raise
+                    print(f"a task failed, so its later rows lack this sample. Its log ends:\n{error}")
+        remove_tree(folder / "round")
     for row, samples in rows.items():
-        report(f"ClearML: {row}", samples)
+        report(f"ClearML ({'real server' if REAL_CONFIG else 'stand-in'}): {row}", samples)
 
 
 def idle(folder):
@@ -178,6 +191,7 @@ def idle(folder):
         try:
             ours.configure(gpus=gpus)
             our_server.start(ours, "gpus_per_task = 1")
+            eased_at = time.monotonic() + STARTED_S + 2
             for gpu in gpus:
                 start_stock(stock_agent(), their_server, theirs, "--gpus", gpu)
                 wait_for(lambda gpu=gpu: len(their_server.workers()) > int(gpu), "clearml-agent")
@@ -186,7 +200,7 @@ def idle(folder):
             def used(agent, clearml):
                 return clearml.server.requests.total(), sum(sum(p.cpu_times()[:2]) for p in agent.processes())
 
-            time.sleep(2)
+            time.sleep(max(eased_at - time.monotonic(), 2))
             before = {name: used(*side) for name, side in sides.items()}
             time.sleep(IDLE_S)
             after = {name: used(*side) for name, side in sides.items()}
@@ -198,8 +212,8 @@ def idle(folder):
             theirs.kill_all()
     for index, (what, scale, unit) in enumerate((("requests", 60, "/min"), ("CPU", 100, "%"))):
         rates = {name: [(after[name][index] - before[name][index]) * scale / IDLE_S] for name in sides}
-        report(f"ClearML, idle with 8 GPUs: {what}", rates, unit)
-    report("ClearML, idle with 8 GPUs: memory (PSS)", memory, "MiB")
+        report(f"ClearML (stand-in), idle with 8 GPUs: {what}", rates, unit)
+    report("ClearML (stand-in), idle with 8 GPUs: memory (PSS)", memory, "MiB")
 
 
 def main():
