@@ -150,8 +150,9 @@ def test_execute_exits_with_the_tasks_code_after_the_server_has_heard(agent, cle
 
 def test_execute_in_a_batch_job_aborts_on_sigterm_and_leaves_no_process(agent, clearml):
     task = clearml.create(gated(agent.root / "never"))
-    process = agent.popen("execute", "--id", task, env={**agent.env, "SLURM_JOB_ID": "7"})
+    process = agent.popen("execute", "--id", task, "--git-pass=CANARY123456", env={**agent.env, "SLURM_JOB_ID": "7"})
     assert process.stdout.readline() == "begun\n"
+    assert b"CANARY" not in Path(f"/proc/{process.pid}/cmdline").read_bytes()
     (folder,) = (agent.state / "jobs").iterdir()
     agent.state = folder  # so that the fixture finds this daemon's processes
     assert agent.processes()

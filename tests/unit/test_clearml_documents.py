@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from task_agent.config.clearml.options import ClearmlOptions
 from task_agent.model.errors import InvalidSpec
-from task_agent.model.task import Container, InPlace, Repository, Requirements
+from task_agent.model.task import Command, Container, InPlace, Repository, Requirements
 from task_agent.sources.clearml.documents import OVERSIZED, read_document
 from task_agent.sources.clearml.inside import launch
 
@@ -43,7 +43,8 @@ def read(task=None, options=None, **script):
 )
 def test_entry_points(script, argv, workdir):
     spec = read(**script)
-    assert (list(spec.command.args), spec.workdir) == (argv, workdir)
+    assert ([*filter(None, [spec.command.launcher]), *spec.command.args], spec.workdir) == (argv, workdir)
+    assert spec.command.args[0] != "/launch.py"  # build scripts and the search for requirements.txt go by this
     assert spec.command.kind == ("program" if "binary" in script else "python")
 
 
@@ -121,7 +122,7 @@ def test_the_sdks_injected_lines_move_below_future_imports(tmp_path):
     (tmp_path / "clearml.py").write_text("class Task:\n    init = lambda: print('attached')\n")
     source = '"""Doc."""\nfrom __future__ import (\n    annotations,\n)\n@print\nclass A: pass\n'
     (tmp_path / "a.py").write_text(INJECTION + "\n" + source)
-    assert read(repository="", diff=INJECTION + source).command.args == ("/launch.py", "a.py")
+    assert read(repository="", diff=INJECTION + source).command == Command("python", ("a.py",), "/launch.py")
     output = subprocess.check_output([sys.executable, launch.__file__, "a.py"], cwd=tmp_path, text=True)
     assert output == "attached\n<class '__main__.A'>\n"
 

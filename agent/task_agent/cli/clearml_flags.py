@@ -2,7 +2,6 @@
 
 from task_agent.cli.clearml.flags import config_flags as config_flags
 from task_agent.cli.clearml.flags import daemon_flags as daemon_flags
-from task_agent.cli.clearml.flags import hide_git_pass as hide_git_pass
 from task_agent.cli.clearml.flags import make_queues as make_queues
 from task_agent.cli.clearml.flags import one_queue as one_queue
 from task_agent.cli.clearml.flags import queue_flags as queue_flags

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 import click
 
-from task_agent.cli.clearml.flags import hide_git_pass, one_queue, queue_flags, switch
+from task_agent.cli.clearml.flags import one_queue, queue_flags, switch
 from task_agent.cli.clearml.holding import end_profile
 from task_agent.cli.clearml.parsing import CompatCommand
 from task_agent.cli.connection import starting_client
@@ -42,7 +42,6 @@ def execute(
     task: str, clone: bool, require_queue: bool, disable_monitoring: bool, log_file: BinaryIO | None, **flags: Any
 ) -> None:
     """Run one ClearML task now, whatever its status, and exit with its code."""
-    hide_git_pass(flags)
     name, shared = f"execute-{os.urandom(4).hex()}", Paths.find()
     rank = os.environ.get("RANK") or os.environ.get("SLURM_PROCID")
     # A cluster's job has its GPUs already, and takes all of its processes with it when it ends.

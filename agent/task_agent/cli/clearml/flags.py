@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial, reduce
@@ -37,6 +36,17 @@ def _refuse(context: click.Context, option: click.Parameter, given: bool) -> Non
         raise InvalidConfig(f"{option.opts[0]} is not supported", "remove it; tasks then use the agent's credentials")
 
 
+def _hide(context: click.Context, option: click.Parameter, secret: str | None) -> str | None:
+    """Every user of the machine can read a command line."""
+    if secret:
+        from setproctitle import setproctitle
+
+        os.environ["SPT_NOENV"] = "1"  # or the title would overwrite /proc/PID/environ
+        setproctitle(" ".join(sys.argv).replace(secret, "*"))
+        del os.environ["SPT_NOENV"]
+    return secret
+
+
 config_flags = _together(
     click.option("--config-file", metavar="FILE", help="The clearml.conf to use, in place of ~/clearml.conf."),
     switch("--debug", expose_value=False, callback=_debug, help="Show this command's calls to the server."),
@@ -49,7 +59,7 @@ queue_flags = _together(
     words("--docker", open_ended=True, metavar="[IMAGE [ARGS...]]", help="Run tasks in Docker; the default image."),
     words("--podman", open_ended=True, metavar="[IMAGE [ARGS...]]", help="The same with podman."),
     click.option("--git-user", metavar="NAME", help="The login for git over HTTPS."),
-    click.option("--git-pass", metavar="TOKEN", help="Its token. CLEARML_AGENT_GIT_PASS keeps it out of `ps`."),
+    click.option("--git-pass", metavar="TOKEN", callback=_hide, help="Its token. CLEARML_AGENT_GIT_PASS is safer."),
     click.option("--log-level", type=_LEVELS, metavar="LEVEL", help="The log level of the SDK in tasks."),
     click.option("-O", "optimize", count=True, help="Run tasks as python -O does."),
     switch("--standalone-mode", help="Install nothing: the packages are there already."),
@@ -70,15 +80,6 @@ daemon_flags = _together(
     switch("--force-current-version", hidden=True, expose_value=False),
     switch("--check-bootstrap", hidden=True, expose_value=False),
 )
-
-
-def hide_git_pass(flags: Mapping[str, Any]) -> None:
-    """Every user of the machine can read a command line, so one that stays starts again with a variable instead."""
-    if git_pass := flags["git_pass"]:
-        argv = "\0".join(sys.orig_argv)
-        hidden = re.sub(rf"(\0--git-p\w*[=\0]){re.escape(git_pass)}(?=\0|$)", r"\1", argv)
-        if hidden != argv:
-            os.execve(sys.executable, hidden.split("\0"), {**os.environ, "CLEARML_AGENT_GIT_PASS": git_pass})
 
 
 def read_command_line(flags: Mapping[str, Any], paths: Paths) -> "CommandLine":

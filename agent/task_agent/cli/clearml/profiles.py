@@ -10,7 +10,7 @@ from typing import Any
 import click
 import msgspec
 
-from task_agent.cli.clearml.flags import hide_git_pass, make_queues, read_command_line
+from task_agent.cli.clearml.flags import make_queues, read_command_line
 from task_agent.cli.clearml.holding import end_profile, hold, in_systemd_unit, start_daemon_apart
 from task_agent.cli.output import say
 from task_agent.config.clearml.command_line import CommandLine
@@ -26,8 +26,7 @@ from task_agent.sources.clearml.queues import find_queue, options_of, server_of
 
 
 def start_profile(flags: Mapping[str, Any], paths: Paths, detached: bool, show_logs: bool) -> None:
-    if held := not detached or in_systemd_unit():
-        hide_git_pass(flags)
+    held = not detached or in_systemd_unit()
     mark, queues, descriptor = _add(read_command_line(flags, paths), paths, held)
     if held:
         hold(descriptor, mark.profile, queues, detached, show_logs)

@@ -104,11 +104,11 @@ def read_document(
     injected = INJECTED in diff and (is_patch or b"__future__" in diff)
     script_folder = posixpath.normpath(posixpath.join(workdir, posixpath.dirname(args[0]) if runs_file else ""))
     python_path = ["."] if options.root_python_path else [workdir, script_folder]
-    if not shell and (notebook or (runs_file and injected) or (args[0] == "-m" and "$" in script.entry_point)):
-        args.insert(0, str(launcher))
+    needs_launcher = notebook or (runs_file and injected) or (args[0] == "-m" and "$" in script.entry_point)
+    python = Command("python", tuple(args), str(launcher) if needs_launcher else "")
     return TaskSpec(
         name=document.name,
-        command=Command("program", (shell, *args)) if shell else Command("python", tuple(args)),
+        command=Command("program", (shell, *args)) if shell else python,
         code=code,
         files=files,
         workdir=workdir,

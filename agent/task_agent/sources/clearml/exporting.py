@@ -1,6 +1,5 @@
 """A server's task as `task-agent build` needs it: with nothing in it that belongs to one run, and no credentials."""
 
-import shutil
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -10,22 +9,19 @@ from task_agent.model.task import Command, TaskSpec
 from task_agent.sources.clearml.api import Api
 from task_agent.sources.clearml.documents import read_document
 from task_agent.sources.clearml.queues import options_of, server_of
-
-_INSIDE = Path(__file__).with_name("inside")
+from task_agent.sources.clearml.sdk import LAUNCHER, copy_inside
 
 
 def exported_spec(task: str, queue: QueueSettings, tools: Path, entry_point: str | None) -> TaskSpec:
     """The programs that its command names are put into `tools`."""
     options, server = options_of(queue), server_of(queue)
     api = Api(server)
-    spec = read_document(api.call("tasks.get_by_id", task=task)["task"], options, tools / "launch.py", api.download)
+    spec = read_document(api.call("tasks.get_by_id", task=task)["task"], options, tools / LAUNCHER, api.download)
     spec = replace(spec, secrets=tuple(filter(None, (server.secret_key, server.token, api.token))))
-    if entry_point:
-        hosts = {"CLEARML_API_HOST": server.api, "CLEARML_WEB_HOST": server.web, "CLEARML_FILES_HOST": server.files}
-        command = Command("python", (str(tools / "report.py"), entry_point, task, *spec.command.argv("python3")))
-        spec = replace(spec, command=command, environment={**spec.environment, **hosts})
-    for name in ("launch.py", "report.py"):
-        if str(tools / name) in spec.command.args:
-            tools.mkdir(exist_ok=True)
-            shutil.copyfile(_INSIDE / name, tools / name)
-    return spec
+    if spec.command.launcher:
+        copy_inside(LAUNCHER, tools)
+    if not entry_point:
+        return spec
+    hosts = {"CLEARML_API_HOST": server.api, "CLEARML_WEB_HOST": server.web, "CLEARML_FILES_HOST": server.files}
+    command = Command("python", (copy_inside("report.py", tools), entry_point, task, *spec.command.argv("python3")))
+    return replace(spec, command=command, environment={**spec.environment, **hosts})

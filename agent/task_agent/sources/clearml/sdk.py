@@ -14,17 +14,21 @@ from task_agent.model.attempt import Attempt
 from task_agent.model.task import TaskSpec
 from task_agent.sources.clearml.api import Api
 
-_INSIDE = Path(__file__).with_name("inside")
 LAUNCHER = "launch.py"
+
+
+def copy_inside(name: str, folder: Path) -> str:
+    """Puts a file of `inside` where the task finds it."""
+    folder.mkdir(exist_ok=True)
+    return shutil.copyfile(Path(__file__).with_name("inside") / name, str(folder / name))
 
 
 def equip(spec: TaskSpec, private: Path, api: Api, options: ClearmlOptions, attempt: Attempt, worker: str) -> TaskSpec:
     """Writes the task's private files, and adds their names to its environment."""
     server, hooks, config_file = api.server, private / "python", private / "clearml.conf"
-    hooks.mkdir(exist_ok=True)
-    shutil.copyfile(_INSIDE / "sitecustomize.py", hooks / "sitecustomize.py")
-    if str(private / LAUNCHER) in spec.command.args:
-        shutil.copyfile(_INSIDE / LAUNCHER, private / LAUNCHER)
+    copy_inside("sitecustomize.py", hooks)
+    if spec.command.launcher:
+        copy_inside(LAUNCHER, private)
 
     config = {**options.config, "api": dict(options.config["api"])}
     if isinstance(server.verify, str) and os.path.isfile(server.verify):  # a container does not see the original

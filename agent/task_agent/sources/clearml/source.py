@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import cache
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -13,6 +12,7 @@ from task_agent.backend import Check
 from task_agent.config.clearml.files import write_files
 from task_agent.config.clearml.options import ClearmlOptions
 from task_agent.config.clearml.server import Server
+from task_agent.config.clearml.translate import queue_defaults
 from task_agent.model.attempt import Attempt
 from task_agent.model.errors import InvalidConfig, TaskAgentError
 from task_agent.model.settings import QueueSettings
@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 class ClearmlSource(Source):
     Options = ClearmlOptions
+    queue_defaults = staticmethod(queue_defaults)
 
     def __init__(self, context: SourceContext) -> None:
         super().__init__(context)
@@ -41,12 +42,6 @@ class ClearmlSource(Source):
         self._workers: Sequence[WorkerInfo] = ()
         self._api = cache(Api)
         self._doubts = Doubts(context, lambda queue, server: self._api(self._current(queue, server)))
-
-    @staticmethod
-    def queue_defaults(options: ClearmlOptions, backend: str | None) -> dict[str, Any]:
-        from task_agent.config.clearml.translate import queue_defaults  # only where files are read
-
-        return queue_defaults(options, backend)
 
     @classmethod
     def probe(cls, queue: QueueSettings) -> list[Check]:
