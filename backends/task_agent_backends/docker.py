@@ -3,14 +3,20 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
+
+import docker
+from docker.errors import DockerException, create_api_error_from_http_exception
+from docker.types import DeviceRequest, Ulimit
+from requests import HTTPError
 
 from task_agent.backend import InvalidSpec
 from task_agent.model.attempt import Gpu
-from task_agent_backends.containers.arguments import Mount
 from task_agent_backends.containers.backend import ContainerBackend
-from task_agent_backends.containers.engine import TIMEOUT_S, Engine, Spec
+from task_agent_backends.containers.engine import TIMEOUT_S, Engine, Spec, runtime_folder
+from task_agent_backends.containers.values import Mount
 
 _NOT_OF_THE_HOST = (
     "image",
@@ -29,35 +35,35 @@ class Docker(Engine):
     name = "docker"
     gpu_hint = "install nvidia-container-toolkit and restart Docker"
 
-    def shares_loopback(self) -> bool:
-        with self._asking():
-            return "name=rootless" not in (self.api.info()["SecurityOptions"] or ())
-
-    def _default_host(self) -> str:
-        rootless = f"{os.environ.get('XDG_RUNTIME_DIR') or f'/run/user/{os.getuid()}'}/docker.sock"
-        return os.environ.get("DOCKER_HOST") or f"unix://{rootless if os.path.exists(rootless) else '/run/docker.sock'}"
-
-    def _connect(self) -> Any:
-        from docker import APIClient
-        from docker.errors import DockerException
-
+    @cached_property
+    def _api(self) -> Any:
         try:
-            return APIClient(self.host, timeout=TIMEOUT_S)
+            return docker.APIClient(self.host, timeout=TIMEOUT_S)
         except DockerException as error:
             raise ConnectionError from error
 
-    def _version(self) -> str:
-        return str(self.api.version()["Version"])
+    def _default_host(self) -> str:
+        rootless = f"{runtime_folder()}/docker.sock"
+        return os.environ.get("DOCKER_HOST") or f"unix://{rootless if os.path.exists(rootless) else '/run/docker.sock'}"
 
-    def _image(self, name: str) -> Any:
-        return self.api.inspect_image(name)
+    def _call(self, method: str, path: str, **options: Any) -> Any:
+        url = f"{self._api.base_url}/v{self._api.api_version}{path}"
+        response = self._api.request(method, url, **{"timeout": TIMEOUT_S, **options})
+        if not response.ok:
+            create_api_error_from_http_exception(HTTPError(response=response))  # raises it
+        return response
+
+    def shares_loopback(self) -> bool:
+        with self._asking():
+            return "name=rootless" not in (self._api.info()["SecurityOptions"] or ())
+
+    def _version(self) -> str:
+        return str(self._api.version()["Version"])
 
     def _pull(self, name: str, login: dict[str, str] | None) -> Iterator[Any]:
-        yield from self.api.pull(name, stream=True, decode=True, auth_config=login or {})
+        yield from self._api.pull(name, stream=True, decode=True, auth_config=login or {})
 
     def _create(self, name: str, spec: Spec) -> None:
-        from docker.types import DeviceRequest, Ulimit
-
         for flag in ("userns", "uts"):
             if (mode := spec.get(f"{flag}_mode", "host")) != "host":
                 raise InvalidSpec(
@@ -81,51 +87,20 @@ class Docker(Engine):
         host |= _mounts(host.pop("mounts", ()))
         host["ulimits"] = [Ulimit(**limit._asdict()) for limit in host.get("ulimits", ())]
         host["security_opt"] = [_with_profile(option) for option in host.get("security_opt", ())]
-        self.api.create_container(
+        self._api.create_container(
             **config,
             name=name,
             stop_signal="SIGTERM",
             healthcheck={"test": ["NONE"]},
             ports=[tuple(port.split("/")) for port in ports],
-            host_config=self.api.create_host_config(
+            host_config=self._api.create_host_config(
                 **host, init=False, port_bindings=ports, devices=nodes, device_requests=requests
             ),
         )
 
-    def _start(self, name: str) -> None:
-        self.api.start(name)
-
-    def _inspect(self, name: str) -> Any:
-        return self.api.inspect_container(name)
-
-    def _wait(self, name: str) -> None:
-        self.api.wait(name)
-
-    def _signal(self, name: str, signal: str) -> None:
-        self.api.kill(name, signal)
-
-    def _remove(self, name: str) -> None:
-        self.api.remove_container(name, v=True, force=True)
-
-    def _list(self, prefix: str) -> Any:
-        return self.api.containers(all=True, filters={"name": prefix})
-
-    def _output(self, name: str) -> bytes:
-        return bytes(self.api.logs(name, tail=20))
-
-    def _unpack(self, name: str, archive: IO[bytes]) -> None:
-        self.api.put_archive(name, "/", archive)
-
-    def _commit(self, name: str, repository: str, tag: str, changes: list[str]) -> str:
-        patient = self._connect()
-        patient.timeout = None  # a large layer takes minutes
-        return str(patient.commit(name, repository, tag, changes=changes)["Id"])
-
 
 def _mounts(mounts: Sequence[Mount]) -> dict[str, Any]:
     """Docker has three forms. Only `binds` takes options, and only `mounts` takes a path with a colon."""
-    from docker.types import Mount as Plain
-
     forms: dict[str, Any] = {"tmpfs": {}, "binds": [], "mounts": []}
     for kind, source, target, read_only, options in mounts:
         modes = ",".join(("ro" if read_only else "rw", *options))
@@ -134,7 +109,7 @@ def _mounts(mounts: Sequence[Mount]) -> dict[str, Any]:
         elif options:
             forms["binds"].append(f"{source}:{target}:{modes}")
         else:
-            forms["mounts"].append(Plain(target, source, kind, read_only))
+            forms["mounts"].append(docker.types.Mount(target, source, kind, read_only))
     return forms
 
 

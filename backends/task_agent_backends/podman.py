@@ -7,14 +7,15 @@ so the request is written here.
 import json
 import os
 from collections.abc import Iterator
-from typing import IO, Any
-from urllib.parse import quote
+from functools import cached_property
+from typing import Any, ClassVar
+
+from podman.api import APIClient
 
 from task_agent.backend import InvalidSpec
 from task_agent_backends.containers.backend import ContainerBackend
-from task_agent_backends.containers.engine import TIMEOUT_S, Engine, Spec
+from task_agent_backends.containers.engine import PATIENT, TIMEOUT_S, Engine, Spec, runtime_folder
 
-_PATIENT = (TIMEOUT_S, None)  # to connect, and for the answer
 # A key's place in podman's request, where it is not the same.
 _PLACES = {
     "auto_remove": "remove",
@@ -50,34 +51,29 @@ _NETWORK_MODES = ("bridge", "container", "default", "host", "none", "ns", "pasta
 class Podman(Engine):
     name = "podman"
     gpu_hint = "install nvidia-container-toolkit, then: nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml"
+    wait_parameters: ClassVar = {"condition": ["stopped", "exited"], "interval": "100ms"}
 
-    def login_files(self) -> list[str]:
-        config = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-        folders = (f"{_runtime_folder()}/containers", f"/run/containers/{os.getuid()}", f"{config}/containers")
-        own = [os.environ.get("REGISTRY_AUTH_FILE", ""), *(f"{folder}/auth.json" for folder in folders)]
-        return own + super().login_files()
-
-    def _default_host(self) -> str:
-        return (
-            os.environ.get("CONTAINER_HOST")
-            or f"unix://{_runtime_folder() if os.getuid() else '/run'}/podman/podman.sock"
-        )
-
-    def _connect(self) -> Any:
-        from podman.api import APIClient
-
+    @cached_property
+    def _api(self) -> Any:
         return APIClient(self.host, timeout=TIMEOUT_S)
 
+    def _default_host(self) -> str:
+        folder = runtime_folder() if os.getuid() else "/run"
+        return os.environ.get("CONTAINER_HOST") or f"unix://{folder}/podman/podman.sock"
+
     def _call(self, method: str, path: str, **options: Any) -> Any:
-        response = getattr(self.api, method)(path, **options)
+        response = getattr(self._api, method)(path, **options)
         response.raise_for_status()
         return response
 
     def _version(self) -> str:
         return str(self._call("get", "/_ping").headers["Libpod-Api-Version"])
 
-    def _image(self, name: str) -> Any:
-        return self._call("get", f"/images/{quote(name, safe='')}/json").json()
+    def login_files(self) -> list[str]:
+        config = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+        folders = (f"{runtime_folder()}/containers", f"/run/containers/{os.getuid()}", f"{config}/containers")
+        own = [os.environ.get("REGISTRY_AUTH_FILE", ""), *(f"{folder}/auth.json" for folder in folders)]
+        return own + super().login_files()
 
     def _pull(self, name: str, login: dict[str, str] | None) -> Iterator[Any]:
         from docker.auth import encode_header, resolve_repository_name
@@ -85,7 +81,7 @@ class Podman(Engine):
         # A short name means Docker Hub to whoever wrote the task; podman would want to ask at a terminal.
         params = {"reference": "/".join(resolve_repository_name(name)), "policy": "always"}
         headers = {"X-Registry-Auth": encode_header(login)} if login else {}
-        response = self._call("post", "/images/pull", params=params, headers=headers, stream=True, timeout=_PATIENT)
+        response = self._call("post", "/images/pull", params=params, headers=headers, stream=True, timeout=PATIENT)
         with response._response:
             yield from map(json.loads, filter(None, response.iter_lines()))
 
@@ -93,50 +89,11 @@ class Podman(Engine):
         gateway = "host-gateway" in spec.get("extra_hosts", {}).values()
         if gateway and tuple(map(int, self._version().split(".")[:2])) < (4, 7):  # it would go into /etc/hosts as it is
             raise InvalidSpec("this podman does not know host-gateway", "use the name host.containers.internal")
-        request = json.dumps({"name": name, **native_request(spec)})
+        request = json.dumps({"name": name, **_request(spec)})
         self._call("post", "/containers/create", data=request, headers={"Content-Type": "application/json"})
 
-    def _start(self, name: str) -> None:
-        self._call("post", f"/containers/{name}/start")
 
-    def _inspect(self, name: str) -> Any:
-        return self._call("get", f"/containers/{name}/json").json()
-
-    def _wait(self, name: str) -> None:
-        params = {"condition": ["stopped", "exited"], "interval": "100ms"}
-        self._call("post", f"/containers/{name}/wait", params=params, timeout=_PATIENT)
-
-    def _signal(self, name: str, signal: str) -> None:
-        self._call("post", f"/containers/{name}/kill", params={"signal": signal})
-
-    def _remove(self, name: str) -> None:
-        self._call("delete", f"/containers/{name}", params={"force": True, "v": True, "volumes": True, "timeout": 0})
-
-    def _list(self, prefix: str) -> Any:
-        return self._call(
-            "get", "/containers/json", params={"all": True, "filters": json.dumps({"name": [prefix]})}
-        ).json()
-
-    def _output(self, name: str) -> bytes:
-        from podman.api import frames
-
-        params = {"stdout": True, "stderr": True, "tail": 20}
-        return b"".join(frames(self._call("get", f"/containers/{name}/logs", params=params)))
-
-    def _unpack(self, name: str, archive: IO[bytes]) -> None:
-        params = {"path": "/", "copyUIDGID": False}  # else the archive's owners give way to the container's user
-        self._call("put", f"/containers/{name}/archive", params=params, data=archive, timeout=_PATIENT)
-
-    def _commit(self, name: str, repository: str, tag: str, changes: list[str]) -> str:
-        params = {"container": name, "changes": changes, **({"repo": repository, "tag": tag} if repository else {})}
-        return str(self._call("post", "/commit", params=params, timeout=_PATIENT).json()["Id"])
-
-
-def _runtime_folder() -> str:
-    return os.environ.get("XDG_RUNTIME_DIR") or f"/run/user/{os.getuid()}"
-
-
-def native_request(spec: Spec) -> dict[str, Any]:
+def _request(spec: Spec) -> dict[str, Any]:
     request: dict[str, Any] = {"command": [], "stop_signal": 15, "httpproxy": True, "systemd": "false"}
     request |= {"healthconfig": {"Test": ["NONE"]}, "devices": [], "mounts": [], "volumes": []}
     for key, value in spec.items():

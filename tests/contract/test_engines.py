@@ -1,10 +1,13 @@
+import math
+
 import pytest
 
-from task_agent.backend import Lost
+from task_agent.backend import Lost, Running
 from task_agent.backend.suite import WAITS, BackendContract
 from task_agent.host.paths import Paths
 from task_agent.model.logs import Part
 from task_agent.model.settings import QueueSettings
+from task_agent_backends.containers.control import Control
 from tests.rigs.engines import Docker, Podman
 
 pytestmark = pytest.mark.xdist_group("engine-contract")
@@ -49,6 +52,21 @@ class TestEngine(BackendContract):
         assert bench.exit_code(handle) == 7
         engine("rm", name)
         assert (bench.exit_code(bench.backend().find(handle.attempt)), bench.log(handle)) == (7, "once\n")
+
+    def test_a_stop_that_comes_after_the_command_has_ended_leaves_its_result(self, bench):
+        lingers = "import os, signal\nsignal.signal(signal.SIGTERM, signal.SIG_IGN)\nos.fork() or signal.pause()"
+        handle = bench.start(job := bench.job(lingers))
+        bench.until(lambda: "exited" in Control.of(job.folder, "task").record())
+        bench.backend().stop(handle, 0)
+        status = bench.end(handle)
+        assert (status.code, status.by_itself) == (0, True)
+
+    def test_the_engine_is_not_asked_again_about_a_container_that_is_waited_for(self, bench, monkeypatch):
+        handle, backend = bench.start(bench.job(WAITS)), bench.backend()
+        backend.poll_s = math.inf
+        assert backend.inspect([handle]) == [Running()]
+        monkeypatch.setattr(backend.engine, "state", None)
+        assert backend.inspect([handle]) == [Running()]
 
     def test_a_reboot_is_told_from_a_failure(self, bench, engine):
         handle = bench.start(job := bench.job(WAITS))

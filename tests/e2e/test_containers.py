@@ -120,33 +120,12 @@ def test_what_root_writes_in_place_or_in_a_cache_goes_to_the_folders_owner(site)
 def test_arguments_reach_the_engine(site):
     data = site.agent.write("data: set/file", "mounted").parent
     arguments = [
-        *(
-            "--env A=1",
-            "--env=EMPTY=",
-            "-e",
-            "DB_PASS=CANARY123456",
-            "-e dotted.name=x",
-            "--hostname box",
-            "-it",
-            "--rm",
-        ),
-        *("--mount", f"type=bind,src={data},dst=/data,readonly", "--tmpfs /scratch:size=1m", "-v /anonymous"),
-        *(
-            "--shm-size=100m",
-            "--ulimit nofile=123:456 --ulimit nproc=4096",
-            "--user 7:8",
-            "--group-add 9",
-            "--add-host db:10.1.2.3",
-        ),
-        *(
-            "--cpus 0.5",
-            "-m 200m",
-            "--pids-limit 77",
-            "--cap-drop ALL",
-            "--security-opt no-new-privileges",
-            "-w /nowhere",
-        ),
-        *("--device /dev/null:/dev/other", "--dns 10.9.8.7", "--label team=vision", "--read-only"),
+        *("--env A=1", "--env=EMPTY= --env=dotted.name=x", "-e", "DB_PASS=CANARY123456", "--hostname box", "-it"),
+        *("--mount", f"type=bind,src={data},dst=/data,readonly", "--tmpfs /scratch:rw,size=1m", "-v /anonymous"),
+        *("--shm-size=100m", "--ulimit nofile=123:456 --ulimit nproc=4096", "--user 7:8", "--group-add 9", "--rm"),
+        *("--cpus 0.5", "-m 200m", "--pids-limit 77", "--cap-drop ALL", "--security-opt no-new-privileges"),
+        *("--device /dev/null:/dev/other", "--dns 10.9.8.7", "--add-host db:10.1.2.3", "-w /nowhere"),
+        *("--label team=vision", "--read-only"),
     ]
     script = """
         echo "$A|${EMPTY-unset}|$DB_PASS|$(hostname)|$(cat /data/file)|$(ulimit -n)|$(id -u):$(id -G)"

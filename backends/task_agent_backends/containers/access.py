@@ -6,6 +6,7 @@ import stat
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 from task_agent.backend import PrepareFailed
@@ -14,33 +15,37 @@ from task_agent.host.files import walk
 # The kernel's form of a POSIX ACL: a version, then (tag, permissions, id) entries in the order of their tags.
 _OWNER, _USER, _GROUP, _MASK, _OTHERS = 0x01, 0x02, 0x04, 0x10, 0x20
 _NO_ID = 0xFFFFFFFF
+_VERSION = struct.pack("<I", 2)
 _ENTRY = struct.Struct("<HHI")
 
 
 def grant(root: Path, uid: int) -> None:
     """Gives one more user the owner's rights on the agent's files. Unlike a mode, an ACL opens them to nobody else."""
+    agent = os.geteuid()
     for path in (str(root), *(entry.path for entry in walk(root))):
         with suppress(FileNotFoundError):
-            status = os.lstat(path)
-            rights = status.st_mode >> 6 & 7
-            if status.st_uid == os.geteuid() and rights & ~status.st_mode & 7:
-                _add_entry(path, "system.posix_acl_access", status.st_mode, uid, rights)
-                if stat.S_ISDIR(status.st_mode):  # keeps new files usable after they were taken back
-                    _add_entry(path, "system.posix_acl_default", status.st_mode, uid, rights)
+            mode = (status := os.lstat(path)).st_mode
+            if status.st_uid == agent and mode >> 6 & ~mode & 7:  # its owner may do more than others
+                _add_entry(path, "system.posix_acl_access", mode, uid)
+                if stat.S_ISDIR(mode):  # keeps new files usable after they were taken back
+                    _add_entry(path, "system.posix_acl_default", mode, uid)
 
 
-def _add_entry(path: str, attribute: str, mode: int, uid: int, rights: int) -> None:
+@lru_cache
+def _with_user(acl: bytes, mode: int, uid: int) -> bytes:
+    """`acl` is empty for a file that has only its mode. A checkout has many files, and few kinds of them."""
+    rights, group = mode >> 6 & 7, mode >> 3 & 7
+    entries = {(tag, who): bits for tag, bits, who in _ENTRY.iter_unpack(acl[len(_VERSION) :])}
+    entries = entries or {(_OWNER, _NO_ID): rights, (_GROUP, _NO_ID): group, (_OTHERS, _NO_ID): mode & 7}
+    entries |= {(_USER, uid): rights, (_MASK, _NO_ID): rights | group}
+    return _VERSION + b"".join(_ENTRY.pack(tag, bits, who) for (tag, who), bits in sorted(entries.items()))
+
+
+def _add_entry(path: str, attribute: str, mode: int, uid: int) -> None:
     try:
-        entries = {(tag, who): bits for tag, bits, who in _ENTRY.iter_unpack(os.getxattr(path, attribute)[4:])}
-    except OSError:
-        entries = {(_OWNER, _NO_ID): mode >> 6 & 7, (_GROUP, _NO_ID): mode >> 3 & 7, (_OTHERS, _NO_ID): mode & 7}
-    wanted = {(_USER, uid): rights, (_MASK, _NO_ID): rights | mode >> 3 & 7}
-    if wanted.items() <= entries.items():
-        return
-    entries |= wanted
-    packed = b"".join(_ENTRY.pack(tag, bits, who) for (tag, who), bits in sorted(entries.items()))
-    try:
-        os.setxattr(path, attribute, struct.pack("<I", 2) + packed, follow_symlinks=False)
+        acl = os.getxattr(path, attribute) if attribute in os.listxattr(path) else b""
+        if (wanted := _with_user(acl, mode, uid)) != acl:
+            os.setxattr(path, attribute, wanted, follow_symlinks=False)
     except OSError as error:
         if error.errno != errno.EOPNOTSUPP:
             raise

@@ -6,24 +6,14 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from msgspec.structs import replace
 
 from task_agent import envs
-from task_agent.backend import (
-    Backend,
-    BackendContext,
-    Check,
-    Exited,
-    Handle,
-    Job,
-    Lost,
-    Reason,
-    Running,
-    Status,
-)
+from task_agent.backend import Backend, BackendContext, Check, Exited, Handle, Job, Lost, Reason, Running, Status
 from task_agent.host.files import write_whole
 from task_agent.host.processes import boot_id
 from task_agent.model.errors import TaskAgentError
@@ -31,10 +21,12 @@ from task_agent.model.logs import Part
 from task_agent_backends.containers.containers import Containers
 from task_agent_backends.containers.control import exports
 from task_agent_backends.containers.engine import KILLED, Engine, Spec, State
+from task_agent_backends.containers.export import export
 from task_agent_backends.containers.options import EngineOptions, check_image_name
 from task_agent_backends.containers.sandbox import Sandbox, never_ready
 
 _OUT_OF_MEMORY = "the kernel killed it, or one of its processes, for lack of memory"
+_GONE = State(created=False, ended=False, code=KILLED, out_of_memory=False)
 
 
 class Launch(NamedTuple):
@@ -52,7 +44,8 @@ class ContainerBackend(Backend[EngineOptions, Launch]):
         super().__init__(options, context)
         self.engine = self.Adapter(options.host)
         self._containers = Containers(self.engine, context, options.host_paths)
-        self._watched: set[str] = set()
+        self._watched: set[str] = set()  # attempts for whose container a thread waits
+        self._all_asked_at = 0.0
 
     def probe(self, thorough: bool = False) -> list[Check]:
         try:
@@ -92,7 +85,15 @@ class ContainerBackend(Backend[EngineOptions, Launch]):
         return Handle(self.context.name, attempt) if ran else None
 
     def inspect(self, handles: Sequence[Handle]) -> list[Status]:
-        return [self._inspect(handle.attempt) for handle in handles]
+        # Were the engine always asked, each start and end would cost a request for every other container.
+        ask_all = time.monotonic() - self._all_asked_at > self.poll_s
+        statuses = [
+            Running() if handle.attempt in self._watched and not ask_all else self._inspect(handle.attempt)
+            for handle in handles
+        ]
+        if ask_all:
+            self._all_asked_at = time.monotonic()
+        return statuses
 
     def stop(self, handle: Handle, grace_s: float) -> None:
         with suppress(OSError):
@@ -108,8 +109,6 @@ class ContainerBackend(Backend[EngineOptions, Launch]):
 
     def export(self, job: Job, target: str, globally: bool) -> Path:
         """For `task-agent build`. Returns where the attempt's folder is in the new image."""
-        from task_agent_backends.containers.export import export
-
         check_image_name(target)
         return export(Sandbox(self._containers, self.options, job, needs_server=False), target, globally)
 
@@ -124,55 +123,47 @@ class ContainerBackend(Backend[EngineOptions, Launch]):
         return job, python if python.startswith("/") else self.options.python
 
     def _inspect(self, attempt: str) -> Status:
-        name = self._containers.name(attempt)
-        state = self.engine.state(name)
-        if state and not (state.created or state.ended):
-            self._watch(name)
-            return Running()
-        status, control = self._ending(attempt, state), self._containers.control(attempt)
-        if isinstance(status, Exited) and "exited" in control.record():
-            return dataclasses.replace(status, at=(control.path / "record").stat().st_mtime)
-        return status
+        state = self.engine.state(self._containers.name(attempt))
+        if not (state and state.running):
+            return self._ending(attempt, state or _GONE)
+        if attempt not in self._watched:
+            self._watched.add(attempt)
+            threading.Thread(target=self._watch, args=[attempt], daemon=True).start()
+        return Running()
 
-    def _ending(self, attempt: str, state: State | None) -> Exited | Lost:
-        name = self._containers.name(attempt)
+    def _watch(self, attempt: str) -> None:
+        try:
+            self.engine.wait(self._containers.name(attempt))
+        except TaskAgentError:
+            time.sleep(1)  # `inspect` then asks the engine, and watches again once that answers
+        finally:
+            self._watched.discard(attempt)
+            self.context.wake()
+
+    def _ending(self, attempt: str, state: State) -> Exited | Lost:
+        """init.sh's record outranks the engine, which may have been told to start or remove the container since."""
         control = self._containers.control(attempt)
         record, asked = control.record(), (control.path / "stop").exists()
-        state = state or State(created=False, ended=False, code=KILLED, out_of_memory=False)
-        recorded = record.get("exited", "").isdecimal()
-        code = int(record["exited"]) if recorded else state.code
-        if not recorded and self._rebooted(attempt):
+        if recorded := record.get("exited", "").isdecimal():
+            code = int(record["exited"])
+            exited = partial(Exited, at=(control.path / "record").stat().st_mtime, by_itself="told" not in record)
+        elif self._rebooted(attempt):
             return Lost("the machine restarted while it ran")
-        if asked:
-            return Exited(code)
+        else:
+            code, exited = state.code, partial(Exited)
+        if asked and ("told" in record or not recorded):
+            return exited(code)
         if code and (state.out_of_memory or "out-of-memory" in record):
-            return Exited(code, Reason.OUT_OF_MEMORY, _OUT_OF_MEMORY)
+            return exited(code, Reason.OUT_OF_MEMORY, _OUT_OF_MEMORY)
         if "told" in record:
-            return Exited(code, Reason.INTERRUPTED, "its container was stopped from outside, as at a shutdown")
+            return exited(code, Reason.INTERRUPTED, "its container was stopped from outside, as at a shutdown")
         if not record and state.ended and code != KILLED:
-            return Exited(None, Reason.SETUP_FAILED, f"its container did not start: {self.engine.output(name)}")
+            output = self.engine.output(self._containers.name(attempt))
+            return exited(None, Reason.SETUP_FAILED, f"its container did not start: {output}")
         if not recorded:
             return Lost("its container was killed or removed from outside")
-        if "ready" not in record:
-            return Exited(None, Reason.SETUP_FAILED, never_ready(code))
-        return Exited(code)
+        return exited(code) if "ready" in record else exited(None, Reason.SETUP_FAILED, never_ready(code))
 
     def _rebooted(self, attempt: str) -> bool:
         boot = self.context.folder(attempt).scratch / "boot"
         return boot.exists() and boot.read_text() != boot_id()
-
-    def _watch(self, name: str) -> None:
-        def wait() -> None:
-            while True:
-                try:
-                    self.engine.wait(name)
-                    break
-                except TaskAgentError:
-                    self.context.wake()
-                    time.sleep(1)
-            self._watched.discard(name)
-            self.context.wake()
-
-        if name not in self._watched:
-            self._watched.add(name)
-            threading.Thread(target=wait, daemon=True).start()

@@ -13,9 +13,9 @@ from task_agent.backend import BackendContext
 from task_agent.host.files import write_whole
 from task_agent.model.errors import TaskAgentError
 from task_agent_backends.containers import access
-from task_agent_backends.containers.arguments import Mount
 from task_agent_backends.containers.control import INSIDE, Control, command
 from task_agent_backends.containers.engine import Engine, Refused, Spec
+from task_agent_backends.containers.values import Mount
 
 log = logging.getLogger(__name__)
 _BACKGROUND = "background"
@@ -86,7 +86,7 @@ class Containers:
             attempt = name.removeprefix(self._prefix).partition("-")[0]
             if attempt == _BACKGROUND:
                 state = self.engine.state(name)
-                wanted = state is not None and not (state.created or state.ended)
+                wanted = state is not None and state.running
             else:
                 wanted = live(attempt)
             if not wanted:

@@ -9,25 +9,24 @@ from typing import NamedTuple
 
 from task_agent.host.attempt_folder import AttemptFolder
 from task_agent.host.files import remove_tree
-from task_agent_backends.containers.arguments import Mount
+from task_agent_backends.containers.values import Mount
 
 INSIDE = "/.task-agent"
 # Read now, so that an upgrade under a running worker cannot pair old code with a new script.
 _INIT = Path(__file__).with_name("init.sh").read_bytes()
-# The scripts are sourced, so that what they export stays. One that ends with `exit 0` is followed by the rest.
+# The scripts are sourced, so that what they export stays. One that ends its shell with `exit 0` is followed by the
+# rest in a new one, since no shell runs an EXIT trap twice. With -p, bash does not read BASH_ENV again.
 _RUN = """\
-_proceed() {{
-    while _step=$((_step + 1)); cd {cwd} || exit; [ -e {inside}/setup-$_step.sh ]; do
-        set -e
-        . {inside}/setup-$_step.sh
-        {{ set +eux; }} 2>/dev/null
-    done
-    trap - EXIT
+_step=${{_resume:-0}} _folder={inside}
+unset _resume
+while _step=$((_step + 1)); cd {cwd} || exit; [ -e "$_folder/setup-$_step.sh" ]; do
+    trap '[ $? = 0 ] && export _resume=$_step && exec "${{BASH:-/bin/sh}}" ${{BASH:+-p}} "$_folder/run.sh"' EXIT
+    set -e
+    . "$_folder/setup-$_step.sh"
+    {{ set +eux; }} 2>/dev/null
+done
+trap - EXIT
 {body}
-}}
-_step=0
-trap '[ $? = 0 ] && _proceed' EXIT
-_proceed
 """
 _READY = f"""\
 command -v python >/dev/null || ! command -v python3 >/dev/null || PATH=$PATH:{INSIDE}
@@ -52,9 +51,8 @@ class Control(NamedTuple):
         self.path.mkdir()
         self.path.chmod(0o755)
         self.put("init.sh", _INIT)
-        self.put("run.sh", os.fsencode(after_scripts(INSIDE, cwd, _READY + body)))
-        for number, script in enumerate(scripts, 1):
-            self.put(f"setup-{number}.sh", os.fsencode(script))
+        for name, text in script_files(INSIDE, cwd, scripts, _READY + body).items():
+            self.put(name, text)
         self.put("python", b'#!/bin/sh\nexec python3 "$@"\n', 0o755)
         self.put("record", b"\n", 0o666)  # takes its block now, so that the result fits on a full disk too
         self.put("log", b"", 0o666)
@@ -87,9 +85,32 @@ class Control(NamedTuple):
         return dict(line.partition(" ")[::2] for line in self.read("record").splitlines() if line)
 
 
+def script_files(folder: str, cwd: Path | str, scripts: Sequence[str], body: str) -> dict[str, bytes]:
+    """The files for a container's `folder`, by name. run.sh runs the setup scripts, and then the shell code `body`."""
+    files = {f"setup-{number}.sh": script for number, script in enumerate(scripts, 1)}
+    files["run.sh"] = _RUN.format(inside=shlex.quote(folder), cwd=shlex.quote(str(cwd)), body=body)
+    return {name: os.fsencode(text) for name, text in files.items()}
+
+
+_IN_ONE_SHELL = """\
+_proceed() {{
+    while _step=$((_step + 1)); cd {cwd} || exit; [ -e {inside}/setup-$_step.sh ]; do
+        set -e
+        . {inside}/setup-$_step.sh
+        {{ set +eux; }} 2>/dev/null
+    done
+    trap - EXIT
+{body}
+}}
+_step=0
+trap '[ $? = 0 ] && _proceed' EXIT
+_proceed
+"""
+
+
 def after_scripts(folder: str, cwd: Path | str, body: str) -> str:
     """Shell code that sources the folder's setup-1.sh, setup-2.sh and so on, and then runs `body`."""
-    return _RUN.format(inside=shlex.quote(folder), cwd=shlex.quote(str(cwd)), body=body)
+    return _IN_ONE_SHELL.format(inside=shlex.quote(folder), cwd=shlex.quote(str(cwd)), body=body)
 
 
 def command(shell: str = "/bin/sh", entrypoint: Sequence[str] = ()) -> list[str]:

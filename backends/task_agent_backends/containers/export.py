@@ -14,11 +14,11 @@ from task_agent.backend import PrepareFailed
 from task_agent.host.logs import read_secrets
 from task_agent.model.logs import Part
 from task_agent.model.secrets import hide
-from task_agent_backends.containers.arguments import Mount
 from task_agent_backends.containers.containers import Lent
 from task_agent_backends.containers.control import INSIDE, command, exports
 from task_agent_backends.containers.engine import Spec
 from task_agent_backends.containers.sandbox import Sandbox, never_ready
+from task_agent_backends.containers.values import Mount
 
 # Nothing here ends up in the image's configuration.
 _FOR_THE_BUILD = ("image", "user", "network_mode", "dns", "dns_search", "extra_hosts", "shm_size", "ulimits")
@@ -87,7 +87,7 @@ def _build(sandbox: Sandbox, name: str, home: Path, cwd: str, given: dict[str, s
     sandbox.open_to_user(work, control.path / "bundle")
     containers.lend(job.attempt, Lent(sandbox.image.id, [str(work)]))
 
-    [uv] = sandbox.binds([envs.Mount(Path(envs.uv_path()), False)])
+    [uv] = sandbox.binds([envs.Mount(Path(envs.uv_path()))])
     own = [*control.mounts(log), uv._replace(target=f"{INSIDE}/uv"), Mount("bind", str(work), f"{INSIDE}/work")]
     links = (Path(link) for link in job.queue.packages.find_links)
     own += sandbox.binds(envs.Mount(link) for link in links if link.is_absolute() and link.exists())

@@ -1,20 +1,19 @@
 """What only running an image can tell: who its user is, and what its entry point does with a command."""
 
-import hashlib
 import os
 import shlex
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
 from task_agent.backend import Job, PrepareFailed
-from task_agent.host.files import write_whole
-from task_agent_backends.containers.arguments import Mount
+from task_agent.envs.notes import key_of, remembered
 from task_agent_backends.containers.containers import Containers
 from task_agent_backends.containers.control import INSIDE, command
 from task_agent_backends.containers.engine import Refused, Spec
 from task_agent_backends.containers.images import cancellable
+from task_agent_backends.containers.values import Mount
 
 ENTRYPOINT_TIMEOUT_S = 45.0
 _DECISIVE = ("image", "user", "userns_mode", "cap_drop", "cap_add", "privileged", "read_only")
@@ -38,24 +37,19 @@ class Habits(msgspec.Struct):
     home: str  # empty if it needs one
     shell: str
     passes_command: bool  # its entry point runs its arguments
+    certain: bool  # not if the entry point failed: it may only have lacked this task's variables or mounts
 
 
 def habits(containers: Containers, job: Job, spec: Spec, entrypoint: list[str]) -> Habits:
     """Found once for each image, user and set of mount points."""
-    facts = [containers.engine.host, os.geteuid(), _PROBE, entrypoint, *map(spec.get, _DECISIVE)]
-    facts += [spec["environment"].get("HOME"), sorted(mount.target for mount in spec["mounts"])]
-    key = hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
-    note = containers.context.paths.cache / "notes" / f"image-{key}"
-    with suppress(FileNotFoundError, msgspec.DecodeError):
-        return msgspec.json.decode(note.read_bytes(), type=Habits)
-    found, certain = _observe(containers, job, spec, entrypoint)
-    if certain:
-        note.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(note, msgspec.json.encode(found), durable=False)
-    return found
+    mount_points = sorted(mount.target for mount in spec["mounts"])
+    decisive = [*map(spec.get, _DECISIVE), spec["environment"].get("HOME"), mount_points, entrypoint]
+    key = key_of("habits", containers.engine.host, os.geteuid(), decisive)
+    observe = partial(_observe, containers, job, spec, entrypoint)
+    return remembered(containers.context.paths.cache, key, Habits, observe, lambda found: found.certain)
 
 
-def _observe(containers: Containers, job: Job, spec: Spec, entrypoint: list[str]) -> tuple[Habits, bool]:
+def _observe(containers: Containers, job: Job, spec: Spec, entrypoint: list[str]) -> Habits:
     """The entry point may be any program, so it gets no network, no GPU and nothing to write to."""
     engine, name = containers.engine, containers.name(job.attempt, "probe")
     control = containers.control(job.attempt, "probe")
@@ -92,9 +86,8 @@ def _observe(containers: Containers, job: Job, spec: Spec, entrypoint: list[str]
         job.setup.say(control.read("log"))
     host_uid = (out / ("after" if "after" in record else "before")).lstat().st_uid
     home = record["home"] if record["writable"] or _is_chosen(record["home"], spec) else ""
-    found = Habits(record["user"], host_uid, bool(record["unhindered"]), home, record["before"], passes)
-    # An entry point that failed may only have lacked this task's variables or mounts.
-    return found, passes or not ended or record.get("exited") == "0"
+    certain = passes or not ended or record.get("exited") == "0"
+    return Habits(record["user"], host_uid, bool(record["unhindered"]), home, record["before"], passes, certain)
 
 
 def _is_chosen(home: str, spec: Spec) -> bool:

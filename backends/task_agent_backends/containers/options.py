@@ -4,8 +4,8 @@ import re
 from typing import Literal
 
 from task_agent.model.errors import InvalidSpec
-from task_agent.model.units import Bytes, Section
-from task_agent_backends.containers.arguments import parse
+from task_agent.model.units import Section
+from task_agent_backends.containers.arguments import parse_setting
 
 _REFERENCE = re.compile(
     r"((?:[\w.-]+|\[[\da-f:]+\])(:\d+)?/)?[a-z0-9][a-z0-9._/-]*(:\w[\w.-]{0,127})?(@\w+:[0-9a-f]{32,})?", re.ASCII
@@ -41,8 +41,8 @@ class ImageOptions(Section, frozen=True):
 
     def __post_init__(self) -> None:
         try:
-            parse(self.arguments)
-            parse(self.image_arguments)
+            parse_setting(self.arguments)
+            parse_setting(self.image_arguments)
             if self.image:
                 check_image_name(self.image)
             for pattern in self.argument_filters:
@@ -57,7 +57,6 @@ class EngineOptions(ImageOptions, frozen=True):
     host: str = ""
     pull: Literal["missing", "always", "never"] = "missing"
     python: str = ""
-    shm_size: Bytes | None = None
     gpus_through: Literal["auto", "cdi", "environment"] = "auto"
     forward_ssh_agent: bool = False
     host_paths: dict[str, str] = {}  # where the agent itself is in a container: its path -> the engine's

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from task_agent.model.errors import InvalidSpec
 from task_agent.model.task import Container
-from task_agent_backends.containers.arguments import FLAGS, Argument, Mount, long_name, parse, read
+from task_agent_backends.containers.arguments import FLAGS, Argument, long_name, parse, parse_setting, read
 from task_agent_backends.containers.options import ImageOptions, check_image_name
+from task_agent_backends.containers.values import Mount
 
 _WITHOUT_EFFECT = {
     "--gpus": "a task gets the GPUs that are leased to it",
@@ -38,7 +39,7 @@ class Policy(NamedTuple):
             self.say(f"the task's image and arguments are not used, because of {self.section}.ignore_task_image")
             asked = Container(setup_script=asked.setup_script)
         image = self._image(asked.image.strip())
-        own = parse(options.arguments) + (parse(options.image_arguments) if not asked.image.strip() else [])
+        own = parse_setting(options.arguments) + parse_setting(() if asked.image.strip() else options.image_arguments)
         arguments = [settled for argument in own for settled in self._settle(argument, trusted=True)]
         protected = {long_name(flag) for flag in options.protect_arguments} & {argument.flag for argument in own}
         if protected & {"--cpus", "--cpu-quota"}:  # two ways to write one limit

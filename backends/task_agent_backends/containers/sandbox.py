@@ -1,28 +1,29 @@
 """An attempt's image with all its settings: the place where its environment is built and its command runs."""
 
-import hashlib
 import os
 import shlex
 import shutil
+import stat
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from task_agent import envs
 from task_agent.backend import Job, PrepareFailed
 from task_agent.cache.entries import Entry
+from task_agent.envs.notes import key_of
 from task_agent.host.files import append
 from task_agent.host.setup import Result
 from task_agent.model.logs import Part
 from task_agent_backends.containers import access, images, surroundings
-from task_agent_backends.containers.arguments import Mount
 from task_agent_backends.containers.containers import Containers, Lent
 from task_agent_backends.containers.control import INSIDE, Control, command
 from task_agent_backends.containers.engine import KILLED, Refused, Spec
 from task_agent_backends.containers.habits import habits
 from task_agent_backends.containers.options import EngineOptions
 from task_agent_backends.containers.policy import Policy
+from task_agent_backends.containers.values import Mount
 
 # A build ends with the worker that holds its lock: that closes the other end of this pipe.
 _WHILE_WORKER_LIVES = f"exec 3<{INSIDE}/worker; (read -r _ <&3; kill -KILL 0) & exec 3<&-\n"
@@ -61,8 +62,8 @@ class Sandbox:
             job.setup.say(f"the entry point {self.entrypoint[0]} is left out: it does not run the command it is given")
             self.entrypoint = []
 
-        shape = (self.habits, self.entrypoint, self.scripts, self.spec["environment"].get("PATH"))
-        self.identity = f"{self.image.id}-{hashlib.sha256(repr(shape).encode()).hexdigest()[:16]}"
+        path = self.spec["environment"].get("PATH")
+        self.identity = key_of(self.image.id, self.habits, self.entrypoint, self.scripts, path)
 
     def run(self, argv: Sequence[str], mounts: Sequence[envs.Mount]) -> Result:
         """Runs a step of the setup in a container of its own, after the setup scripts."""
@@ -125,7 +126,7 @@ class Sandbox:
 
     def _visible(self, mount: envs.Mount) -> str:
         """An agent in a container has tools that the engine cannot see. They are copied to where it can."""
-        path = Path(mount.path)
+        path = mount.path
         if mount.writable or not self.options.host_paths or any(map(path.is_relative_to, self.options.host_paths)):
             return str(path)
         copy = self.job.folder.scratch / "tools" / path.relative_to("/")
@@ -135,47 +136,47 @@ class Sandbox:
         return str(copy)
 
     def _furnish(self, control: Control, log: Path, wanted: Sequence[envs.Mount]) -> Spec:
-        """Adds the attempt's folders at their own paths, and lets the image's user into them."""
-        job, folder = self.job, self.job.folder
+        """Adds the attempt's folders at their own paths, and the variables that go with them."""
         variables = dict(self.spec["environment"])
         if not (home := self.habits.home):
-            home = str(folder.private / "home")
+            home = str(self.job.folder.private / "home")
             Path(home).mkdir(exist_ok=True)
             variables = {"USER": "task", **variables, "HOME": home}  # without a name, getpass.getuser() raises
-        if self.habits.host_uid != os.geteuid():  # git refuses a repository that belongs to another user
+        if self.habits.host_uid != os.geteuid() and "GIT_CONFIG_SYSTEM" not in self.image.environment:
+            # git refuses a repository that belongs to another user.
             control.put("gitconfig", b"[include]\npath = /etc/gitconfig\n[safe]\ndirectory = *\n")
-            variables.setdefault(
-                "GIT_CONFIG_SYSTEM", self.image.environment.get("GIT_CONFIG_SYSTEM", f"{INSIDE}/gitconfig")
-            )
+            variables.setdefault("GIT_CONFIG_SYSTEM", f"{INSIDE}/gitconfig")
         caches = {name: self._cache(name, path) for name, path in self.options.caches.items()}
-        variables |= {name: str(path) for name, path in caches.items()}
+        mounts = [*control.mounts(log), *self._lend(wanted, list(caches.values())), *self._files(control, home)]
+        mounts = [*self.spec["mounts"], *map(self.containers.outside, [*self._users_folders, *mounts])]
+        return {
+            **self.spec,
+            "entrypoint": command(self.habits.shell, self.entrypoint),
+            "environment": variables | {name: str(path) for name, path in caches.items()},
+            "mounts": list({os.path.normpath(mount.target): mount for mount in mounts}.values()),
+        }
 
-        theirs = {mount.target: mount for mount in self._users_folders}
-        wanted = [mount for mount in wanted if not any(map(Path(mount.path).is_relative_to, theirs))]
-        own = [folder.output, folder.private, *([] if str(job.root) in theirs else [job.root])]
-        own += [Path(mount.path) for mount in wanted if mount.writable]
-        writable = [target for target, mount in theirs.items() if not mount.read_only]
-        shared = [*writable, *map(str, caches.values())]
+    def _lend(self, wanted: Sequence[envs.Mount], caches: list[Path]) -> list[Mount]:
+        """Lets the image's user into the agent's folders, and notes where to look for what that user writes."""
+        job, theirs = self.job, [mount.target for mount in self._users_folders]
+        wanted = [mount for mount in wanted if not any(map(mount.path.is_relative_to, theirs))]
+        own = [job.folder.output, job.folder.private, *([] if str(job.root) in theirs else [job.root])]
+        own += [mount.path for mount in wanted if mount.writable]
+        shared = [*(mount.target for mount in self._users_folders if not mount.read_only), *map(str, caches)]
         lent = Lent(self.image.id, list(map(str, own)), shared, self.habits.host_uid, time.time() - 1)
         self.containers.lend(job.attempt, lent)
-        closed = [Path(mount.path) for mount in wanted if not Path(mount.path).stat().st_mode & 0o004]
-        own += caches.values()
-        self.open_to_user(*own, *closed)
+        closed = [mount.path for mount in wanted if not mount.path.stat().st_mode & stat.S_IROTH]
+        self.open_to_user(*own, *caches, *closed)
+        return self.binds([*wanted, *(envs.Mount(path, writable=True) for path in (*own, *caches))])
 
-        mounts = [*control.mounts(log), *self.binds(wanted), *(Mount("bind", str(path), str(path)) for path in own)]
+    def _files(self, control: Control, home: str) -> Iterator[Mount]:
+        """Copies, which the image's user can read whatever the originals' modes are."""
         for number, (target, source) in enumerate(self.options.files.items()):
             try:
                 copy = control.put(f"file-{number}", Path(source).expanduser().read_bytes())
             except OSError as error:
                 raise PrepareFailed(f"{source} cannot be put into the container: {error.strerror}") from error
-            mounts.append(Mount("bind", str(copy), os.path.join(home, target.removeprefix("~/")), read_only=True))
-        everything = [*self.spec["mounts"], *map(self.containers.outside, [*theirs.values(), *mounts])]
-        return {
-            **self.spec,
-            "entrypoint": command(self.habits.shell, self.entrypoint),
-            "environment": variables,
-            "mounts": list({os.path.normpath(mount.target): mount for mount in everything}.values()),
-        }
+            yield Mount("bind", str(copy), os.path.join(home, target.removeprefix("~/")), read_only=True)
 
     def _cache(self, name: str, chosen: str) -> Path:
         entry = Entry.of(self._paths.cache, "data", name)

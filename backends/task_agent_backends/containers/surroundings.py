@@ -3,7 +3,7 @@
 import os
 import re
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -12,10 +12,11 @@ from task_agent.host.paths import Paths
 from task_agent.model.attempt import Gpu
 from task_agent.model.secrets import secrets_in
 from task_agent.model.task import InPlace
-from task_agent_backends.containers.arguments import Device, Mount, by_key
+from task_agent_backends.containers.arguments import Argument, by_key
 from task_agent_backends.containers.engine import Engine, Image, Spec
 from task_agent_backends.containers.options import EngineOptions
 from task_agent_backends.containers.policy import Choice, Policy
+from task_agent_backends.containers.values import Device, Mount
 
 _SERVERS = ("CLEARML_API_HOST", "CLEARML_FILES_HOST")
 _LOOPBACK = re.compile(r"(.*\.)?localhost|127(\.\d+){3}|0\.0\.0\.0|::1")
@@ -25,22 +26,8 @@ _CPU_PERIOD_US = 100_000
 
 def from_arguments(choice: Choice, job: Job, options: EngineOptions, inherited: Mapping[str, str]) -> Spec:
     """All of a container that does not depend on its image."""
-    spec = by_key(choice.arguments)
-    for key in ("environment", "labels", "extra_hosts", "sysctls"):
-        spec[key] = dict(spec.get(key, ()))
-    spec["ports"] = [port for ports in spec.get("ports", ()) for port in ports]
-    if spec["ports"] and spec.get("network_mode") == "host":
-        job.setup.say("--publish has no effect: on the machine's network a port keeps its own number")
-        spec["ports"] = []
-    spec["ulimits"] = list({limit.name: limit for limit in spec.get("ulimits", ())}.values())
-    if cpus := spec.pop("cpus", None):
-        spec |= {"cpu_period": _CPU_PERIOD_US, "cpu_quota": round(cpus * _CPU_PERIOD_US)}
-    if spec.get("ipc_mode", "private") in ("private", "shareable"):
-        # As much as the machine's own /dev/shm. The engines' 64 MiB ends a PyTorch data loader with a bus error.
-        spec.setdefault("shm_size", options.shm_size or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2)
-    else:
-        spec.pop("shm_size", None)
-    for mount in spec.setdefault("mounts", []):
+    spec = _settings(choice.arguments, job.setup.say)
+    for mount in spec["mounts"]:
         if mount.kind == "bind" and not options.host_paths and not _exists(mount.source):
             raise InvalidSpec(f"{mount.source} cannot be mounted: it does not exist", "make it, or correct the path")
 
@@ -65,6 +52,26 @@ def from_arguments(choice: Choice, job: Job, options: EngineOptions, inherited: 
         spec["gpus"] = job.gpus
     elif options.gpus_through == "cdi":
         spec["devices"] = [*spec.get("devices", ()), *(Device(f"nvidia.com/gpu={gpu.id}", "", "") for gpu in job.gpus)]
+    return spec
+
+
+def _settings(arguments: Sequence[Argument], say: Callable[[str], None]) -> Spec:
+    """The arguments in the one form that both engines accept."""
+    spec = {"mounts": [], **by_key(arguments)}
+    for key in ("environment", "labels", "extra_hosts", "sysctls"):
+        spec[key] = dict(spec.get(key, ()))
+    spec["ports"] = [port for ports in spec.get("ports", ()) for port in ports]
+    if spec["ports"] and spec.get("network_mode") == "host":
+        say("--publish has no effect: on the machine's network a port keeps its own number")
+        spec["ports"] = []
+    spec["ulimits"] = list({limit.name: limit for limit in spec.get("ulimits", ())}.values())
+    if cpus := spec.pop("cpus", None):
+        spec |= {"cpu_period": _CPU_PERIOD_US, "cpu_quota": round(cpus * _CPU_PERIOD_US)}
+    if spec.get("ipc_mode", "private") in ("private", "shareable"):
+        # As much as the machine's own /dev/shm. The engines' 64 MiB ends a PyTorch data loader with a bus error.
+        spec.setdefault("shm_size", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2)
+    else:
+        spec.pop("shm_size", None)
     return spec
 
 

@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 
 from task_agent.model.errors import InvalidSpec
 from task_agent.model.task import Container
-from task_agent_backends.containers.arguments import FLAGS, Device, Mount, Port, Ulimit, by_key, parse
+from task_agent_backends.containers.arguments import FLAGS, by_key, parse
 from task_agent_backends.containers.options import EngineOptions
 from task_agent_backends.containers.policy import Policy, reaches_host
+from task_agent_backends.containers.values import Device, Mount, Port, Ulimit
 
 
 def values(written):
@@ -253,3 +254,20 @@ def test_an_allowed_mount_is_really_below_the_allowed_folder(data, parts):
 def test_a_path_may_hold_spaces_but_does_not_swallow_the_next_flag():
     arguments = parse(["--volume=/a:/b --ipc=host", "--volume=/my data - old:/c"])
     assert [argument.text for argument in arguments] == ["/a:/b", "host", "/my data - old:/c"]
+
+
+@pytest.mark.parametrize(
+    ("item", "expected"),
+    [
+        ("--env=A=1 --env=B=2", ["A=1", "B=2"]),
+        ("--label=a=1 -v /x --rm", ["a=1", "/x", "true"]),
+        ("--env=A=two words --epochs=3", ["A=two words --epochs=3"]),
+        ("--env='A=1 --env=B=2'", ["A=1 --env=B=2"]),
+    ],
+)
+def test_in_a_queues_list_a_known_flag_ends_a_variables_value(item, expected):
+    assert [argument.text for argument in choose(image_arguments=(item,)).arguments] == expected
+
+
+def test_a_tasks_quoted_value_stays_whole():
+    assert [argument.text for argument in choose("--env='A=1 --env=B=2'").arguments] == ["A=1 --env=B=2"]
