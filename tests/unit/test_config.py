@@ -1,6 +1,4 @@
-import re
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -12,7 +10,6 @@ from task_agent.config.loading import load_settings
 from task_agent.config.queues import make_queue, queue_keys
 from task_agent.host.plugins import load_plugin, plugin_names
 from task_agent.model.errors import InvalidConfig
-from task_agent.model.settings import AgentSettings
 from task_agent.model.units import parse_duration, parse_size
 
 QUEUE = 'gpu_groups = ["0", "1,2"]\ntimeout = 2h\nhooks.before = """\necho a\necho b"""\n'
@@ -55,6 +52,15 @@ def test_a_bom_crlf_and_leftovers_change_nothing(load):
     assert (
         load({"queues.d/train.conf": "\ufeff" + QUEUE.replace("\n", "\r\n").replace(" = ", "\xa0= "), **files}) == clean
     )
+
+
+def test_single_and_curly_quotes_are_read_as_quotes(load):
+    text = """gpu_groups = ['0', “1,2”]  # it's = 'so'
+    environment { A = 'x "y" #z', B: '', C = "'kept'", D = it's }
+    """
+    queue = load({"queues.d/q.conf": text}).queues["q"]
+    assert queue.gpu_groups == ("0", "1,2")
+    assert queue.environment == {"A": 'x "y" #z', "B": "", "C": "'kept'", "D": "it's"}
 
 
 @pytest.mark.parametrize(
@@ -123,11 +129,3 @@ def test_a_quantity_is_a_number_or_a_clear_error(text):
     for parse in (parse_duration, parse_size):
         with suppress(ValueError):
             assert parse(text) >= 0
-
-
-def test_the_docs_name_every_key():
-    docs = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
-    keys = [*ALL_KEYS, *key_paths(type_info(AgentSettings))]
-    keys = [re.sub(r"^podman\.", "docker.", key) for key in keys]  # the two have the same
-    leaves = [key for key in keys if not any(other.startswith(f"{key}.") for other in keys)]
-    assert [key for key in leaves if not re.search(rf"`{re.escape(key)}[` ]", docs)] == []

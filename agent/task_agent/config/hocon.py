@@ -1,5 +1,6 @@
 """HOCON text to plain data. Only the operator's files come here, never text from a task."""
 
+import json
 import re
 import threading
 from collections.abc import Mapping
@@ -9,9 +10,13 @@ from typing import Any
 
 from task_agent.model.errors import InvalidConfig
 
-# Outside strings, pyhocon fails on a no-break space, as pasted from a web page, and drops the zeros of 007.
+_END = r"(?= *(?:[],}#]|//|$))"
+# Outside strings, pyhocon fails on a no-break space, as pasted from a web page. It also drops the zeros of 007, and
+# takes single or curly quotes for part of the value.
 _MISREAD = re.compile(
-    r'(?P<string>"""[\s\S]*?"""|"(?:\\.|[^"\\\n])*")|\xa0|(?P<key>= *|: +)(?P<digits>0\d+)(?= *(?:[,}#]|$))',
+    r'(?P<string>"""[\s\S]*?"""|"(?:\\.|[^"\\\n])*")|\xa0'
+    rf"|(?P<key>= *|: +)(?P<digits>0\d+){_END}"
+    rf"|(?P<lead>(?:^|[=:,[]) *)(?:'(?P<single>[^'\n]*)'|“(?P<curly>[^”\n]*)”){_END}",
     re.MULTILINE,
 )
 _parsing = threading.Lock()  # pyhocon keeps its grammar's state in pyparsing's globals
@@ -32,15 +37,13 @@ def parse_hocon(text: str, origin: str, include_from: Path | None = None) -> dic
     import pyparsing
     from pyhocon import ConfigFactory
 
-    text = _MISREAD.sub(
-        lambda match: match["string"] or (f'{match["key"]}"{match["digits"]}"' if match["key"] else " "), text
-    )
+    text = _MISREAD.sub(_as_meant, text)
     with _parsing:
         whitespace = pyparsing.ParserElement.DEFAULT_WHITE_CHARS
         try:
             tree = ConfigFactory.parse_string(text, basedir=include_from and str(include_from))
         except pyparsing.ParseBaseException as error:
-            hint = 'close each { [ and ", and quote values that hold any of $ { } [ ] , # or a backslash'
+            hint = 'give each key a value, close each { [ and ", and quote values that hold $ { } [ ] , # or \\'
             raise InvalidConfig(f"{origin}: line {error.lineno}, column {error.column}: bad syntax", hint) from error
         except Exception as error:  # pyhocon lets many kinds of error out, TypeError among them
             raise InvalidConfig(f"{origin}: {error}", "check its includes and ${substitutions}") from error
@@ -49,6 +52,14 @@ def parse_hocon(text: str, origin: str, include_from: Path | None = None) -> dic
     if tree and not isinstance(tree, Mapping):
         raise InvalidConfig(f"{origin}: this is a list, not settings", "write lines of the form key = value")
     return dict(_plain(tree or {}))
+
+
+def _as_meant(match: re.Match[str]) -> str:
+    if match["key"]:
+        return f'{match["key"]}"{match["digits"]}"'
+    if match["lead"] is not None:
+        return match["lead"] + json.dumps(match["single"] or match["curly"] or "", ensure_ascii=False)
+    return match["string"] or " "
 
 
 def _plain(value: Any) -> Any:
