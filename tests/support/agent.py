@@ -95,14 +95,22 @@ class Agent:
 
     def kill_all(self):
         """As a power cut would: nothing gets to see the others die."""
+        killed = set()
+
+        def has_ended(process):
+            """One that is still exiting has lost its environment, and may yet hold its locks."""
+            try:
+                return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
+            except psutil.NoSuchProcess:
+                return True
 
         def kill():
-            processes = self.processes()
+            killed.update(processes := self.processes())
             for action in (psutil.Process.suspend, psutil.Process.kill):
                 for process in processes:
                     with suppress(psutil.Error):
                         action(process)
-            return not processes
+            return not processes and all(map(has_ended, killed))
 
         wait_for(kill, "the agent's processes to die")
 

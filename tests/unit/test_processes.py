@@ -4,8 +4,8 @@ import subprocess
 
 import psutil
 
+from task_agent.host.locks import try_lock
 from task_agent.host.processes import MARKER, kill_marked
-from task_agent.host.setup import try_lock
 from tests.support.waiting import wait_for
 
 
