@@ -73,12 +73,24 @@ def runs(default: int) -> int:
     return int(os.environ.get("BENCH_RUNS", default))
 
 
-def report(title: str, samples: dict[str, Sequence[float]], unit: str = "s") -> None:
-    """Median and range of each contender, and its ratio to the first, which is task-agent."""
+def table(title: str, samples: dict[str, Sequence[float]], unit: str = "s", against: float = 0) -> None:
+    """Median and range of each row."""
     print(f"\n{title}")
-    ours = statistics.median(next(iter(samples.values())))
     for name, values in samples.items():
         median = statistics.median(values)
         spread = f"({min(values):.3f} to {max(values):.3f}, n={len(values)})"
-        ratio = f"{median / ours:7.2f}x" if ours else ""
+        ratio = f"{median / against:7.2f}x" if against else ""
         print(f"  {name:<48}{median:9.3f} {unit:<4}{spread:<32}{ratio}", flush=True)
+
+
+def report(title: str, samples: dict[str, Sequence[float]], unit: str = "s") -> None:
+    """A table of contenders, each with its ratio to the first, which is task-agent."""
+    table(title, samples, unit, against=statistics.median(next(iter(samples.values()))))
+
+
+def main(*parts: Callable[[Path], None]) -> None:
+    """Runs the parts that the command line names, or else all, each in a folder of its own."""
+    for part in parts:
+        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            with workspace() as folder:
+                part(folder)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
-from benchmarks.harness import PACKAGES, make_repository, report, runs, stamp, timed, wheelhouse, workspace
+from benchmarks.harness import PACKAGES, main, make_repository, report, runs, stamp, timed, wheelhouse
 from tests.support.agent import Agent
 from tests.support.rigs import conda_tools
 from tests.support.waiting import wait_for
@@ -120,7 +120,4 @@ def running_speed(root: Path) -> None:
 
 
 if __name__ == "__main__":
-    for part in (warm_starts, sweeps, running_speed):
-        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
-            with workspace() as folder:
-                part(folder)
+    main(warm_starts, sweeps, running_speed)

@@ -1,53 +1,17 @@
-"""What the agent costs when idle, and with many tasks or workers."""
+"""What the agent costs when idle, and with many workers."""
 
 import subprocess
-import sys
 import time
 from pathlib import Path
 
 import psutil
-from msgspec.structs import replace
 
-from benchmarks.harness import report, runs, timed, workspace
-from task_agent.dispatcher.ledger import Ledger
-from task_agent.dispatcher.scheduler import Group
-from task_agent.dispatcher.store import Store
+from benchmarks.harness import main, report, runs, timed
 from tests.rigs.clearml import isolated_server, stock_agent
 from tests.support.agent import Agent
 from tests.support.waiting import wait_for
 
-STORED = 100_000
 IDLE_S = 20
-
-
-def commands(root: Path) -> None:
-    """The finished tasks are copies of a real one, put straight into the database. The queued ones are a real sweep."""
-    with Agent(root) as agent:
-        agent.queue("default", "")
-        agent.queue("waiting", 'gpu_groups = ["0"]')
-        agent.write("train.py", "")
-        agent("run", "train.py")
-
-        def measure(title: str) -> None:
-            asked = (("ls",), ("ls", "--json"), ("status",), ("show", "1"), ("submit", "-q", "waiting", "train.py"))
-            samples = {" ".join(args): [timed(lambda a=args: agent(*a)) for _ in range(runs(9))] for args in asked}
-            samples["run, to its end"] = [timed(lambda: agent("run", "train.py")) for _ in range(runs(9))]
-            report(title, samples)
-
-        measure("Commands, with few tasks stored")
-        agent("daemon", "--stop")
-        store = Store(agent.state / "internal")
-        ledger, spec, model = Ledger(store), store.spec("1"), store.attempt("1", 1)
-        with store.transaction():
-            for task in ledger.submit([spec] * STORED, model.queue, ()):
-                attempt = ledger.lease(task, model.queue, Group("cpu"))
-                ledger.claimed(attempt.id, spec)
-                ledger.advance(attempt.id, replace(model.progress))
-                ledger.reported(attempt.id)
-        grid = [f"--sweep={key}={','.join(map(str, range(10)))}" for key in "abcde"]
-        took_s = timed(lambda: agent("submit", "-q", "waiting", *grid, "train.py", "{a}{b}{c}{d}{e}"))
-        report(f"Submitting a sweep of {STORED:,}", {"task-agent": [took_s]})
-        measure(f"Commands, with {STORED:,} finished and {STORED:,} queued")
 
 
 def footprint(processes: list[psutil.Process]) -> tuple[float, float]:
@@ -109,7 +73,4 @@ def many_workers(root: Path) -> None:
 
 
 if __name__ == "__main__":
-    for part in (commands, idle, many_workers):
-        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
-            with workspace() as folder:
-                part(folder)
+    main(idle, many_workers)
