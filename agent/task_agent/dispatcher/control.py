@@ -18,7 +18,7 @@ from task_agent.dispatcher.core import Dispatcher
 from task_agent.dispatcher.history import History
 from task_agent.dispatcher.janitor import Janitor
 from task_agent.dispatcher.store import StoreFailed
-from task_agent.ipc.sockets import control_socket, endpoint, new_socket
+from task_agent.ipc.sockets import MAX_MESSAGE_BYTES, control_socket, endpoint, new_socket
 from task_agent.model import messages as m
 from task_agent.model.errors import TaskAgentError
 from task_agent.model.task import Snapshot
@@ -46,6 +46,7 @@ class Control:
         self._history = History(dispatcher.paths, self._store, partial(overview.why_queued, dispatcher))
         self._held: dict[tuple[bytes, bytes], Held] = {}
         self._socket = new_socket(zmq.ROUTER)
+        self._socket.maxmsgsize = MAX_MESSAGE_BYTES
         self._socket.bind(endpoint(control_socket(dispatcher.paths)))
         control_socket(dispatcher.paths).chmod(0o666)  # its folder's mode decides who gets this far
         dispatcher.loop.on_message(self._socket, self._receive)

@@ -68,10 +68,12 @@ class History:
         return self._why_queued(row)
 
     def _list(self, request: ListTasks) -> tuple[TaskView, ...]:
-        rows = self._store.tasks(request.states, request.queue, request.limit, request.oldest)
+        after = self._store.task(request.after).seq if request.after else 0
+        rows = self._store.tasks(request.states, request.queue, request.limit, request.oldest, after)
         # However many newer ones wait, those that are under way are listed.
         live = [state for state in (State.PREPARING, State.RUNNING) if state in (request.states or State)]
-        rows = sorted({*rows, *(self._store.tasks(live, request.queue) if live else ())})
+        if live and not request.oldest:
+            rows = sorted({*rows, *self._store.tasks(live, request.queue)})
         reasons: dict[tuple[str, int], str] = {}  # one for each kind of queued task, not one for each task
         views = []
         for row in rows:

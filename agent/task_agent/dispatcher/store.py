@@ -153,14 +153,14 @@ class Store:
         raise InvalidSpec(f"there is no task {id!r}", "`task-agent ls` lists the ids")
 
     def tasks(
-        self, states: Sequence[State], queue: str | None, limit: int | None = None, oldest: bool = False
+        self, states: Sequence[State], queue: str | None, limit: int | None = None, oldest: bool = False, after: int = 0
     ) -> list[TaskRow]:
         """The newest, or the oldest."""
-        conditions = ["(?1 IS NULL OR queue = ?1)"]
+        conditions = ["(?1 IS NULL OR queue = ?1)", "seq > ?2"]
         if states:
             conditions.append(f"state IN ({', '.join('?' * len(states))})")
-        order = "ASC" if oldest else "DESC"
-        return self._tasks(f"{' AND '.join(conditions)} ORDER BY seq {order} LIMIT ?", queue, *states, limit or -1)
+        query = f"{' AND '.join(conditions)} ORDER BY seq {'ASC' if oldest else 'DESC'} LIMIT ?"
+        return self._tasks(query, queue, after, *states, limit or -1)
 
     def spec(self, id: str) -> TaskSpec | None:
         stored = self._value("SELECT spec FROM tasks WHERE id = ?", id)

@@ -51,7 +51,6 @@ def new_socket(kind: int) -> zmq.Socket[bytes]:
     made.linger = 0
     made.reconnect_ivl = 20
     made.reconnect_ivl_max = 250
-    made.maxmsgsize = MAX_MESSAGE_BYTES
     return made
 
 

@@ -37,6 +37,7 @@ class ListTasks(Request[tuple[TaskView, ...]], frozen=True):
     queue: str | None = None
     limit: int | None = None  # the newest, or...
     oldest: bool = False
+    after: str | None = None  # only those that were submitted after this one
 
 
 class ShowTask(Request[TaskDetail], frozen=True):
