@@ -225,6 +225,18 @@ def test_a_service_that_cannot_start_says_so_and_returns_once_its_file_is_mended
     wait_for(lambda: host.unit("ActiveState") == "active", "the next try")
 
 
+def test_the_state_moves_to_a_new_disk(host):
+    host.agent("run -- sh -c 'echo weights >model.pt'")
+    host("task-agent drain --wait; systemctl stop task-agent; mkdir /mnt/new; mount -t tmpfs tmpfs /mnt/new")
+    host(f"cp -a {STATE}/. /mnt/new; mount --bind /mnt/new {STATE}; systemctl start task-agent; task-agent resume")
+    host.agent("run -- true")
+    assert host(f"cat {STATE}/tasks/1/1/code/model.pt", "alice").stdout == "weights\n"
+
+    host(f"systemctl stop task-agent; chown root: {STATE}; chmod 755 {STATE}")  # as after `mv` onto a fresh disk
+    [check] = json.loads(host("task-agent doctor --json", code=1).stdout)
+    host(f"{check['fix'].removeprefix('sudo ')}; systemctl start task-agent; task-agent doctor")
+
+
 def test_in_an_image_without_systemd_root_starts_the_daemon_as_its_user(host):
     host("systemctl stop task-agent")
     script = "mount -t tmpfs tmpfs /run; task-agent daemon -d; task-agent run -- id -un; task-agent daemon --stop"

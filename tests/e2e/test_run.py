@@ -41,6 +41,16 @@ def test_a_folder_with_a_script_and_requirements_runs_with_no_configuration(agen
     assert [port for each in (supervisor, *supervisor.children()) for port in each.net_connections("inet")] == []
 
 
+def test_a_requirements_file_may_be_ignored_by_git_or_outside_the_project(agent):
+    build_wheel(agent.wheels, "toy", "2.0")
+    agent.write(".gitignore", "mine.txt\n")
+    for file in ("mine.txt", "../beside.txt"):
+        agent.write(file, "toy\n")
+        assert agent("run", "--requirements", file, "python", "-c", "import toy; print(toy.VERSION)").stdout == "2.0\n"
+    assert "outside the project" in agent("submit", "--in-place", "--requirements", file, "true", code=1).stderr
+    assert "no such file" in agent("submit", "--requirements", "absent.txt", "true", code=1).stderr
+
+
 def test_modules_commands_and_exit_codes(agent):
     agent.write("pkg/job.py", "import sys\nprint(sys.argv[1:])\nsys.exit(3)\n")
     assert agent("run", "-m", "pkg.job", "--name", "x y", code=3).stdout == "['--name', 'x y']\n"

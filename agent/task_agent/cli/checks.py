@@ -25,7 +25,7 @@ from task_agent.dispatcher.store import Store
 from task_agent.host.account import become_daemons_user, is_daemons_user
 from task_agent.host.disk import short_of_room
 from task_agent.host.gpus import driver_version
-from task_agent.host.paths import Paths
+from task_agent.host.paths import SERVICE_USER, Paths
 from task_agent.host.plugins import load_plugin
 from task_agent.ipc.client import Client
 from task_agent.ipc.sockets import supervisor_pid
@@ -43,6 +43,10 @@ def examine(paths: Paths) -> Iterator[Check]:
     environment = _daemons_environment(paths)  # first, since its file may be root's alone
     os.environ.clear()
     os.environ.update(environment)
+    if paths.under_systemd and paths.state.stat().st_uid != pwd.getpwnam(SERVICE_USER).pw_uid:  # a new disk
+        fix = f"sudo install -d -m 750 -o {SERVICE_USER} -g {SERVICE_USER} {paths.state}"
+        yield Check("permissions", False, f"{paths.state} does not belong to the user {SERVICE_USER}", fix)
+        return
     if not become_daemons_user(paths):
         yield from _daemon(paths)
         yield Check("the rest", True, "not checked, as that needs the service's rights: sudo task-agent doctor")

@@ -63,7 +63,7 @@ def cli() -> None:
       task-agent run train.py --lr 0.1
 
     \b
-    For shell completion, add this to ~/.bashrc (or write zsh_source in ~/.zshrc):
+    For shell completion, add this to ~/.bashrc (docs/commands.md has zsh and fish):
       eval "$(_TASK_AGENT_COMPLETE=bash_source task-agent)"
     """
 

@@ -67,12 +67,14 @@ def _submit(client: Client, options: TaskOptions) -> tuple[str, ...]:
 
     if options.repo:
         url = os.path.abspath(options.repo) if os.path.exists(options.repo) else options.repo
-        return send(_with_files(replace(spec, code=Repository(url, options.commit, "", options.branch)), options, None))
+        spec = _with_requirements(_with_links(spec, options, None), options.requirements, None)
+        return send(replace(spec, code=Repository(url, commit=options.commit, branch=options.branch)))
     script = options.script
     if script and "{" not in script and not os.path.isfile(script):
         raise InvalidSpec(f"there is no file {script} in {cwd}", "check the name, or cd to the project")
     project = find_project(cwd)
-    spec = _with_files(replace(spec, workdir=os.path.relpath(cwd, project.root)), options, project.root)
+    spec = replace(spec, workdir=os.path.relpath(cwd, project.root))
+    spec = _with_requirements(_with_links(spec, options, project.root), options.requirements, project.root)
     if options.in_place:
         if spec.files:
             raise InvalidSpec(f"--requirements {options.requirements} is outside the project", "copy it in")
@@ -104,28 +106,35 @@ def _for_snapshot(spec: TaskSpec, script: str | None, root: Path) -> tuple[TaskS
     return spec, named
 
 
-def _with_files(spec: TaskSpec, options: TaskOptions, root: Path | None) -> TaskSpec:
-    """Adds --link and --requirements. A path outside the project appears under its own name in the working folder."""
+def _with_links(spec: TaskSpec, options: TaskOptions, root: Path | None) -> TaskSpec:
+    """A path outside the project appears under its own name in the working folder. With --repo there is no `root`."""
     links: dict[str, str] = {}
     for link in options.links:
         name = below(root or Path.cwd(), link) or os.path.join(spec.workdir, os.path.basename(os.path.abspath(link)))
-        if os.path.normpath(name) in (".", spec.workdir):
-            raise InvalidSpec(f"--link {link} is the project itself", "use --in-place")
         name, target = os.path.normpath(name), os.path.realpath(link)
+        if name in (".", spec.workdir):
+            raise InvalidSpec(f"--link {link} is the project itself", "use --in-place")
         # What the task would find under that name without this link.
         there = links.get(name) or (root and os.path.lexists(root / name) and os.path.realpath(root / name))
         if there != target and (there or options.in_place):
             problem = f"--link {link} would take the place of {there}" if there else "--in-place makes no links"
             raise InvalidSpec(problem, f"give it a name in the project (ln -s {target} NAME), and --link that")
         links[name] = target
-    file, files = options.requirements, {}
-    if file and os.path.isfile(file):
-        # One outside the project is sent along. With --repo, one that is not here is the repository's.
-        if not (root and (file := below(root, file))):
-            file, files = _OUTSIDE_REQUIREMENTS, {_OUTSIDE_REQUIREMENTS: Path(options.requirements or "").read_bytes()}
-    elif file and root:
-        raise InvalidSpec(f"--requirements {file}: there is no such file", "check the name")
-    return replace(spec, links=links, files=files, requirements=replace(spec.requirements, file=file))
+    return replace(spec, links=links)
+
+
+def _with_requirements(spec: TaskSpec, file: str | None, root: Path | None) -> TaskSpec:
+    """A file outside the project is sent along. With --repo, one that is not here is the repository's."""
+    if not file:
+        return spec
+    if not os.path.isfile(file):
+        if root:
+            raise InvalidSpec(f"--requirements {file}: there is no such file", "check the name")
+    elif root and (relative := below(root, file)):
+        file = relative
+    else:
+        spec, file = replace(spec, files={_OUTSIDE_REQUIREMENTS: Path(file).read_bytes()}), _OUTSIDE_REQUIREMENTS
+    return replace(spec, requirements=replace(spec.requirements, file=file))
 
 
 def _editable_folders(python: str, root: Path) -> tuple[str, ...]:

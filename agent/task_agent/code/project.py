@@ -54,6 +54,7 @@ class History:
             tags = ("--format=%(refname) %(objectname)", "--merged", project.head, "refs/tags")
             self._tags = Git(project.root, "for-each-ref", *tags)
             self._remote = Git(project.root, "config", "--get-regexp", r"^remote\.(origin\.url|.*\.promisor)$")
+            self._sizes = Git(project.root, "count-objects", "--verbose")
 
     def describe(self, snapshot: Snapshot) -> Snapshot:
         _, git_dir, head, branch = self._project
@@ -64,7 +65,7 @@ class History:
         origin = re.sub(r"^(https?://)[^/]*@", r"\1", remote.pop("remote.origin.url", "")) or None
         shallow = tuple((git_dir / "shallow").read_text().split()) if (git_dir / "shallow").exists() else ()
         is_partial_clone = bool(remote)  # which would have to fetch its whole history first
-        size = sum(pack.stat().st_size for pack in git_dir.glob("objects/pack/*.pack"))
+        size = 1024 * sum(map(int, re.findall(r"^size(?:-pack)?: (\d+)", self._sizes.output(), re.MULTILINE)))
         if is_partial_clone or size > MAX_HISTORY_BYTES:
             shallow, refs = (head,), {}
         if branch:

@@ -1,0 +1,22 @@
+"""How much history goes with a snapshot."""
+
+import os
+
+import pytest
+
+from task_agent.code import project
+from task_agent.model.task import Snapshot
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_large_history_is_left_out(repo, monkeypatch, packed):
+    def shallow():
+        return project.History(project.find_project(repo.path)).describe(Snapshot("store", "tree")).shallow
+
+    monkeypatch.setattr(project, "MAX_HISTORY_BYTES", 1 << 20)
+    assert shallow() == ()
+    repo.commit({"data.bin": os.urandom(2 << 20)})
+    repo.commit({"data.bin": ""})
+    if packed:
+        repo.git("gc")
+    assert shallow() == (repo.head,)
