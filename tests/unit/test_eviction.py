@@ -11,6 +11,7 @@ from task_agent.cache import eviction
 from task_agent.cache.entries import Entry
 from task_agent.cache.eviction import prune, usage
 from task_agent.host.attempt_folder import AttemptFolder
+from task_agent.host.locks import locked
 from tests.support.wheels import build_wheel
 
 MB = 1 << 20
@@ -61,6 +62,26 @@ def test_what_is_pinned_or_locked_stays(cache, tmp_path):
     attempt.private.rmdir()
     prune(cache, 0)
     assert usage(cache) == []
+
+
+def test_nothing_is_left_of_an_evicted_entry_and_its_lock_still_excludes(cache, tmp_path):
+    entry, building = add(cache, "envs/old", 1), Entry(cache / "envs/building")
+    attempt = AttemptFolder(tmp_path / "task/1")
+    attempt.create()
+    entry.pin(attempt)
+    attempt.private.rmdir()
+    with locked(building.lock):
+        prune(cache, 0)
+    assert os.listdir(cache / "envs") == ["building.lock"]
+
+    def evict():  # while the other waits on the same file
+        holder.close()
+        prune(cache, 0)
+
+    holder = open(building.lock)  # noqa: SIM115
+    fcntl.flock(holder, fcntl.LOCK_EX)
+    with locked(building.lock, wait=evict), building.if_idle() as idle:
+        assert not idle
 
 
 def test_shared_files_count_once(cache):

@@ -1,11 +1,13 @@
 """One cached thing: `<cache>/<kind>/<key>/`, with its lock, its last use and its users beside it."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from task_agent.host.attempt_folder import AttemptFolder
+from task_agent.host.locks import try_lock
 
 
 class Entry(NamedTuple):
@@ -33,8 +35,25 @@ class Entry(NamedTuple):
         """Keeps it from eviction until the attempt has ended, whichever processes die meanwhile. Hold the lock."""
         self._users.mkdir(exist_ok=True)
         with suppress(FileExistsError):
-            (self._users / f"{attempt.path.parent.name}.{attempt.path.name}").symlink_to(attempt.private)
+            (self._users / pin_name(attempt)).symlink_to(attempt.private)
         self.touch()
+
+    def unpin(self, attempt: AttemptFolder) -> None:
+        (self._users / pin_name(attempt)).unlink(missing_ok=True)
+
+    @contextmanager
+    def if_idle(self) -> Iterator[bool]:
+        """Whether nobody holds it or uses it. If so, the lock is held meanwhile."""
+        with open(self.lock, "ab") as lock:
+            yield try_lock(lock.fileno()) and os.fstat(lock.fileno()).st_nlink > 0 and not self.in_use()
+
+    def tidy(self) -> None:
+        """Once it is gone, so is what stood beside it. Whoever waits for the lock then makes a new one."""
+        with self.if_idle() as idle:
+            if idle and not self.path.exists():
+                with suppress(FileNotFoundError):
+                    self._users.rmdir()
+                self.lock.unlink()
 
     def in_use(self) -> bool:
         """Also drops the pins of attempts that have ended."""
@@ -44,3 +63,7 @@ class Entry(NamedTuple):
                     pin.unlink(missing_ok=True)
             return bool(os.listdir(self._users))
         return False
+
+
+def pin_name(attempt: AttemptFolder) -> str:
+    return f"{attempt.path.parent.name}.{attempt.path.name}"

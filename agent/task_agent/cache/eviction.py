@@ -2,19 +2,17 @@
 
 import logging
 import os
-import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
-from uv import find_uv_bin
 
+from task_agent.cache import uv
 from task_agent.cache.entries import Entry
 from task_agent.host.files import discard, remove_tree, walk, write_whole
-from task_agent.host.setup import try_lock
 
 log = logging.getLogger(__name__)
 
@@ -79,6 +77,9 @@ def prune(cache: Path, max_bytes: int) -> int:
         _empty_trash(cache)
         estimate.total = total - freed
         estimate.sizes = {name: size for name, size in estimate.sizes.items() if (cache / name).exists()}
+    for entry in _entries(cache):
+        if not entry.path.exists():
+            entry.tidy()
     with suppress(OSError):  # on a full disk
         write_whole(cache / _ESTIMATE, msgspec.json.encode(estimate), durable=False)
     return freed
@@ -92,19 +93,17 @@ def _drop_old_notes(cache: Path) -> None:
                 note.unlink()
 
 
-def _entries(cache: Path) -> Iterator[_Item]:
-    for lock in cache.glob("[!.]*/*.lock"):
-        entry = Entry(lock.with_suffix(""))
-        if entry.path.is_dir():
-            with _if_idle(entry) as idle:
-                item = _Item(entry, entry.path, lock.stat().st_mtime, busy=not idle)
+def _entries(cache: Path) -> list[Entry]:
+    """With those of which only the lock is left."""
+    return [Entry(lock.with_suffix("")) for lock in cache.glob("[!.]*/*.lock")]
+
+
+def _items(cache: Path) -> Iterator[_Item]:
+    for entry in filter(lambda entry: entry.path.is_dir(), _entries(cache)):
+        with suppress(FileNotFoundError):  # another `prune` is at work
+            with entry.if_idle() as idle:
+                item = _Item(entry, entry.path, entry.lock.stat().st_mtime, busy=not idle)
             yield item
-
-
-@contextmanager
-def _if_idle(entry: Entry) -> Iterator[bool]:
-    with open(entry.lock, "rb") as lock:
-        yield try_lock(lock.fileno()) and not entry.in_use()
 
 
 def _estimate(cache: Path) -> _Estimate:
@@ -113,7 +112,7 @@ def _estimate(cache: Path) -> _Estimate:
     except (OSError, msgspec.DecodeError):
         known = _Estimate()
     estimate = _Estimate(known.total)
-    for item in _entries(cache):
+    for item in _items(cache):
         name, now = str(item.path.relative_to(cache)), time.time()
         size, measured_at, was_busy = known.sizes.get(name, (0, 0.0, True))
         may_have_grown = was_busy or item.last_used >= measured_at
@@ -132,7 +131,7 @@ def _survey(cache: Path) -> list[_Item]:
     def rank(item: _Item) -> tuple[bool, float]:
         return not item.busy, -item.last_used
 
-    items = sorted(_entries(cache), key=rank)
+    items = sorted(_items(cache), key=rank)
     installers = [item for item in items if item.path.parent.name in _PACKAGE_CACHES]
     owners: dict[int, _Item] = {}
     for item in items:
@@ -183,12 +182,10 @@ def _evict(items: list[_Item], cache: Path) -> int:
     """Returns the bytes freed, which leave out whatever is held or has been used since the survey."""
     freed = 0
     for entry in {item.entry for item in items}:
-        with _if_idle(entry) as idle:
+        with entry.if_idle() as idle:
             doomed = [item for item in items if idle and item.entry == entry and item.path.exists()]
-            # uv does not get over a package that was deleted by hand. It drops the other versions too.
             if names := {name for item in doomed if (name := _uv_package(item.path))}:
-                clean = [find_uv_bin(), "cache", "clean", "--quiet", "--no-config", f"--cache-dir={entry.path}"]
-                subprocess.run([*clean, "--", *names], cwd="/", check=False)
+                uv.forget(entry.path, names)
             else:
                 for item in doomed:
                     if item.path != entry.path or entry.lock.stat().st_mtime == item.last_used:
@@ -216,7 +213,7 @@ def _empty_trash(cache: Path) -> None:
         (cache / _TRASH).mkdir(exist_ok=True)
     for path in cache.glob(f"{_TRASH}/*"):
         try:
-            remove_tree(path) if path.is_dir() else path.unlink()
+            remove_tree(path)
         except FileNotFoundError:
             pass  # another `prune` is at work
         except OSError as error:
