@@ -54,7 +54,7 @@ def megabytes(folder):
 
 def science(folder):
     rows = defaultdict(lambda: defaultdict(list))
-    for number in range(runs(2)):
+    for number in range(runs(3)):
         with start(folder / f"science-{number}", wheelhouse()) as agent:
             build_wheel(agent.wheels, "added")
             more = (*PACKAGES, "added")

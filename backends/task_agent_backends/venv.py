@@ -45,14 +45,11 @@ class VenvBackend(ProcessBackend[VenvSettings]):
         envs.release(self.context.paths, self.context.folder(attempt))
 
     def _foundation(self) -> Path | None:
-        base = Path(self.options.base).expanduser()
         if not self.options.base:
             return None
-        return (
-            next(filter(Path.exists, (base / "bin/python", base / "bin/python3")), base / "bin/python")
-            if base.is_dir()
-            else base
-        )
+        base = Path(self.options.base).expanduser()
+        pythons = [base / "bin/python", base / "bin/python3"] if base.is_dir() else [base]
+        return next(filter(Path.exists, pythons), pythons[0])
 
     def _scripted(self, job: Job) -> Launch | None:
         """None if the script leaves the environment to the agent."""

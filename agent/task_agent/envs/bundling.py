@@ -4,8 +4,8 @@ import json
 import time
 from pathlib import Path
 
+from task_agent.backend import Job
 from task_agent.envs import git_requirements, interpreters, machine, planning
-from task_agent.envs.context import Job
 from task_agent.envs.notes import key_of
 from task_agent.envs.program import write_program
 

@@ -1,31 +1,22 @@
 """Bytecode for a base: taken from other bases where they have it, and else compiled beside the task."""
 
+import itertools
 import os
 import subprocess
 import threading
 from contextlib import suppress
 from pathlib import Path
 
-from task_agent.envs.context import Mount, Runner
+from task_agent.backend import Job
+from task_agent.envs.portable.orders import Interpreter
 from task_agent.envs.portable.sealing import NOTES
-from task_agent.host.files import walk
+from task_agent.envs.runner import Mount, Runner
+from task_agent.host.files import walk, write_whole
+from task_agent.host.locks import try_lock
 from task_agent.host.processes import inherited_environment
-from task_agent.host.setup import try_lock
 
 _LOCK, _DONE = f"{NOTES}/compiling", f"{NOTES}/compiled"
-# A package's own tests are a large part of many, and tasks do not import them.
-_COMPILE = """import compileall, contextlib, fcntl, os, re, sys
-site, lock, done = sys.argv[1:]
-with contextlib.suppress(OSError):
-    os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
-    if os.getsid(0) == os.getpid():  # else the kernel gives each session an equal share
-        with open("/proc/self/autogroup", "w") as group:
-            group.write("19")
-with open(lock, "a") as held:
-    fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    compileall.compile_dir(site, maxlevels=99, quiet=2, rx=re.compile(re.escape(site) + ".*/tests/"))
-    open(done, "w").close()
-"""
+_PROGRAM = Path(__file__).with_name("portable") / "compiling.py"
 
 
 def borrow(base: Path, site: str) -> None:
@@ -59,19 +50,22 @@ def _same(first: Path, second: Path) -> bool:
     return False
 
 
-def compile_beside(base: Path, site: str, python: str, runner: Runner | None, mounts: list[Mount]) -> None:
+def compile_beside(job: Job, base: Path, python: Interpreter, runner: Runner | None, mounts: list[Mount]) -> None:
     """Returns at once. Does nothing if that is done or under way."""
     if (base / _DONE).exists():
         return
     with open(base / _LOCK, "a") as lock:
         if not try_lock(lock.fileno()):
             return
-    if not any(entry.name.endswith(".py") for entry in walk(base / site)):
+    if not any(entry.name.endswith(".py") for entry in walk(base / python.site)):
         (base / _DONE).touch()
         return
-    argv = [python, "-ISc", _COMPILE, *(str(base / path) for path in (site, _LOCK, _DONE))]
+    program = base / NOTES / _PROGRAM.name  # where a container sees it too
+    write_whole(program, _PROGRAM.read_bytes(), 0o644, durable=False)
+    places = [str(base / path) for path in (program, python.site, _LOCK, _DONE)]
+    argv = [python.executable, "-IS", *places, *_scripts(job)]
     if runner:
-        runner.spawn(argv, [Mount(base, True), *mounts])
+        runner.spawn(argv, [Mount(base, True), Mount(job.root), *mounts])
     else:
         nowhere = subprocess.DEVNULL
         process = subprocess.Popen(
@@ -84,3 +78,11 @@ def compile_beside(base: Path, site: str, python: str, runner: Runner | None, mo
             start_new_session=True,
         )
         threading.Thread(target=process.wait, daemon=True).start()
+
+
+def _scripts(job: Job) -> list[str]:
+    """The Python files that its command names, as a script or after `-m`. Nothing else of it may reach an argv."""
+    args = job.spec.command.args
+    modules = [name.replace(".", "/") for flag, name in itertools.pairwise(args) if flag == "-m"]
+    names = [*args, *(module + ending for module in modules for ending in (".py", "/__main__.py"))]
+    return [str(job.cwd / name) for name in names if name.endswith(".py") and os.path.isfile(job.cwd / name)]

@@ -1,21 +1,20 @@
 """Which of a task's possible lists of requirements counts."""
 
-import hashlib
 import itertools
 import os
 import re
 from contextlib import suppress
 from pathlib import Path
 
-from task_agent.envs.context import Job
-from task_agent.envs.notes import key_of, remembered
+from task_agent.backend import Job
+from task_agent.envs.lock_files import LOCKS, read_lock
 from task_agent.envs.portable.orders import bare, name_of
+from task_agent.envs.projects import read_inline, read_pyproject, workspace_root
 from task_agent.envs.requirements import Reader, Wanted, parse, read_text
 from task_agent.host.files import inside
 from task_agent.model.errors import InvalidSpec, TaskAgentError
 
-_LOCKS = ("uv.lock", "poetry.lock", "pylock.toml")
-_FILES = (*_LOCKS, "requirements.txt", "pyproject.toml")
+_FILES = (*LOCKS, "requirements.txt", "pyproject.toml")
 _REPEATED_BY_SDK = ("clearml", "trains", "nbconvert", "ipython")
 _INLINE = re.compile(r"^# /// script\s*$((?:\n#(?: .*)?)*?)\n# ///\s*$", re.MULTILINE)
 
@@ -32,7 +31,7 @@ def choose(job: Job) -> list[Wanted]:
         raise InvalidSpec(f"the queue takes requirements from {source}, and the task has none there", hint)
     if asked.packages or asked.file:
         return [_from_options(job)]
-    if source == "project" and (wanted := _from_files(job, (*_LOCKS, "pyproject.toml"))):
+    if source == "project" and (wanted := _from_files(job, (*LOCKS, "pyproject.toml"))):
         return [wanted]
     recorded, original = (asked.recorded or "").strip(), (asked.original or "").strip()
     if source == "original" and original:
@@ -65,13 +64,13 @@ def _script(job: Job) -> Path | None:
 
 def _from_options(job: Job) -> Wanted:
     asked = job.spec.requirements
-    source = " and ".join(filter(None, [asked.file, "--package" * bool(asked.packages)]))
+    source = " and ".join(filter(None, [asked.file, "--package" if asked.packages else ""]))
     wanted = parse("\n".join(asked.packages), "--package", job.root, job.setup.environment, job.cwd)
     if asked.file:
         path = inside(job.root, asked.file, "the requirements file")
         if path.suffix in (".yml", ".yaml"):
             raise InvalidSpec(f"{asked.file} is a conda environment", "submit the task to a queue with backend = conda")
-        if path.name in (*_LOCKS, "pyproject.toml") and path.is_file():
+        if path.name in (*LOCKS, "pyproject.toml") and path.is_file():
             return _over(_project(job, path, path.parent), wanted, source)
         return _over(_requirements_file(job, path), wanted, source)
     return wanted
@@ -99,7 +98,7 @@ def _inline(job: Job) -> Wanted | None:
     script = _script(job)
     if not script or not (block := _INLINE.search(read_text(script))):
         return None
-    return _project(job, script, script.parent, re.sub(r"(?m)^# ?", "", block[1]))
+    return read_inline(job, script, re.sub(r"(?m)^# ?", "", block[1]))
 
 
 def _from_files(job: Job, names: tuple[str, ...]) -> Wanted | None:
@@ -115,7 +114,7 @@ def _from_files(job: Job, names: tuple[str, ...]) -> Wanted | None:
                 wanted = _over(wanted, other, f"{wanted.source} and {other.source}")
             return wanted
         wanted = _project(job, path, folder)
-        if path.name in _LOCKS or wanted.lines or wanted.local:
+        if path.name in LOCKS or wanted.lines or wanted.local:
             return wanted
     return None
 
@@ -123,8 +122,6 @@ def _from_files(job: Job, names: tuple[str, ...]) -> Wanted | None:
 def _uv_lock(job: Job, folder: Path) -> Path:
     """A workspace has one for all its members."""
     if folder != job.root and (folder / "pyproject.toml").is_file():
-        from task_agent.envs.projects import workspace_root
-
         folder = workspace_root(job, folder)
     return folder / "uv.lock"
 
@@ -142,20 +139,8 @@ def _requirements_file(job: Job, path: Path) -> Wanted:
     return reader.wanted
 
 
-def _project(job: Job, path: Path, folder: Path, script_metadata: str = "") -> Wanted:
-    def read() -> Wanted:
-        from task_agent.envs.projects import read_project
-
-        return read_project(job, path, folder, script_metadata)
-
-    if path.name not in _LOCKS:
-        return read()
-    # Reading a lock takes long enough to be worth doing once.
-    files = filter(Path.is_file, [path, path.with_name("pyproject.toml"), folder / "pyproject.toml"])
-    digests = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
-    places = [os.path.relpath(place, job.root) for place in (path, folder)]
-    key = key_of(places, digests, job.queue.packages.extras, job.queue.packages.groups)
-    return remembered(job.setup.paths.cache, key, Wanted, read)
+def _project(job: Job, path: Path, folder: Path) -> Wanted:
+    return read_lock(job, path, folder) if path.name in LOCKS else read_pyproject(job, path)
 
 
 def _over(wanted: Wanted, other: Wanted, source: str) -> Wanted:

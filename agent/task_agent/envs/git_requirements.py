@@ -6,8 +6,11 @@ from functools import cache
 from pathlib import Path
 from urllib.parse import parse_qs
 
+from task_agent.backend import Job
+from task_agent.code.remote import Remote
+from task_agent.code.repository import check_out
 from task_agent.code.routes import for_repository
-from task_agent.envs.context import Job
+from task_agent.envs.lines import git_url
 from task_agent.envs.portable.orders import IN_BUNDLE, Plan, canonical
 from task_agent.model.errors import PrepareFailed
 from task_agent.model.git_settings import GitSettings
@@ -30,10 +33,8 @@ def with_commits(job: Job, plan: Plan, present: list[str]) -> Plan:
     """At what their branch or tag means now. Those that are `present` at that commit are left out."""
 
     def pin(match: re.Match[str]) -> str:
-        from task_agent.code.remote import Remote
-
         revision = Remote(match[1], _settings(job), job.setup).resolve(match[2] or "")
-        return f"git+{match[1]}@{revision.tagged or revision.id}" + f"#{match[3]}" * bool(match[3])
+        return f"git+{match[1]}@{revision.tagged or revision.id}" + (f"#{match[3]}" if match[3] else "")
 
     pinned = _rewritten(plan, pin)
     return pinned._replace(lines=[line for line in pinned.lines if not (_GIT.search(line) and line in present)])
@@ -45,14 +46,12 @@ def checked_out(job: Job, plans: list[Plan], bundle: Path) -> tuple[list[Plan], 
 
     @cache
     def place(url: str, ref: str, fragment: str) -> str:
-        from task_agent.code.repository import check_out
-
         folder = f"git/{len(origins)}"
         (bundle / "git").mkdir(exist_ok=True)
         commit = check_out(Repository(url, commit=ref), bundle / folder, _settings(job), job.setup)
-        subdirectory = parse_qs(fragment).get("subdirectory", [""])[0].strip("/")
-        folder += f"/{subdirectory}" * bool(subdirectory)
-        origins[folder] = f"git+{url}@{commit}" + f"#subdirectory={subdirectory}" * bool(subdirectory)
+        if subdirectory := parse_qs(fragment).get("subdirectory", [""])[0].strip("/"):
+            folder += f"/{subdirectory}"
+        origins[folder] = git_url(url, commit, subdirectory)
         return f"{IN_BUNDLE}/{folder}"
 
     placed: list[Plan] = []

@@ -9,14 +9,15 @@ from urllib.parse import unquote
 
 import msgspec
 
+from task_agent.backend import Job
 from task_agent.cache.entries import Entry
 from task_agent.envs import bases, bytecode, git_requirements, machine, planning
-from task_agent.envs.context import Job, Mount, Runner
 from task_agent.envs.interpreters import Found
 from task_agent.envs.notes import key_of
 from task_agent.envs.planning import Planned
 from task_agent.envs.portable.orders import Built, Plan
 from task_agent.envs.program import NoNetwork, Program, program, spare_pip
+from task_agent.envs.runner import Mount, Runner
 
 _BUILD_VARIABLES = re.compile(
     r"CC|CXX|(C|CPP|CXX|LD)FLAGS|CMAKE_ARGS|CUDA_HOME|TORCH_CUDA_ARCH_LIST|FORCE_CUDA"
@@ -71,8 +72,8 @@ class Installation:
         return base, manifests[base.path].built
 
     def fill_layer(self, layer: Path, base: Path, plan: Plan) -> None:
-        self._job.setup.say(f"installing the repository's own packages: {', '.join(plan.local)}")
-        below = [str(base / self._python.site), *self._python.sites * self._found.own_packages]
+        self._job.setup.say(f"installing the repository's own packages: {', '.join(plan.for_layer)}")
+        below = [str(base / self._python.site), *(self._python.sites if self._found.own_packages else [])]
         with program(self._job, self._runner) as run:
             self._install(run, "local", layer, {"plan": plan, "below": below}, [Mount(base)])
 
@@ -99,8 +100,11 @@ class Installation:
 
         with program(self._job, self._runner) as run:
             if not (self._runner or any(map(_NOT_FOR_UV.match, urls))):
-                with suppress(*[NoNetwork] * bool(urls)):
+                try:
                     return fill(run, self.plans, {})
+                except NoNetwork:
+                    if not urls:
+                        raise
             return fill(run, *git_requirements.checked_out(self._job, self.plans, run.folder))
 
     def _install(self, run: Program, verb: str, root: Path, orders: dict[str, Any], mounts: list[Mount]) -> Any:

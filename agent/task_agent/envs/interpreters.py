@@ -10,16 +10,18 @@ from functools import lru_cache
 from pathlib import Path
 
 from msgspec import Struct
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
+from task_agent.backend import Job
 from task_agent.cache.entries import Entry
 from task_agent.envs.choosing import folders
-from task_agent.envs.context import Job, Mount, Runner
 from task_agent.envs.notes import key_of, remembered
 from task_agent.envs.planning import Planned
 from task_agent.envs.portable import pythons
 from task_agent.envs.portable.orders import Interpreter
 from task_agent.envs.program import NoPython, program
 from task_agent.envs.requirements import read_text
+from task_agent.envs.runner import Mount, Runner
 from task_agent.model.errors import InvalidSpec, PrepareFailed
 
 ANY = "3"
@@ -95,8 +97,6 @@ def accepted(request: str) -> list[str]:
     """The beginnings of the versions that meet it, which is all that the portable program can compare."""
     if _VERSION.fullmatch(request):
         return [request]
-    from packaging.specifiers import InvalidSpecifier, SpecifierSet
-
     try:
         specifier = SpecifierSet(request)
     except InvalidSpecifier as error:
@@ -134,7 +134,7 @@ def _found(job: Job, runner: Runner | None, planned: Planned | None, wishes: lis
     store = Entry.of(setup.paths.cache, "python", "containers" if runner else "host")
 
     def stamps(python: Interpreter) -> list[int]:
-        paths = [python.executable, *python.sites * own_packages]
+        paths = [python.executable, *(python.sites if own_packages else [])]
         return [_stamp(path) for path in paths if not runner or Path(path).is_relative_to(store.path)]
 
     def probe() -> Found:

@@ -1,17 +1,16 @@
 """This machine's driver, pip settings and certificates, and what of them goes into a container or onto a cluster."""
 
 import shutil
+import ssl
 import subprocess
 import sys
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-import pip
-
+from task_agent.cache.uv import uv_path
 from task_agent.envs.notes import key_of, remembered
-from task_agent.envs.portable.indexes import pip_settings
+from task_agent.envs.portable.indexes import default_index, pip_settings
 from task_agent.envs.portable.orders import Failure
 from task_agent.host.processes import boot_id
 from task_agent.host.setup import Setup
@@ -33,10 +32,8 @@ def driver_cuda(setup: Setup) -> str:
 
 
 def own_settings(variables: Mapping[str, str], prefix: str = "") -> dict[str, str]:
-    try:
+    with _translated():
         return pip_settings(variables, prefix)
-    except Failure as failure:
-        raise PrepareFailed(failure.message, failure.hint) from failure
 
 
 def index_settings(variables: Mapping[str, str], folders: bool) -> dict[str, str]:
@@ -53,8 +50,6 @@ def index_settings(variables: Mapping[str, str], folders: bool) -> dict[str, str
 
 def copy_certificates(variables: Mapping[str, str], bundle: Path) -> None:
     """A stock image has none, and none knows the site's own authority."""
-    import ssl
-
     places = [
         own_settings(variables).get("cert"),
         variables.get("SSL_CERT_FILE"),
@@ -65,9 +60,15 @@ def copy_certificates(variables: Mapping[str, str], bundle: Path) -> None:
         shutil.copyfile(source, bundle / "certificates/machine.pem")
 
 
-@cache
-def public_index() -> str:
-    """The index that pip and uv use when none is named. Read from pip's file, as importing pip changes `logging`."""
-    names: dict[str, Any] = {}
-    exec((Path(pip.__file__).parent / "_internal/models/index.py").read_bytes(), names)
-    return str(names["PyPI"].simple_url)
+def public_index(setup: Setup) -> str:
+    """The index that pip and uv use when none is named."""
+    with _translated():
+        return remembered(setup.paths.cache, key_of("default index"), str, lambda: default_index(uv_path()))
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except Failure as failure:
+        raise PrepareFailed(failure.message, failure.hint) from failure

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from task_agent.backend import Job
 from task_agent.envs.choosing import choose
-from task_agent.envs.context import Job
 from task_agent.envs.git_requirements import repository_name
-from task_agent.envs.machine import driver_cuda, public_index
-from task_agent.envs.portable.orders import Method, Plan, bare, canonical, name_of
+from task_agent.envs.machine import driver_cuda
+from task_agent.envs.portable.orders import Method, Plan, bare, canonical, name_of, path_of
 from task_agent.envs.requirements import PROJECT_FILES, Wanted, parse
 from task_agent.model.secrets import secrets_in
 
@@ -65,14 +65,13 @@ def method(job: Job, gpus: bool, here: bool = True) -> Method:
         settings.cuda_version or (driver_cuda(job.setup) if here and gpus else ""),
         settings.allow_cpu_torch,
         defaults={},
-        public_index=public_index(),
     )
 
 
 def _plan(job: Job, wanted: Wanted) -> Plan:
     settings = job.queue.packages
     if settings.source == "none":
-        return Plan([], [], [], [], [], [], [], [], [], {}, False)
+        return Plan()
 
     def read(lines: tuple[str, ...], origin: str) -> Wanted:
         return parse("\n".join(lines), origin, job.root, job.setup.environment)
@@ -111,7 +110,7 @@ def _plan(job: Job, wanted: Wanted) -> Plan:
 
 def queue_options(job: Job) -> list[str]:
     settings = job.queue.packages
-    options = [f"--index-url {settings.index_url}"] * bool(settings.index_url)
+    options = [f"--index-url {settings.index_url}"] if settings.index_url else []
     options += [f"--extra-index-url {url}" for url in settings.extra_index_urls]
     return options + [f"--find-links {os.path.expanduser(link)}" for link in settings.find_links]
 
@@ -125,15 +124,20 @@ def local_digests(job: Job, plan: Plan) -> list[tuple[str, str]]:
 
     def files() -> Iterator[Path]:
         for line in plan.local:
-            path = job.root / re.split(r"[\[;]", line.removeprefix("-e "))[0].strip()
+            path = job.root / path_of(line)
             yield from [path, *(path / name for name in PROJECT_FILES), *sorted(path.glob("requirements*.txt"))]
         for option in plan.options:
             if option.startswith("--find-links ."):
                 folder = job.root / option.removeprefix("--find-links ")
                 yield from sorted(path for pattern in ("*.whl", "*.tar.gz", "*.zip") for path in folder.glob(pattern))
 
-    digests = []
-    for path in filter(Path.is_file, files()):
-        with path.open("rb") as file:
-            digests.append((os.path.relpath(path, job.root), hashlib.file_digest(file, "sha256").hexdigest()))
-    return digests
+    return [(os.path.relpath(path, job.root), _digest(path, job.root)) for path in files() if path.is_file()]
+
+
+def _digest(path: Path, root: Path) -> str:
+    if path.suffix == ".whl" and not path.resolve().is_relative_to(root.resolve()):
+        # It may be gigabytes. Unlike a file in a checkout, it keeps its times from one task to the next.
+        status = path.stat()
+        return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

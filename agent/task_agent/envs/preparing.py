@@ -4,13 +4,14 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from task_agent.backend import Job
 from task_agent.envs import bytecode, interpreters, planning
-from task_agent.envs.context import Job, Mount, Runner
 from task_agent.envs.installation import Installation
 from task_agent.envs.portable import venvs
 from task_agent.envs.portable.dists import without_login
 from task_agent.envs.program import NoPython
 from task_agent.envs.requirements import Wanted
+from task_agent.envs.runner import Mount, Runner
 from task_agent.host.files import remove_tree
 
 
@@ -48,7 +49,9 @@ def prepare(
             raise
         return Environment("python")
     python, mounts = found.python, found.mounts(job)
-    heading = f"Python {python.version}" + f" of {python.prefix}" * bool(foundation) + f", {source}"
+    heading = (
+        f"Python {python.version} of {python.prefix}, {source}" if foundation else f"Python {python.version}, {source}"
+    )
     for remark in planned.remarks:
         setup.say(remark)
     image_may_do = bool(runner) and found.own_packages and not mounts
@@ -65,12 +68,12 @@ def prepare(
     indexes = [without_login(option) for option in plan.options if option not in planning.queue_options(job)]
     packages = (*indexes, *built.packages, *plan.local)
     setup.record(python=python.version, packages=packages, environment_reused=base.reused)
-    if image_may_do and built.empty and not plan.local:
+    if image_may_do and built.empty and not plan.for_layer:
         return Environment(python.started_as)
     remove_tree(layer)
     venvs.create_layer(layer, python, base.path, built.exports)
-    if plan.local:
+    if plan.for_layer:
         installation.fill_layer(layer, base.path, plan)
-    bytecode.compile_beside(base.path, python.site, python.executable, runner, mounts)
-    programs = (str(layer / "bin"), *[f"{python.prefix}/bin"] * bool(foundation))
+    bytecode.compile_beside(job, base.path, python, runner, mounts)
+    programs = (f"{layer}/bin", f"{python.prefix}/bin") if foundation else (f"{layer}/bin",)
     return Environment(str(layer / "bin/python"), programs, layer, (*mounts, Mount(base.path), Mount(layer, True)))

@@ -5,12 +5,13 @@ import json
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from typing import Any
 
+from task_agent.backend import Job
+from task_agent.cache.uv import uv_path
 from task_agent.envs import machine
-from task_agent.envs.context import Job, Mount, Runner
+from task_agent.envs.runner import Mount, Runner
 from task_agent.host.files import remove_tree
 from task_agent.model.errors import PrepareFailed
 
@@ -20,18 +21,11 @@ _NO_PYTHON = 69
 
 
 class NoNetwork(PrepareFailed):
-    """An index cannot be reached, or refuses the login."""
+    """An index or a channel cannot be reached, or refuses the login."""
 
 
 class NoPython(PrepareFailed):
     """There is no interpreter at all."""
-
-
-@cache
-def uv_path() -> str:
-    from uv import find_uv_bin
-
-    return find_uv_bin()
 
 
 def spare_pip() -> Path | None:

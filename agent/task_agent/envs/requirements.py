@@ -10,13 +10,24 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from msgspec import Struct
+from packaging.requirements import InvalidRequirement, Requirement
 
+from task_agent.envs.lines import with_markers
 from task_agent.envs.portable.orders import canonical, name_of
 from task_agent.model.errors import InvalidSpec
 
 PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 _SHORT = {"-r": "--requirement", "-c": "--constraint", "-e": "--editable", "-i": "--index-url", "-f": "--find-links"}
-_INDEX_OPTIONS = ("--index-url", "--extra-index-url", "--find-links", "--trusted-host", "--no-binary", "--only-binary")
+_INDEX_OPTIONS = (
+    "--index-url",
+    "--extra-index-url",
+    "--no-index",
+    "--find-links",
+    "--trusted-host",
+    "--no-binary",
+    "--only-binary",
+    "--pre",
+)
 _OPTION = re.compile(r"(--[\w-]+|-\w)[=\s]*(.*)")
 _URL = re.compile(r"(?:([\w.-]+)\s*(\[[^]]*\])?\s*@\s*)?((?:[a-z+]+://|git\+git@|file:)\S+?);?(?:\s+;?\s*(.*))?")
 _PATH = re.compile(
@@ -107,9 +118,7 @@ class Reader:
         if option == "--editable":
             lines += self._requirement(value, folder, "-e ")
             return
-        if option in (*_INDEX_OPTIONS, "--no-index", "--pre") and (
-            another := re.search(r"(^|\s)(--\w|-[if] ).*", value)
-        ):
+        if option in _INDEX_OPTIONS and (another := re.search(r"(^|\s)(--\w|-[if] ).*", value)):
             value = value[: another.start()]
             self.add(another[0].strip(), folder)
         value = shlex.split(value)[0] if value.startswith(("'", '"')) else value
@@ -118,7 +127,7 @@ class Reader:
             self.read_file(folder / value.removeprefix("file:"), constraints or option == "--constraint")
         elif option == "--find-links" and "://" not in value:
             self.wanted.options.append(f"{option} {self._place(value, folder)}")
-        elif option in (*_INDEX_OPTIONS, "--no-index", "--pre"):
+        elif option in _INDEX_OPTIONS:
             self.wanted.options.append(f"{option} {value}".strip())
         else:
             self.wanted.lines.append(line)
@@ -136,14 +145,15 @@ class Reader:
             (path, extras, marker), name = match.groups(""), ""
         else:
             return [normal(line) + options]
-        place, marker = self._place(path.strip(), folder), f" ; {marker}" * bool(marker)
+        place = self._place(path.strip(), folder)
         if (self._root / place).exists():
-            self.wanted.local.append(f"{editable if (self._root / place).is_dir() else ''}{place}{extras}{marker}")
+            editable = editable if (self._root / place).is_dir() else ""
+            self.wanted.local.append(with_markers(editable + place + extras, marker))
             return []
         if not name:
             raise ValueError(f"there is no {place} in the task's code")
         self.wanted.remarks.append(f"{path} is not on this machine, so {name} comes from the index")
-        return [normal(name + extras + marker)]
+        return [normal(with_markers(name + extras, marker))]
 
     def _place(self, path: str, folder: Path) -> str:
         """pip goes by the folder that it is run from, which is either the file's or the root."""
@@ -159,8 +169,6 @@ class Reader:
 @lru_cache(maxsize=4096)
 def normal(line: str) -> str:
     """One spelling for all that mean the same."""
-    from packaging.requirements import InvalidRequirement, Requirement
-
     try:
         requirement = Requirement(line)
     except InvalidRequirement:
@@ -188,8 +196,8 @@ def _url_line(name: str, extras: str, url: str, marker: str) -> str:
     parts = [part for part in fragment.split("&") if part and not part.startswith("egg=")]
     if not name:
         name, extras = _name_in(url), "".join(re.findall(r"egg=[^&[]*(\[[^]]*\])", fragment))
-    url = address + ("#" + "&".join(parts)) * bool(parts)
-    return (f"{canonical(name)}{extras} @ " if name else "") + url + f" ; {marker}" * bool(marker)
+    url = f"{address}#{'&'.join(parts)}" if parts else address
+    return with_markers(f"{canonical(name)}{extras} @ {url}" if name else url, marker)
 
 
 def _name_in(url: str) -> str:

@@ -10,8 +10,10 @@ from msgspec.structs import replace
 from task_agent import envs
 from task_agent.backend import BackendContext, Check, Job, PrepareFailed
 from task_agent.envs import bases, interpreters, planning
+from task_agent.envs.notes import key_of
 from task_agent.envs.portable.orders import name_of as pip_name_of
 from task_agent.envs.portable.sealing import FONT_CACHE
+from task_agent.envs.requirements import Wanted, parse
 from task_agent.host.processes import inherited_environment
 from task_agent_backends.conda import lists, prefixes
 from task_agent_backends.conda.lists import CondaList, name_of, version_of
@@ -93,7 +95,7 @@ class CondaBackend(ProcessBackend[CondaOptions]):
                     return
 
         shape = [(sorted(candidate.specs), candidate.channels) for candidate in candidates]
-        key = bases.key_of(
+        key = key_of(
             shape, self.options.executable, self.options.arguments, variables, base and prefixes.identity(base)
         )
         moves = any(name_of(spec) != "python" and not _is_pinned(spec) for spec in candidates[0].specs)
@@ -147,14 +149,14 @@ def _python(job: Job, found: CondaList, listed: str) -> str:
     return "python" if wish == interpreters.ANY else f"python{wish}"
 
 
-def _for_pip(job: Job, chosen: CondaList) -> tuple[Job, envs.Wanted | None]:
+def _for_pip(job: Job, chosen: CondaList) -> tuple[Job, Wanted | None]:
     job = dataclasses.replace(job, spec=replace(job.spec, requirements=chosen.asked))
     if not chosen.pip:
         return job, None
     named = set(map(pip_name_of, chosen.asked.packages)) - {""}
     lines = [*(line for line in chosen.pip if pip_name_of(line) not in named), *chosen.asked.packages]
     source = f"the pip section of {chosen.source}"
-    return job, envs.parse("\n".join(lines), source, job.root, job.setup.environment, chosen.folder)
+    return job, parse("\n".join(lines), source, job.root, job.setup.environment, chosen.folder)
 
 
 def _heading(chosen: CondaList) -> str:

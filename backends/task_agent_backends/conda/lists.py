@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import msgspec
+import yaml
 from msgspec.structs import replace
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
@@ -83,8 +84,6 @@ def choose(job: Job, python: str) -> list[CondaList]:
 
 
 def _from_file(job: Job, path: Path, asked: Requirements) -> CondaList:
-    import yaml
-
     name = os.path.relpath(path, job.root)
     try:
         # This loader leaves every value as text, so that 3.10 stays 3.10.

@@ -1,14 +1,13 @@
 """Sharing bases between tasks, and keeping each task's changes to itself."""
 
 import os
-import pickle
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from task_agent import envs
+from task_agent.envs.portable import compiling
 from task_agent.host.files import remove_tree, walk
 from task_agent.model.errors import PrepareFailed
 from tests.rigs.environments import Machine, Prepared, build_sdist, serve, user_environment
@@ -47,19 +46,18 @@ def test_a_second_task_reuses_the_base_and_starts_no_process(machine, monkeypatc
         assert mine.samefile(theirs)
 
 
-def test_a_warm_start_imports_neither_the_installer_nor_gits_code(machine):
-    machine.wheel("toy")
-    machine.prepare(packages=("toy",), gpu=True).end()
-    script = f"""if True:
-        import pathlib, pickle, sys
-        machine = pickle.loads({pickle.dumps(machine)!r})
-        assert machine.prepare(packages=("toy",), gpu=True).facts.environment_reused
-        print(*sys.modules)
-    """
-    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    cold = ("portable.installer", "portable.pytorch", "code.remote", "envs.projects")
-    assert "task_agent.envs.bases" in loaded
-    assert not [name for name in loaded if name.endswith(cold)]
+def test_what_the_script_imports_is_compiled_first(machine):
+    modules = {f"toy/{name}.py": "" for name in ("a_unused", "lazy", "x", "y", "sub/__init__", "sub/z", "tests/test")}
+    first = "from . import (x as why,\n    y)\nfrom toy.sub import z\ndef later():\n    import toy.lazy\n"
+    machine.wheel("toy", files={**modules, "toy/__init__.py": first})
+    task = machine.prepare({"main.py": "import os, helper  # ours", "helper.py": "import toy"}, packages=("toy",))
+    [site] = task.base.glob("lib/*/site-packages")
+    found = [os.path.relpath(path, site) for path in compiling.imported((f"{task.job.cwd}/main.py",), str(site))]
+    assert found == [f"toy/{name}.py" for name in ("__init__", "x", "y", "sub/__init__", "sub/z")]
+    wait_for(lambda: (task.base / ".notes/compiled").exists(), "bytecode")
+    compiled = {path.name.partition(".")[0]: path.stat().st_mtime_ns for path in site.glob("toy/**/*.pyc")}
+    assert set(compiled) == {"__init__", "a_unused", "lazy", "x", "y", "z"}
+    assert compiled["z"] <= compiled["a_unused"] or len(os.sched_getaffinity(0)) > 2  # else several work at once
 
 
 def test_eight_tasks_share_one_build(machine):
@@ -165,7 +163,7 @@ def test_files_that_a_power_cut_emptied_are_fetched_again(machine, monkeypatch):
     first = machine.prepare(packages=("toy",))
     first.end()
     first.python(EDIT.replace("'a').write('VERSION = 666')", "'w')"))
-    monkeypatch.setattr(envs.bases, "boot_id", lambda: "the next boot")
+    monkeypatch.setattr("task_agent.envs.bases.boot_id", lambda: "the next boot")
     assert machine.prepare(packages=("toy",)).version("toy") == "1.0"
 
 

@@ -131,6 +131,36 @@ def test_the_repositorys_packages_go_into_the_layer_and_their_dependencies_into_
     assert task.facts.packages == ("below==1.0", "toy==1.0", "-e .[x]", "./sub dir[y] ; os_name == 'posix'")
 
 
+@pytest.mark.parametrize("installer", ["uv", "pip"])
+def test_a_wheel_file_is_installed_once_for_each_content(machine, installer):
+    outside = build_wheel(machine.root / "elsewhere", "far")
+
+    name = "near-1.0+own-py3-none-any.whl"
+    contents = {
+        text: build_wheel(machine.root, "near", "1.0+own", files={"near.py": f"VERSION = {text!r}"}).read_bytes()
+        for text in ("first", "second")
+    }
+
+    def prepare(text):
+        files = {"requirements.txt": f"w/{name}\n{outside}", f"w/{name}": contents[text]}
+        return machine.prepare(files, queue={"installer": installer})
+
+    prepare("first")
+    again = prepare("first")
+    assert (again.version("near"), again.version("far"), again.log.count("\n")) == ("first", "1.0", 1)
+    assert again.facts.packages == (f"./w/{name}", str(outside))
+    assert prepare("second").version("near") == "second"
+    build_wheel(outside.parent, "far", files={"far.py": "VERSION = 'new'"})
+    assert prepare("second").version("far") == "new"
+
+
+def test_the_repositorys_package_stays_out_of_the_base_whatever_its_folder_is_called(machine):
+    files = {f"c++/{path}": text for path, text in project_files("own").items()}
+    task = machine.prepare({**files, "requirements.txt": "-e ./c++"})
+    assert (task.version("own"), task.facts.packages) == ("1.0", ("-e ./c++",))
+    assert not list(task.base.glob("lib/*/site-packages/own*"))
+
+
 def test_a_git_branch_is_resolved_each_time(machine):
     for version in ("1", "2"):
         files = {f"d/{path}": text for path, text in project_files("dep", f"VERSION = {version}").items()}

@@ -1,13 +1,18 @@
 """Reading lists, and choosing among them. Nothing is installed here."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from task_agent.envs import parse
 from task_agent.envs.diagnose import missing_import_advice
+from task_agent.envs.machine import public_index
 from task_agent.envs.notes import key_of
 from task_agent.envs.planning import plan
+from task_agent.envs.requirements import parse
 from task_agent.model.errors import InvalidSpec
 from task_agent.model.task import Command, Requirements, TaskSpec
 from tests.rigs.environments import Machine
@@ -222,8 +227,18 @@ def test_uvs_sources_keep_their_markers_and_extras(machine):
         b = { path = "b" }
     """
     [one] = plan(machine.job({"pyproject.toml": pyproject, "b/setup.py": ""})).plans
-    assert one.lines == ["a @ git+https://h/a.git ; (sys_platform == 'linux')", "a>=1"]
-    assert one.local == ["./b[x] ; (os_name == 'posix')"]
+    assert one.lines == ["a @ git+https://h/a.git ; sys_platform == 'linux'", "a>=1"]
+    assert one.local == ["./b[x] ; os_name == 'posix'"]
+
+
+def test_the_default_index_in_a_lock_stands_for_this_sites_own(machine):
+    job = machine.job()
+    default = public_index(job.setup)
+    assert default in subprocess.check_output(
+        [sys.executable, "-m", "pip", "--isolated", "install", "--help"], text=True, env={"PIP_CONFIG_FILE": os.devnull}
+    )
+    lock = f'{PYLOCK}index = "{default}/"\n[[packages]]\nname = "b"\nversion = "1"\nindex = "https://own/simple"\n'
+    assert plan(machine.job({"pylock.toml": lock})).plans[0].options == ["--extra-index-url https://own/simple"]
 
 
 def test_a_setup_py_counts_where_there_is_nothing_else(machine):

@@ -16,8 +16,9 @@ from typing import Any
 
 from . import pythons, sealing, venvs
 from .building import Builder, install_local, plans_of
-from .installer import Installer, Tools, find_uv
+from .installer import Installer
 from .orders import Built, Exports, Method, Plan, say
+from .tools import Tools, find_uv
 
 _KEPT_UNUSED_S = 30 * 24 * 3600
 
@@ -35,8 +36,7 @@ def build_alone(orders: "dict[str, Any]", bundle: Path, code: str, folder: str, 
         return
     with tempfile.TemporaryDirectory() as work:
         cache = os.environ.get("TASK_AGENT_ENV_CACHE")
-        # Hard links would let the task change a cache that others share.
-        tools = Tools(find_uv(), "", Path(work), "copy")
+        tools = Tools(find_uv(), Path(work))  # it copies: hard links would let the task change a shared cache
         if mode == "--globally":
             os.environ.update(UV_BREAK_SYSTEM_PACKAGES="1", PIP_BREAK_SYSTEM_PACKAGES="1")
             builder = Builder(None, python, False, method, tools)
@@ -54,7 +54,7 @@ def build_alone(orders: "dict[str, Any]", bundle: Path, code: str, folder: str, 
             shutil.rmtree(root / "layer", ignore_errors=True)
             venvs.create_layer(root / "layer", python, base, Exports(*built.exports))
             installer = Installer(root / "layer", python, [str(base / python.site), *builder.below], method, tools)
-        install_local(installer, plans[built.plan])
+        install_local(installer, plans[built.plan], plans[built.plan].for_layer)
     packages = built.packages + plans[built.plan].local
     _activate(root, Path(installer.python), python.version, packages, other + built.substitutions)
 

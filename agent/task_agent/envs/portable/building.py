@@ -1,16 +1,17 @@
 """Filling a base from a plan, and a layer from the repository."""
 
 import json
+import os
 import re
 import shutil
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from . import dists, pytorch, venvs
-from .indexes import file_url
-from .installer import Installer, Refused, Tools
-from .orders import IN_BUNDLE, Built, Exports, Failure, Interpreter, Method, Plan, bare, name_of, say
+from .installer import Installer, Refused
+from .orders import IN_BUNDLE, Built, Exports, Failure, Interpreter, Method, Plan, bare, name_of, path_of, say
+from .tools import Tools
 
 # What packages that are built without isolation import in their setup.py, besides PyTorch.
 _BUILD_NEEDS = {"flash-attn": ["ninja", "packaging", "psutil"], "apex": ["ninja", "packaging"]}
@@ -39,15 +40,18 @@ class Builder:
             site = self._build(plans[1])
             self.substitutions.append("the frozen list cannot be installed here, so the task's original list was used")
         frozen = {name: dist.frozen() for name, dist in dists.installed(self.below).items()}
-        urls = {file_url(path): origin for path, origin in origins.items()}
+        plan = plans[number]
+        wheels = {_place(line) for line in plan.local if line not in plan.for_layer}
+        folders = tuple(_place(line) + "/" for line in plan.for_layer)
+        origins = {os.path.realpath(path): origin for path, origin in origins.items()}
         for name, dist in dists.installed([site]).items():
-            url = dist.origin().get("url", "")
-            if url in urls:
-                dist.came_from_git(urls[url])
-            if name in plans[number].dropped or (url + "/").startswith(_local_urls(plans[number])):
+            place = _place(dist.origin().get("url", ""))
+            frozen.pop(name, None)
+            if place in origins:
+                dist.came_from_git(origins[place])
+            if name in plan.dropped or (place not in wheels and (place + "/").startswith(folders)):
                 dist.remove()
-                frozen.pop(name, None)
-            else:
+            elif place not in wheels:  # its line stands for it: an index may have another package of that name
                 frozen[name] = dist.frozen()
         for link in site.glob("*.egg-link") if self.root else ():  # how an old pip installs the repository's packages
             link.unlink()
@@ -162,9 +166,9 @@ def _install_most(plan: Plan, installer: Installer) -> Plan:
                 raise
 
 
-def install_local(installer: Installer, plan: Plan, lines: "list[str] | None" = None) -> None:
+def install_local(installer: Installer, plan: Plan, lines: "list[str]") -> None:
     """Whatever they need and the base lacks comes with them."""
-    plan, lines = plan._replace(hints=[]), lines or plan.local
+    plan = plan._replace(hints=[])
     try:
         installer.install(plan, lines)
     except Refused as refusal:
@@ -188,20 +192,16 @@ def _needs_the_others(refusal: Refused, lines: "list[str]") -> str:
     what = " ".join(failed.group(1).split()) if failed else ""
     url = what.rpartition(" @ ")[2]
     named = [line for line in lines if name_of(line) and name_of(line) == name_of(what)]
-    named += [line for line in lines if url == (_local_url(line) or line)]
+    named += [line for line in lines if url == line or _place(url) == _place(line) != ""]
     # It may be another package's dependency; and uv does not say which path or bare URL it was.
     others = [what] if _is_pin(what) else [line for line in lines if not name_of(line) and not line.startswith("--")]
     return next(iter(named + others), "")
 
 
-def _local_url(line: str) -> str:
-    with suppress(IndexError):
-        return file_url(re.findall(r"^(?:-e )?([./][^;[]*)", line)[0].strip())
-    return ""
-
-
-def _local_urls(plan: Plan) -> "tuple[str, ...]":
-    return tuple(_local_url(line) + "/" for line in plan.local)
+def _place(text: str) -> str:
+    """The real path of a local line or a file URL, else nothing. Installers differ in what they quote."""
+    path = unquote(text[len("file://") :]) if text.startswith("file://") else path_of(text)
+    return path and os.path.realpath(path)
 
 
 def _is_pin(line: str) -> bool:

@@ -3,9 +3,13 @@
 import configparser
 import os
 import re
+import sys
+from functools import lru_cache
+from pathlib import Path
 from typing import Mapping
 
 from .orders import Failure
+from .tools import run_tool
 
 TORCH_INDEX = re.compile(r"/whl/((nightly|test)/)?(cpu|cu\d+|rocm[\d.]+|xpu)/?$")
 _LISTS = ("extra-index-url", "find-links", "trusted-host", "no-binary", "only-binary", "constraint")
@@ -44,14 +48,26 @@ def variables_for_uv(settings: "dict[str, str]") -> "dict[str, str]":
     return variables
 
 
+@lru_cache(maxsize=None)
+def default_index(uv: str) -> str:
+    """The one that is used when none is named, which uv writes at the head of an empty list."""
+    argv = [uv, "pip", "compile", "--emit-index-url", "--offline", "--no-config", "--no-cache", "-p", sys.executable]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("UV_")}
+    code, output = run_tool([*argv, os.devnull], environment, quiet=True)
+    found = re.search(r"(?m)^--index-url (\S+)", output)
+    if code or not found:
+        raise Failure(f"uv does not say which index is its default: {output}", "check that uv runs here")
+    return found.group(1).rstrip("/")
+
+
 class Indexes:
     """pip's settings with the plan's options over them."""
 
-    def __init__(self, settings: "dict[str, str]", options: "list[str]", public_index: str = "") -> None:
+    def __init__(self, settings: "dict[str, str]", options: "list[str]", uv: str = "") -> None:
         self.values = {key: settings.get(key, "").split() for key in _LISTS}
         self.switches = {key for key in _SWITCHES if settings.get(key, "").lower() in ("1", "true", "yes", "on")}
-        self._public_index = public_index
-        self.main = settings.get("index-url", public_index)
+        self._uv = uv
+        self.main = settings.get("index-url", "")  # empty for the default
         self.own_extras = False
         for option in options:
             key, _, value = option[2:].partition(" ")
@@ -68,7 +84,7 @@ class Indexes:
     @property
     def public(self) -> bool:
         """Whether the site reaches the internet, going by the index that it uses."""
-        return "no-index" not in self.switches and self.main.rstrip("/") == self._public_index
+        return "no-index" not in self.switches and (not self.main or self.main.rstrip("/") == default_index(self._uv))
 
     @property
     def torch(self) -> "list[str]":
@@ -82,16 +98,21 @@ class Indexes:
 
     def lines(self) -> "list[str]":
         """For a requirements file, so that no password is in a command line."""
-        # The first index with a name wins, and PyTorch's holds old copies of common packages: it goes last.
-        urls = [*(url for url in self.values["extra-index-url"] if url not in self.torch), self.main, *self.torch]
-        lines = [f"--extra-index-url {url}" for url in urls[:-1]] + [f"--index-url {urls[-1]}"]
+        main, extras = self.main, self.values["extra-index-url"]
+        if self.torch and self._uv:
+            # The first index with a name wins, and PyTorch's holds old copies of common packages: it goes last.
+            others = [url for url in extras if url not in self.torch]
+            extras, main = [*others, main or default_index(self._uv), *self.torch[:-1]], self.torch[-1]
+        lines = [f"--extra-index-url {url}" for url in extras]
+        if main:
+            lines.append(f"--index-url {main}")
         if "no-index" in self.switches:
             lines = ["--no-index"]
         for link in map(os.path.expanduser, self.values["find-links"]):
             if "://" in link:
                 lines.append(f"--find-links {link}")
             elif os.path.exists(link):  # pip passes over a missing folder, and uv does not
-                lines.append("--find-links " + file_url(link))
+                lines.append("--find-links " + Path(os.path.abspath(link)).as_uri())
         for key in ("no-binary", "only-binary"):
             lines += [f"--{key} {name}" for value in self.values[key] for name in value.split(",")]
         return lines
@@ -99,10 +120,6 @@ class Indexes:
     def arguments(self, uv: bool) -> "list[str]":
         arguments = [f"--trusted-host={host}" for host in self.values["trusted-host"]]
         arguments += [f"--constraint={path}" for path in self.values["constraint"]]
-        return arguments + ["--prerelease=allow" if uv else "--pre"] * ("pre" in self.switches)
-
-
-def file_url(path: str) -> str:
-    from urllib.parse import quote
-
-    return "file://" + quote(os.path.abspath(path))
+        if "pre" in self.switches:
+            arguments.append("--prerelease=allow" if uv else "--pre")
+        return arguments

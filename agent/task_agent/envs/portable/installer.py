@@ -3,16 +3,15 @@
 import json
 import os
 import re
-import shutil
-import subprocess
 import sys
 import sysconfig
 from pathlib import Path
-from typing import Iterable, NamedTuple
+from typing import Dict
 
 from . import dists
 from .indexes import Indexes, pip_settings, variables_for_uv
 from .orders import Failure, Interpreter, Method, NetworkFailure, Plan, bare, name_of, say
+from .tools import Tools, run_tool
 
 _NETWORK = re.compile(
     r"Failed to fetch|error sending request|Request failed after|Git operation failed|could not be queried"
@@ -20,16 +19,8 @@ _NETWORK = re.compile(
     r"|too many 5\d\d error|No space left on device"
 )
 _FOREIGN = ("PYTHONPATH", "PYTHONHOME", "PIP_TARGET", "PIP_PREFIX", "UV_SYSTEM_PYTHON", "UV_NO_CONFIG", "UV_EXACT")
-# What uv removes are stand-ins, and nobody should think that their own environment lost a package.
-_UNSAID = (b"Using Python", b"Uninstalled ", b" - ")
 _OLDEST_FOR_UV = (3, 8)
-
-
-class Tools(NamedTuple):
-    uv: str  # empty where there is none
-    spare_pip: str
-    work: Path  # a private folder
-    link_mode: str
+Variables = Dict[str, Dict[str, str]]  # for the build of each package, by its name
 
 
 class Refused(Failure):
@@ -62,59 +53,72 @@ class Installer:
         self.with_uv = bool(tools.uv) and not wants_pip
 
     def indexes(self, plan: Plan) -> Indexes:
-        return Indexes(self._settings, plan.options, self.method.public_index)
+        return Indexes(self._settings, plan.options, self.tools.uv)
 
-    def install(self, plan: Plan, lines: "list[str]", variables: "dict[str, dict[str, str]] | None" = None) -> None:
+    def install(self, plan: Plan, lines: "list[str]", variables: "Variables | None" = None) -> None:
         """With `variables`, they are built without isolation. Those are also part of uv's key for the wheel."""
         if not lines:
             return
         indexes = self.indexes(plan)
-        if not self.with_uv:  # one hash would make pip ask for all, of constraints and dependencies too
-            keep = all("--hash" in line for line in lines)
-            lines = [line if keep else re.sub(r" --hash=\S+", "", line) for line in lines]
-        listed = [*indexes.lines(), *(line for line in lines if line not in plan.local)]
-        arguments = [*indexes.arguments(self.with_uv), "-r", self._file("requirements", listed)]
         # Named in a file, a folder would get the wheel that uv built from it before its code was edited.
-        arguments += [word for line in lines if line in plan.local for word in _local_arguments(line)]
-        if plan.constraints or plan.hints:
-            constraints = plan.constraints if self.with_uv else list(map(bare, plan.constraints))
-            arguments += ["-c", self._file("constraints", constraints + plan.hints)]
-        arguments += ["--no-build-isolation"] * (variables is not None)
-        if self.with_uv:
-            pins = [bare(line) for line in plan.lines if plan.complete and re.match(r"[^;]+(==| @ )", line)]
-            pins += plan.overrides
-            arguments += ["--overrides", self._file("overrides", pins)] * bool(pins)
-            arguments += ["--excludes", self._file("excludes", plan.dropped)] * bool(plan.dropped)
-            arguments += self.method.uv_arguments
-            # Variables go by name, so a wheel from a bare URL could not be told from one built against other versions.
-            arguments += ["--no-cache"] * ("" in (variables or {}))
-            code, output = self._uv(indexes, arguments, variables or {})
-            if code and _cache_is_damaged(output):
-                say("uv's cache is damaged; emptying it")
-                _run([self.tools.uv, "cache", "clean", "--no-config", "--force"], self._environment, quiet=True)
-                code, output = self._uv(indexes, arguments, variables or {})
-        else:
-            code, output = self._pip(arguments, {**self.method.build_variables, **(variables or {})}, lines)
+        arguments = [word for line in lines if line in plan.local for word in _local_arguments(line)]
+        arguments += indexes.arguments(self.with_uv)
+        if variables is not None:
+            arguments.append("--no-build-isolation")
+        install = self._install_with_uv if self.with_uv else self._install_with_pip
+        code, output = install(plan, lines, indexes, arguments, variables or {})
         if code:
             raise _failure("uv" if self.with_uv else "pip", output)
+
+    def _install_with_uv(
+        self, plan: Plan, lines: "list[str]", indexes: Indexes, arguments: "list[str]", variables: Variables
+    ) -> "tuple[int, str]":
+        pins = [bare(line) for line in plan.lines if plan.complete and re.match(r"[^;]+(==| @ )", line)]
+        arguments += self._listed("requirement", indexes.lines() + [line for line in lines if line not in plan.local])
+        arguments += self._listed("constraint", plan.constraints + plan.hints)
+        arguments += self._listed("overrides", pins + plan.overrides) + self._listed("excludes", plan.dropped)
+        arguments += self.method.uv_arguments
+        # Variables go by name, so a wheel from a bare URL could not be told from one built against other versions.
+        if "" in variables:
+            arguments.append("--no-cache")
+        code, output = self._uv(indexes, arguments, variables)
+        if code and _cache_is_damaged(output):
+            say("uv's cache is damaged; emptying it")
+            run_tool([self.tools.uv, "cache", "clean", "--no-config", "--force"], self._environment, quiet=True)
+            return self._uv(indexes, arguments, variables)
+        return code, output
+
+    def _install_with_pip(
+        self, plan: Plan, lines: "list[str]", indexes: Indexes, arguments: "list[str]", variables: Variables
+    ) -> "tuple[int, str]":
+        listed = [line for line in lines if line not in plan.local]
+        if not all("--hash" in line for line in lines):  # one would make pip ask for all, of dependencies too
+            listed = [re.sub(r" --hash=\S+", "", line) for line in listed]
+        arguments += self._listed("requirement", indexes.lines() + listed)
+        arguments += self._listed("constraint", [*map(bare, plan.constraints), *plan.hints])
+        environment, variables = dict(self._environment), {**self.method.build_variables, **variables}
+        for line in lines:
+            environment.update(variables.get(name_of(line), {}))
+        argv = [self.python, "-I", "-m", "pip", "install", "--no-compile", *arguments, *self.method.pip_arguments]
+        return run_tool(argv, environment, quiet=False)
 
     def offered(self, plan: Plan, lines: "list[str]", page: str = "") -> "dict[str, str] | None":
         """The versions that uv would install, from `page` alone if given. None if one cannot be had."""
         indexes = Indexes({}, ["--no-index", "--find-links " + page]) if page else self.indexes(plan)
-        wanted = self._file("offered", [*indexes.lines(), *map(bare, lines)])
-        arguments = ["--dry-run", "--no-deps", "--reinstall", "-r", wanted, *self.indexes(plan).arguments(True)]
-        arguments += ["-c", self._file("constraints", map(bare, plan.constraints))] * bool(plan.constraints)
+        arguments = ["--dry-run", "--no-deps", "--reinstall", *self.indexes(plan).arguments(uv=True)]
+        arguments += self._listed("requirement", [*indexes.lines(), *map(bare, lines)])
+        arguments += self._listed("constraint", list(map(bare, plan.constraints)))
         code, output = self._uv(indexes, arguments, {}, trial=True)
         if code and "error sending request" in output:
             raise NetworkFailure(f"{page or 'a package index'} cannot be reached")
         return None if code else dict(re.findall(r"^ \+ (\S+)==(\S+)", output, re.MULTILINE))
 
     def satisfied(self, lines: "list[str]") -> bool:
-        arguments = ["--dry-run", "--no-deps", "--no-index", "-r", self._file("offered", map(bare, lines))]
+        arguments = ["--dry-run", "--no-deps", "--no-index", *self._listed("requirement", list(map(bare, lines)))]
         return self._uv(Indexes({}, []), arguments, {}, trial=True)[0] == 0
 
     def _uv(
-        self, indexes: Indexes, arguments: "list[str]", variables: "dict[str, dict[str, str]]", trial: bool = False
+        self, indexes: Indexes, arguments: "list[str]", variables: Variables, trial: bool = False
     ) -> "tuple[int, str]":
         config = []
         for name, values in {**self.method.build_variables, **variables}.items():
@@ -129,19 +133,14 @@ class Installer:
         if trial:
             environment.update(UV_HTTP_RETRIES="0", UV_HTTP_TIMEOUT="10")
         with dists.shown_to_uv(self.below, self.site):
-            return _run([*argv, *arguments], environment, quiet=trial)
+            return run_tool([*argv, *arguments], environment, quiet=trial)
 
-    def _pip(
-        self, arguments: "list[str]", variables: "dict[str, dict[str, str]]", lines: "list[str]"
-    ) -> "tuple[int, str]":
-        environment = dict(self._environment)
-        for line in lines:
-            environment.update(variables.get(name_of(line), {}))
-        argv = [self.python, "-I", "-m", "pip", "install", "--no-compile", *arguments]
-        return _run([*argv, *self.method.pip_arguments], environment, quiet=False)
+    def _listed(self, option: str, lines: "list[str]") -> "list[str]":
+        """The arguments that hand these lines over in a file."""
+        return [f"--{option}", self._file(f"{option}.txt", lines)] if lines else []
 
-    def _file(self, name: str, lines: "Iterable[str]") -> str:
-        path = self.tools.work / (name if "." in name else name + ".txt")
+    def _file(self, name: str, lines: "list[str]") -> str:
+        path = self.tools.work / name
         text = "".join(line + "\n" for line in lines)
         path.write_text(dists.as_shown(text, self.below.values()) if self.with_uv else text, "utf-8")
         return str(path)
@@ -172,16 +171,6 @@ def _local_arguments(line: str) -> "list[str]":
     return ["-e", line[3:]] if line.startswith("-e ") else [line]
 
 
-def _run(argv: "list[str]", environment: "dict[str, str]", quiet: bool) -> "tuple[int, str]":
-    output = []
-    with subprocess.Popen(argv, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
-        for line in process.stdout or ():
-            output.append(line)
-            if not quiet and not line.startswith(_UNSAID):
-                os.write(2, line)
-    return process.returncode, b"".join(output).decode(errors="replace")
-
-
 def _failure(tool: str, output: str) -> Failure:
     if _NETWORK.search(output):
         message = f"{tool} could not get the packages; its output is above"
@@ -193,13 +182,3 @@ def _failure(tool: str, output: str) -> Failure:
             'if all the indexes are trusted, set packages.index_strategy = "unsafe-best-match" for the queue'
         )
     return Refused(f"{tool} could not install the packages; its output is above", hint, output)
-
-
-def find_uv() -> str:
-    """Empty if there is none, or if it does not run on this system's C library."""
-    path = shutil.which(os.environ.get("TASK_AGENT_UV") or "uv") or ""
-    try:
-        subprocess.run([path, "--version"], check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    except (OSError, subprocess.CalledProcessError):
-        return ""
-    return path

@@ -1,4 +1,7 @@
-"""The command line: `VERB BUNDLE [ARGUMENTS]`. It reads BUNDLE/orders.json and writes BUNDLE/answer.json."""
+"""The command line: `VERB BUNDLE [ARGUMENTS]`. It reads BUNDLE/orders.json and writes BUNDLE/answer.json.
+
+It has no bytecode, so each verb imports only what it needs.
+"""
 
 import json
 import os
@@ -7,10 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from . import pythons
-from .alone import build_alone
-from .building import Builder, install_local, plans_of
-from .installer import Installer, Tools, find_uv
 from .orders import Failure, Interpreter, Method, NetworkFailure, Plan, say
+from .tools import Tools, find_uv
 
 _HINT = (
     "correct the task's requirements, ask with --python for a version that they were made for, "
@@ -24,6 +25,8 @@ def main(verb: str, bundle: str, *arguments: str) -> None:
         if "requests" in orders:
             _switch_interpreter(orders, [bundle, verb, bundle, *arguments])
         if verb == "alone":
+            from .alone import build_alone
+
             build_alone(orders, Path(bundle), *arguments)
             return
         answer = {"probe": _probe, "base": _base, "local": _local}[verb](orders, Path(bundle))
@@ -52,16 +55,22 @@ def _probe(orders: "dict[str, Any]", bundle: Path) -> Any:
 
 
 def _base(orders: "dict[str, Any]", bundle: Path) -> Any:
+    from .building import Builder, plans_of
+
     os.chdir(orders["code"])
-    tools = Tools(find_uv(), orders["spare_pip"], bundle, orders["link_mode"])
+    tools = Tools(find_uv(), bundle, orders["link_mode"], orders["spare_pip"])
     python, method = Interpreter(*orders["python"]), Method(*orders["method"])
     builder = Builder(Path(orders["root"]), python, orders["on_own_packages"], method, tools)
     return builder.build(*plans_of(orders, bundle))
 
 
 def _local(orders: "dict[str, Any]", bundle: Path) -> Any:
+    from .building import install_local
+    from .installer import Installer
+
     os.chdir(orders["code"])
-    tools = Tools(find_uv(), "", bundle, "copy")  # a layer is writable, so it shares no file with the cache
+    tools = Tools(find_uv(), bundle)  # it copies: a layer is writable, so it must share no file with the cache
     python, method = Interpreter(*orders["python"]), Method(*orders["method"])
-    install_local(Installer(Path(orders["root"]), python, orders["below"], method, tools), Plan(*orders["plan"]))
+    plan = Plan(*orders["plan"])
+    install_local(Installer(Path(orders["root"]), python, orders["below"], method, tools), plan, plan.for_layer)
     return []

@@ -10,17 +10,22 @@ IN_BUNDLE = "file://{bundle}"  # in a plan: the folder that holds the program, w
 class Plan(NamedTuple):
     """One list of packages. Every item is a line of a requirements file; paths are relative to the code's root."""
 
-    lines: "list[str]"
-    options: "list[str]"
-    constraints: "list[str]"
-    overrides: "list[str]"  # in place of what any package asks for; only uv can do that
-    hints: "list[str]"  # constraints that give way if they conflict
-    optional: "list[str]"
-    late: "list[str]"  # built after the rest, without isolation
-    local: "list[str]"  # the repository's own packages: the base gets their dependencies, and the layer gets them
-    dropped: "list[str]"  # names to leave out, even as dependencies
-    replaced: "dict[str, str]"  # name -> the line to install instead, if another package needs it
-    complete: bool  # the lines pin every dependency, so what the packages themselves ask for gives way
+    lines: "list[str]" = []
+    options: "list[str]" = []
+    constraints: "list[str]" = []
+    overrides: "list[str]" = []  # in place of what any package asks for; only uv can do that
+    hints: "list[str]" = []  # constraints that give way if they conflict
+    optional: "list[str]" = []
+    late: "list[str]" = []  # built after the rest, without isolation
+    local: "list[str]" = []  # folders and files, whose dependencies go into the base
+    dropped: "list[str]" = []  # names to leave out, even as dependencies
+    replaced: "dict[str, str]" = {}  # name -> the line to install instead, if another package needs it
+    complete: bool = False  # the lines pin every dependency, so what the packages themselves ask for gives way
+
+    @property
+    def for_layer(self) -> "list[str]":
+        """Those of `local` that are built for each attempt. A wheel file stays in the base."""
+        return [line for line in self.local if not path_of(line).endswith(".whl")]
 
 
 class Method(NamedTuple):
@@ -36,7 +41,6 @@ class Method(NamedTuple):
     cuda_version: str  # empty: ask the driver
     allow_cpu_torch: bool
     defaults: "dict[str, str]"  # the pip settings of the agent's machine, for a place that names no index itself
-    public_index: str
 
 
 class Interpreter(NamedTuple):
@@ -87,6 +91,12 @@ def name_of(line: str) -> str:
     """The package that a requirement line names; empty for a path or a bare URL."""
     match = re.match(r"([A-Za-z0-9][\w.-]*)\s*($|[\s\[=<>!~@;])", line)
     return canonical(match.group(1)) if match else ""
+
+
+def path_of(line: str) -> str:
+    """The folder or file that a requirement line names, if any."""
+    match = re.match(r"(?:-e )?([./][^;[]*)", line)
+    return match.group(1).strip() if match else ""
 
 
 def bare(line: str) -> str:

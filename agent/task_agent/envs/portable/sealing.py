@@ -4,7 +4,7 @@ import json
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Iterator
+from typing import Iterable, Iterator
 
 _SEAL = ".sealed"  # holds the fingerprint; a base without it is unfinished or retired
 NOTES = ".notes"  # the one folder that the agent writes to afterwards
@@ -22,7 +22,7 @@ def seal(root: Path) -> None:
         if mode & 0o222 and not entry.is_symlink():
             os.chmod(entry.path, mode & 0o5555)
     temporary = root / NOTES / "fingerprint"
-    temporary.write_text(json.dumps(_fingerprint(root)))
+    temporary.write_text(json.dumps(_fingerprint(root, entries)))
     temporary.rename(root / NOTES / _SEAL)
     root.chmod(root.stat().st_mode & 0o5555)
 
@@ -41,13 +41,13 @@ def retire(root: Path) -> None:
 
 def changes(root: Path) -> "list[str]":
     """The paths below `root` that were added, removed or written to since it was sealed."""
-    before, now = json.loads((root / NOTES / _SEAL).read_bytes()), _fingerprint(root)
+    before, now = json.loads((root / NOTES / _SEAL).read_bytes()), _fingerprint(root, _walk(str(root)))
     return [] if before == now else sorted(path for path in {*before, *now} if before.get(path) != now.get(path))
 
 
-def _fingerprint(root: Path) -> "dict[str, str]":
+def _fingerprint(root: Path, entries: "Iterable[os.DirEntry[str]]") -> "dict[str, str]":
     found, start = {}, len(str(root)) + 1
-    for entry in _walk(str(root)):
+    for entry in entries:
         if entry.is_dir(follow_symlinks=False):
             found[entry.path[start:]] = ""
         else:

@@ -16,7 +16,10 @@ run() {
 
 # uv trusts the system's authorities, and those of the agent's machine. Where there are none, it has its own.
 for folder in "$bundle/certificates" /etc/ssl/certs /etc/pki/tls/certs; do
-    [ -z "$(ls "$folder" 2>/dev/null)" ] || trusted=${trusted:+$trusted:}$folder
+    for file in "$folder"/*; do
+        [ ! -e "$file" ] && [ ! -L "$file" ] || trusted=${trusted:+$trusted:}$folder
+        break
+    done
 done
 [ -z "$trusted" ] || export UV_SYSTEM_CERTS=1
 [ ! -d "$bundle/certificates" ] || export SSL_CERT_DIR="$trusted${SSL_CERT_DIR:+:$SSL_CERT_DIR}"

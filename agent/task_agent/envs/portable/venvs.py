@@ -63,7 +63,8 @@ def lend_pip(folder: Path, spare: str) -> None:
 
     folder.mkdir()
     homes = [os.path.join(os.path.dirname(os.__file__), "ensurepip", "_bundled")]
-    homes += ["/usr/share/python-wheels"] * os.__file__.startswith("/usr/lib")
+    if os.__file__.startswith("/usr/lib"):
+        homes.append("/usr/share/python-wheels")
     wheels = {path.name.partition("-")[0]: path for home in reversed(homes) for path in Path(home).glob("*.whl")}
     if "setuptools" in wheels and sys.version_info < (3, 12):
         with zipfile.ZipFile(wheels["setuptools"]) as wheel:

@@ -1,32 +1,10 @@
-"""What a backend hands over when it asks for an environment."""
+"""Where an environment is built, if not on this machine itself."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from task_agent.host.setup import Result, Setup
-from task_agent.model.attempt import Gpu
-from task_agent.model.settings import QueueSettings
-from task_agent.model.task import TaskSpec
-
-
-class Job(Protocol):
-    """The part of a backend's Job that matters here."""
-
-    @property
-    def spec(self) -> TaskSpec: ...
-    @property
-    def queue(self) -> QueueSettings: ...
-    @property
-    def gpus(self) -> tuple[Gpu, ...]: ...
-    @property
-    def root(self) -> Path: ...
-    @property
-    def cwd(self) -> Path: ...
-    @property
-    def environment(self) -> dict[str, str]: ...
-    @property
-    def setup(self) -> Setup: ...
+from task_agent.host.setup import Result
 
 
 class Mount(NamedTuple):
