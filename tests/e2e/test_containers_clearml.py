@@ -141,18 +141,23 @@ def test_a_built_image_can_report_to_the_server(site, clearml):
 def test_a_built_folder_needs_neither_the_agent_nor_its_cache(agent):
     build_wheel(agent.wheels, "toy", "2.0")
     agent.write("requirements.txt", "toy\n")
-    agent.write("job.py", "import toy\nprint(toy.VERSION)")
-    agent("run", "--image", "python:3.12", "job.py")
+    source = "import os, toy\nopen(os.environ['TASK_AGENT_OUTPUT_DIR'] + '/model', 'w')\n"
+    agent.write("job.py", source + "print(toy.VERSION, os.environ['A'], os.getenv('MY_TOKEN'))")
+    agent("run", "--image", "python:3.12", "--env", "A=it's $A", "--env", "MY_TOKEN=CANARY123456", "job.py")
     assert "the image python:3.12 is not used" in agent("logs", 1).stderr
     target = agent.root / "my build"
-    lines = dict(line.split(": ", 1) for line in agent("build", "--id", 1, "--target", target).stdout.splitlines())
+    done = agent("build", "--id", 1, "--target", target)
+    assert "MY_TOKEN" in done.stderr
+    lines = dict(line.split(": ", 1) for line in done.stdout.splitlines())
+    assert "keep one" in agent("build", "--id", 1, "--docker", "--podman", code=1).stderr
     assert "exists already" in agent("build", "--id", 1, "--target", target, code=1).stderr
     assert "there is no task" in agent("build", "--id", 2, code=1).stderr
     agent("build", "--id", 1, "--python-version", "banana", code=1)
     assert not list(agent.project.glob("task_id_*")) and not list(agent.state.glob("build-*"))
     agent.kill_all()
     agent.state.rename(agent.root / "gone")
-    assert subprocess.check_output(["sh", "-c", lines["command"]], cwd=lines["working folder"]) == b"2.0\n"
+    printed = subprocess.check_output(["sh", "-c", lines["command"]], cwd=lines["working folder"])
+    assert printed == b"2.0 it's $A None\n" and (target / "output/model").exists()
 
 
 @on("docker")

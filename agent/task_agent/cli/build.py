@@ -63,8 +63,10 @@ def build(
     The task is neither run nor changed. An image runs it with a plain `docker run`, holds no credentials, and can be
     the image of other tasks.
     """
-    engine = next((name for name in ("docker", "podman") if flags[name] is not None), None)
+    engine, *more = [name for name in ("docker", "podman") if flags[name] is not None] or [""]
     is_local = task.isdecimal() and len(task) < 32
+    if more:
+        raise InvalidSpec("--docker and --podman are both given", "keep one")
     if entry_point and (is_local or not engine):
         raise InvalidSpec("--entry-point is for the image of a ClearML task", "leave it out, or add --docker")
     if not (task.isascii() and task.isalnum()):
@@ -84,9 +86,7 @@ def build(
             queue = one_queue("build", flags, paths)
             spec = exported_spec(task, queue, folder.path / "tools", entry_point)
         if isinstance(spec.code, InPlace):
-            raise InvalidSpec(
-                f"task {task} runs in place, so it has no code of its own", "submit it without --in-place"
-            )
+            raise InvalidSpec(f"task {task} runs in place, so it has no code to copy", "submit it without --in-place")
         if python_version:
             spec = replace(spec, requirements=replace(spec.requirements, python=python_version))
         if force_docker:
@@ -100,15 +100,12 @@ def build(
             job = make_job(attempt, make_setup(attempt, own))
             if engine:
                 backend: Any = make_backend(queue, own)
-                home = backend.export(job, target, install_globally)
+                home, result = backend.export(job, target, install_globally), f"image: {target}"
             else:
-                home = _fill_folder(job, place, install_globally)
-    if engine:
-        click.echo(f"image: {target}")
-    click.echo(f"environment: {home}/env\nsource: {home}/code\nworking folder: {home / 'code' / spec.workdir}")
-    if not engine:
-        argv = [word.replace(str(folder.path), str(home)) for word in spec.command.argv("python")]
-        click.echo(f"command: . {shlex.quote(f'{home}/env/activate.sh')} && {hide(shlex.join(argv))}")
+                home, result = place, f"command: {_fill_folder(job, place, install_globally)}"
+    click.echo(
+        f"environment: {home}/env\nsource: {home}/code\nworking folder: {home / 'code' / spec.workdir}\n{result}"
+    )
 
 
 def _uses_gpus(queue: QueueSettings) -> bool:
@@ -117,7 +114,7 @@ def _uses_gpus(queue: QueueSettings) -> bool:
     return bool(queue.gpu_groups or queue.gpus_per_task)
 
 
-def _local_task(task: str, engine: str | None, flags: dict[str, Any], paths: Paths) -> tuple[TaskSpec, QueueSettings]:
+def _local_task(task: str, engine: str, flags: dict[str, Any], paths: Paths) -> tuple[TaskSpec, QueueSettings]:
     """With its own queue's settings. Those of the engine may come from another queue, which uses that engine."""
     store = Store(paths.internal, read_only=True)
     name, spec = store.task(task).queue, store.spec(task)
@@ -126,9 +123,8 @@ def _local_task(task: str, engine: str | None, flags: dict[str, Any], paths: Pat
     backend = engine or "venv"
     plain = make_queue({"name": name, "backend": backend}, "the command line", load_agent_file(paths.config)[1])
     queue = queues.get(name, plain)
-    section = next(other for other in (queue, *queues.values(), plain) if other.backend == backend).sections.get(
-        backend, {}
-    )
+    lender = next(other for other in (queue, *queues.values(), plain) if other.backend == backend)
+    section = lender.sections.get(backend, {})
     if engine and (words := [word for word in flags[engine] if word]):
         image, _, arguments = f"{words[0].strip()} {shlex.join(words[1:])}".partition(" ")
         section = {**section, "image": image, "image_arguments": arguments}
@@ -172,12 +168,13 @@ def _showing_log(folder: AttemptFolder) -> Iterator[None]:
         thread.join()
 
 
-def _fill_folder(job: Job, home: Path, globally: bool) -> Path:
+def _fill_folder(job: Job, home: Path, globally: bool) -> str:
+    """Returns the shell command that runs the task there."""
     if home.exists() and (not home.is_dir() or any(home.iterdir())):
         raise InvalidSpec(f"{home} exists already", "remove it, or give another --target")
     bundle = job.folder.path / "bundle"
     envs.bundle(job, bundle, image=False, gpus=bool(job.gpus))
-    home.mkdir(parents=True, exist_ok=True)
+    (home / "output").mkdir(parents=True)
     try:
         for name in ("code", "tools"):
             if (job.folder.path / name).exists():
@@ -187,7 +184,23 @@ def _fill_folder(job: Job, home: Path, globally: bool) -> Path:
         if job.setup.run([*script, *(["--globally"] if globally else [])], env=environment, check=False).code:
             raise TaskAgentError("the environment cannot be built; the reason is above")
     except BaseException:
-        for name in ("code", "tools", "env"):
-            remove_tree(home / name)
+        for path in home.iterdir():
+            remove_tree(path)
         raise
-    return home
+
+    def moved(text: str) -> str:
+        return text.replace(str(job.folder.output), f"{home}/output").replace(str(job.folder.path), str(home))
+
+    activate = home / "env/activate.sh"
+    exports = (f"export {name}={shlex.quote(moved(value))}\n" for name, value in _lasting_variables(job).items())
+    activate.write_bytes(os.fsencode("".join(exports)) + activate.read_bytes())  # first, since it extends PATH
+    argv = [moved(word) for word in job.spec.command.argv("python")]
+    return f". {shlex.quote(str(activate))} && {hide(shlex.join(argv))}"
+
+
+def _lasting_variables(job: Job) -> dict[str, str]:
+    shown = hide(job.environment, read_secrets(job.folder))
+    kept = {name: value for name, value in job.environment.items() if shown[name] == value and name.isidentifier()}
+    if left_out := job.environment.keys() - kept.keys():
+        job.setup.say(f"left out of activate.sh, for you to supply: {', '.join(sorted(left_out))}")
+    return {name: value for name, value in kept.items() if name not in ("TASK_AGENT_TASK_ID", "TASK_AGENT_ATTEMPT")}
