@@ -96,6 +96,8 @@ class Podman(Engine):
 def _request(spec: Spec) -> dict[str, Any]:
     request: dict[str, Any] = {"command": [], "stop_signal": 15, "httpproxy": True, "systemd": "false"}
     request |= {"healthconfig": {"Test": ["NONE"]}, "devices": [], "mounts": [], "volumes": []}
+    if spec.get("memswap_limit") == -1:  # its API refuses that, as smaller than the memory
+        spec = {**spec, "memswap_limit": 1 << 62}
     for key, value in spec.items():
         match key:
             case "mounts":

@@ -125,7 +125,7 @@ def test_arguments_reach_the_engine(site):
         *("--shm-size=100m", "--ulimit nofile=123:456 --ulimit nproc=4096", "--user 7:8", "--group-add 9", "--rm"),
         *("--cpus 0.5", "-m 200m", "--pids-limit 77", "--cap-drop ALL", "--security-opt no-new-privileges"),
         *("--device /dev/null:/dev/other", "--dns 10.9.8.7", "--add-host db:10.1.2.3", "-w /nowhere"),
-        *("--label team=vision", "--read-only"),
+        *("--label team=vision", "--read-only", "--memory-swap -1"),
     ]
     script = """
         echo "$A|${EMPTY-unset}|$DB_PASS|$(hostname)|$(cat /data/file)|$(ulimit -n)|$(id -u):$(id -G)"
@@ -144,6 +144,7 @@ def test_arguments_reach_the_engine(site):
         *("CapBnd: 0000000000000000 NoNewPrivs: 1", "dotted.name=x", "settings"),
     ]
     assert [inspected["HostConfig"][key] for key in ("CpuQuota", "Memory", "PidsLimit")] == [50_000, 200 << 20, 77]
+    assert inspected["HostConfig"]["MemorySwap"] in (-1, 1 << 62)
     assert inspected["Config"]["Labels"]["team"] == "vision"
     assert site.engine("volume", "ls", "-q") == ""
 
