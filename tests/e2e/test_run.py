@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from task_agent.cli.tasks import PAGE
 from tests.support.rigs import needs
 from tests.support.waiting import wait_for
 from tests.support.wheels import build_wheel
@@ -103,6 +104,14 @@ def test_a_sweep_keeps_the_files_as_they_were(agent):
 def test_a_comma_in_brackets_does_not_split_a_sweep_value(agent):
     done = agent("run", "--sweep", "layers=[[1,2],[3]], (4, 5),6", "echo", "{layers}")
     assert done.stdout.splitlines() == ["[[1,2],[3]]", "(4, 5)", "6"]
+
+
+def test_ls_gives_the_newest_or_every_page(agent):
+    agent.queue("default", 'gpu_groups = ["0"]')
+    ids = agent.submit("--sweep", f"n={','.join(map(str, range(PAGE + 1)))}", "true", "{n}").split()
+    assert "--all lists the rest" in agent("ls").stderr
+    assert [task["id"] for task in agent.json("ls", "--limit", 2)] == ids[-2:]
+    assert [task["id"] for task in agent.json("ls", "--all", "--state", "queued")] == ids
 
 
 def test_retries_share_the_output_folder_and_retry_runs_the_same_code(agent):

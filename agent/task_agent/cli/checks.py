@@ -18,7 +18,7 @@ from task_agent import __version__
 from task_agent.backend import Check
 from task_agent.backend.loading import make_backend
 from task_agent.config.loading import load_settings
-from task_agent.dispatcher.core import Profiles
+from task_agent.dispatcher.configuration import Profiles
 from task_agent.dispatcher.gpu_watch import survey
 from task_agent.dispatcher.placement import Machine, Placement, place_all
 from task_agent.dispatcher.store import Store

@@ -4,8 +4,10 @@ import os
 import shlex
 import sys
 import time
+from collections.abc import Sequence
 
 import click
+from msgspec.structs import replace
 
 from task_agent.cli.connection import Reader, complete_queue, complete_task, starting_client
 from task_agent.cli.output import json_option, print_json, print_table, say
@@ -13,6 +15,8 @@ from task_agent.model import messages as m
 from task_agent.model.attempt import State
 from task_agent.model.units import format_duration, parse_duration
 from task_agent.model.views import TaskView
+
+PAGE = 1000
 
 one_task = click.argument("task", metavar="ID", shell_complete=complete_task)
 some_tasks = click.argument("tasks", metavar="ID...", nargs=-1, required=True, shell_complete=complete_task)
@@ -26,15 +30,25 @@ some_tasks = click.argument("tasks", metavar="ID...", nargs=-1, required=True, s
 @json_option
 def ls(states: tuple[str, ...], queue: str | None, limit: int | None, everything: bool, as_json: bool) -> None:
     """List the newest tasks, and all that are under way."""
-    most = None if everything else limit or (1000 if as_json else 50)
-    tasks = Reader().call(m.ListTasks(tuple(map(State, states)), queue, most))
+    most = limit or (1000 if as_json else 50)
+    request = m.ListTasks(tuple(map(State, states)), queue, most)
+    tasks = _every_page(request) if everything else Reader().call(request)
     if as_json:
         print_json(tasks)
     else:
         rows = [(t.id, t.state, _why(t), t.queue, ",".join(t.gpus), _run_time(t), t.name[:80]) for t in tasks]
         print_table(("ID", "STATE", "REASON", "QUEUE", "GPUS", "TIME", "NAME"), rows)
-    if most and not limit and len(tasks) >= most:
+    if not (everything or limit) and len(tasks) >= most:
         say(f"these are the newest {most}; --all lists the rest")
+
+
+def _every_page(request: m.ListTasks) -> Sequence[TaskView]:
+    """Between pages the dispatcher gets on with its other work."""
+    reader, request = Reader(), replace(request, limit=PAGE, oldest=True)
+    tasks = [*(page := reader.call(request))]
+    while len(page) == PAGE:
+        tasks += (page := reader.call(replace(request, after=page[-1].id)))
+    return tasks
 
 
 def _why(task: TaskView) -> str:
