@@ -9,8 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from task_agent.cli.clearml.flags import daemon_flags, make_queues, read_command_line
+from task_agent.cli.clearml.flags import daemon_flags
 from task_agent.cli.clearml.parsing import CompatCommand, normalise
+from task_agent.cli.clearml.queues import make_queues, read_command_line
 from task_agent.config.hocon import parse_hocon
 from task_agent.config.writing import format_hocon
 from task_agent.host.paths import Paths

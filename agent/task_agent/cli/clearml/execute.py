@@ -9,9 +9,10 @@ from typing import Any, BinaryIO
 
 import click
 
-from task_agent.cli.clearml.flags import one_queue, queue_flags, switch
+from task_agent.cli.clearml.flags import queue_flags, switch
 from task_agent.cli.clearml.holding import end_profile
 from task_agent.cli.clearml.parsing import CompatCommand
+from task_agent.cli.clearml.queues import one_queue
 from task_agent.cli.connection import starting_client
 from task_agent.cli.following import follow_to_the_end
 from task_agent.cli.output import say

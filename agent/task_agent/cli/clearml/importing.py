@@ -9,8 +9,9 @@ from typing import Any
 
 import click
 
-from task_agent.cli.clearml.flags import daemon_flags, make_queues, read_command_line, switch
+from task_agent.cli.clearml.flags import daemon_flags, switch
 from task_agent.cli.clearml.parsing import CompatCommand, normalise
+from task_agent.cli.clearml.queues import make_queues, read_command_line
 from task_agent.cli.output import say
 from task_agent.config.clearml.command_line import CommandLine
 from task_agent.config.clearml.conf import read_conf

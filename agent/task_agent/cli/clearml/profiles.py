@@ -10,8 +10,8 @@ from typing import Any
 import click
 import msgspec
 
-from task_agent.cli.clearml.flags import make_queues, read_command_line
 from task_agent.cli.clearml.holding import end_profile, hold, in_systemd_unit, start_daemon_apart
+from task_agent.cli.clearml.queues import make_queues, read_command_line
 from task_agent.cli.output import say
 from task_agent.config.clearml.command_line import CommandLine
 from task_agent.host.paths import Paths

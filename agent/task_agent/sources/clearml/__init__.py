@@ -1,7 +1,7 @@
 """Queues on a ClearML server.
 
 `source` faces the dispatcher, and keeps one `link` for each server and one `run` for each attempt. A run goes through
-`claiming`, `documents` and `sdk` to start the task, and its `reporter` and `aborts` follow it.
+`claiming`, `documents` and `sdk` to start the task, and its `reporter` and `watch` follow it.
 """
 
 from typing import Any

@@ -9,10 +9,10 @@ from contextlib import suppress
 
 from task_agent.config.clearml.options import ClearmlOptions
 from task_agent.model.errors import InvalidConfig, TaskAgentError
-from task_agent.sources.clearml.aborts import Watch
 from task_agent.sources.clearml.api import Api, backoff_s
 from task_agent.sources.clearml.queues import ServerQueue, find_queue
 from task_agent.sources.clearml.status import read_statuses
+from task_agent.sources.clearml.watch import Watch
 from task_agent.sources.contract import SourceContext
 
 FAST_S, RUNNING_S, EASED_S = 0.1, 0.25, 1.0  # between polls: after activity, while tasks run, and at most

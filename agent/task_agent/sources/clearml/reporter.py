@@ -9,11 +9,11 @@ from task_agent.host.logs import read_secrets
 from task_agent.model.attempt import Attempt, Facts, Outcome, Reason, State
 from task_agent.model.secrets import hide
 from task_agent.model.task import Repository
-from task_agent.sources.clearml.aborts import STOP_REQUESTED, Watch
 from task_agent.sources.clearml.api import MAX_INTERNAL_ERRORS, Api, InternalError, Rejected, backoff_s
 from task_agent.sources.clearml.claiming import requeue
 from task_agent.sources.clearml.logs import LogShipper
 from task_agent.sources.clearml.status import claim_of
+from task_agent.sources.clearml.watch import STOP_REQUESTED, Watch
 
 FINAL_CALLS = {State.COMPLETED: "tasks.completed", State.FAILED: "tasks.failed", State.STOPPED: "tasks.stopped"}
 INTERRUPTED_CODES = (130, 254)  # SIGINT, and sys.exit(-2): how scripts tell clearml-agent that they were stopped

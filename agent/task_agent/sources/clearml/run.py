@@ -10,7 +10,6 @@ from task_agent.model.attempt import Attempt, Outcome, Reason
 from task_agent.model.errors import InvalidSpec, TaskAgentError
 from task_agent.model.task import TaskSpec
 from task_agent.sources.clearml import claiming, sdk
-from task_agent.sources.clearml.aborts import Watch, abort_reason
 from task_agent.sources.clearml.api import MAX_INTERNAL_ERRORS, InternalError, Rejected, ServerError, backoff_s
 from task_agent.sources.clearml.documents import read_document
 from task_agent.sources.clearml.doubts import Doubt, Doubts
@@ -18,6 +17,7 @@ from task_agent.sources.clearml.link import Link
 from task_agent.sources.clearml.queues import Turn
 from task_agent.sources.clearml.reporter import Reporter
 from task_agent.sources.clearml.status import Status, claim_of, marked_runtime
+from task_agent.sources.clearml.watch import Watch, abort_reason
 from task_agent.sources.contract import SourceContext
 
 T = TypeVar("T")

@@ -16,12 +16,12 @@ from task_agent.config.clearml.translate import queue_defaults
 from task_agent.model.attempt import Attempt
 from task_agent.model.errors import InvalidConfig, TaskAgentError
 from task_agent.model.settings import QueueSettings
-from task_agent.sources.clearml.aborts import Watch
 from task_agent.sources.clearml.api import Api, BadCredentials
 from task_agent.sources.clearml.doubts import Doubts
 from task_agent.sources.clearml.link import Link
 from task_agent.sources.clearml.queues import Turn, find_queue, options_of, server_of
 from task_agent.sources.clearml.run import Run, pinned_key
+from task_agent.sources.clearml.watch import Watch
 from task_agent.sources.clearml.workers import Presence, worker_id_for
 from task_agent.sources.contract import Offer, Source, SourceContext, WorkerInfo
 

@@ -1,4 +1,4 @@
-"""What a task's status on the server means for its attempt."""
+"""Watching a task's status on the server, and what that means for its attempt."""
 
 import math
 import threading
