@@ -1,10 +1,17 @@
-"""Writing requirement lines from their parts."""
+"""From the tables of a project's files to requirement lines."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from task_agent.envs.portable.orders import canonical
+
 Table = dict[str, Any]  # of a TOML file
+
+
+def by_name(table: Table) -> Table:
+    """Packages, extras and groups go by any spelling of their names."""
+    return {canonical(name): value for name, value in table.items()}
 
 
 def with_extras(name: str, extras: Sequence[str]) -> str:

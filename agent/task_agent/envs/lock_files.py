@@ -57,7 +57,7 @@ def _uv_lock(project: Project, lock: Table) -> None:
 
 def _poetry_lock(project: Project, lock: Table) -> None:
     """Older locks do not say which platform a package is for, so the project chooses and the lock pins."""
-    wanted, packages = project.declared(), _by_name(lock)
+    wanted, packages = project.declared(), _packages(lock)
     versions = Counter(name for name, _ in packages)
     for name, package in packages:
         source, markers = package.get("source", {}), package.get("markers", "")
@@ -77,7 +77,8 @@ def _pylock(project: Project, lock: Table) -> None:
 
     def decide(match: re.Match[str]) -> str:
         """Requirement lines do not know these two variables."""
-        return f"python_version {'>' if (match[1] in chosen[match[3]]) != bool(match[2]) else '<'} '0'"
+        wanted = canonical(match[1]) in map(canonical, chosen[match[3]])
+        return f"python_version {'>' if wanted != bool(match[2]) else '<'} '0'"
 
     indexes = []
     for package in lock.get("packages", []):
@@ -101,13 +102,13 @@ def _pylock(project: Project, lock: Table) -> None:
     project.wanted.complete, project.wanted.python = True, str(lock.get("requires-python", ""))
 
 
-def _by_name(lock: Table) -> list[tuple[str, Table]]:
+def _packages(lock: Table) -> list[tuple[str, Table]]:
     return [(canonical(package["name"]), package) for package in lock.get("package", [])]
 
 
 def _unmet(project: Project, lock: Table) -> list[str]:
     """The project's dependencies of which the lock has no fitting version."""
-    packages, overridden = _by_name(lock), set(map(name_of, project.overrides))
+    packages, overridden = _packages(lock), set(map(name_of, project.overrides))
     unmet = []
     for line in project.dependencies():
         if (name := name_of(line)) and name not in overridden and not (asked := Requirement(line)).marker:
@@ -119,7 +120,7 @@ def _unmet(project: Project, lock: Table) -> list[str]:
 
 def _stale(project: Project, lock: Table, unmet: list[str]) -> None:
     """The project has moved on from its lock, so it is taken as declared, with the pins that still fit."""
-    wanted, packages = project.declared(), _by_name(lock)
+    wanted, packages = project.declared(), _packages(lock)
     wanted.remarks.append(f"{wanted.source} is out of date for {', '.join(unmet)}: pyproject.toml decides on those")
     versions = Counter(name for name, _ in packages)
     kept = [(name, package.get("version")) for name, package in packages if name not in unmet and versions[name] == 1]

@@ -4,21 +4,20 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from task_agent.envs.lines import Table, located, with_extras, with_markers
+from task_agent.envs.lines import Table, by_name, located, with_extras, with_markers
+from task_agent.envs.portable.orders import canonical
 
 
-def dependencies(
-    poetry: Table, folder: Path, main: bool, groups: tuple[str, ...], extras: tuple[str, ...]
-) -> Iterator[str]:
+def dependencies(poetry: Table, folder: Path, main: bool, groups: list[str], extras: list[str]) -> Iterator[str]:
     """`poetry` is [tool.poetry]. Without `main`, only those of the groups."""
     tables = [poetry] if main else []
-    tables += [poetry.get("group", {}).get(group, {}) for group in groups]
-    in_extras = {name for extra in extras for name in poetry.get("extras", {}).get(extra, [])}
+    tables += [by_name(poetry.get("group", {})).get(group, {}) for group in groups]
+    in_extras = {canonical(name) for extra in extras for name in by_name(poetry.get("extras", {})).get(extra, [])}
     for table in tables:
         for name, rules in table.get("dependencies", {}).items():
             for rule in rules if isinstance(rules, list) else [rules]:
                 rule = rule if isinstance(rule, dict) else {"version": rule}
-                if name != "python" and (not rule.get("optional") or name in in_extras):
+                if name != "python" and (not rule.get("optional") or canonical(name) in in_extras):
                     yield _line(name, rule, folder)
 
 

@@ -6,13 +6,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from packaging.requirements import Requirement
+
 from task_agent.backend import Job
 from task_agent.envs import poetry
-from task_agent.envs.lines import Table, located, with_extras, with_markers
+from task_agent.envs.lines import Table, by_name, located, with_extras, with_markers
 from task_agent.envs.machine import public_index
 from task_agent.envs.portable.orders import canonical, name_of
 from task_agent.envs.requirements import Reader, Wanted, normal, read_text
 from task_agent.model.errors import InvalidSpec
+
+_OWN_FOLDER = re.compile(r"file:///?\$\{PROJECT_ROOT\}|\{root:uri\}")  # as PDM and Hatch write it
 
 
 def read_pyproject(job: Job, path: Path) -> Wanted:
@@ -81,34 +85,39 @@ class Project:
         self._uv, self._poetry = _uv_table(pyproject), pyproject.get("tool", {}).get("poetry", {})
         self._shared_uv = self._uv if self.root == folder else _uv_table(load(self.root / "pyproject.toml"))
         self.overrides = self._shared_uv.get("override-dependencies", [])
-        # Those of the queue's that this project has.
-        self._settings = settings = job.queue.packages
-        self.extras = [extra for extra in settings.extras if extra in self._project.get("optional-dependencies", {})]
-        self.groups = [group for group in settings.groups if group in pyproject.get("dependency-groups", {})]
+        self._optional = by_name(self._project.get("optional-dependencies", {}))
+        self._groups = by_name(pyproject.get("dependency-groups", {}))
+        self._asked_extras = [*map(canonical, job.queue.packages.extras)]
+        self._asked_groups = [*map(canonical, job.queue.packages.groups)]
+        self.extras = [extra for extra in self._asked_extras if extra in self._optional]
+        self.groups = [group for group in self._asked_groups if group in self._groups]
 
     def declared(self) -> Wanted:
         wanted = self.wanted
         poetry_python = poetry.specifier(self._poetry.get("dependencies", {}).get("python", ""))
         wanted.python = str(self._project.get("requires-python") or poetry_python)
+        named_indexes = set()
         for dependency in self.dependencies():
-            for line in self._with_uv_sources(dependency):
+            sources = self._uv_sources(name_of(dependency))
+            named_indexes |= {source.get("index") for _, source in sources}
+            for line in self._located(dependency, sources):
                 self.add(line)
         wanted.constraints += map(normal, self._shared_uv.get("constraint-dependencies", []))
         wanted.overrides += map(normal, self.overrides)
         for index in self._uv.get("index", []) + self._shared_uv.get("index", []) + self._poetry.get("source", []):
-            self.add_index(index.get("url", ""))
+            if not index.get("explicit") or index.get("name") in named_indexes:
+                self.add_index(index.get("url", ""))
         if self._is_package():
             self.add(with_extras("-e .", self.extras))
         return wanted
 
     def dependencies(self) -> Iterator[str]:
-        yield from self._project.get("dependencies", [])
-        for extra in self.extras:
-            yield from self._project["optional-dependencies"][extra]
-        for group in self.groups:
-            yield from self._group(group)
+        lines = [*self._project.get("dependencies", [])]
+        lines += [line for extra in self.extras for line in self._optional[extra]]
+        lines += [line for group in self.groups for line in self._group(group)]
+        yield from self._expanded(lines, {*self.extras})
         main = "dependencies" not in self._project
-        yield from poetry.dependencies(self._poetry, self.folder, main, self._settings.groups, self._settings.extras)
+        yield from poetry.dependencies(self._poetry, self.folder, main, self._asked_groups, self._asked_extras)
 
     def add(self, line: str) -> None:
         self.reader.add(line, self.folder)
@@ -120,16 +129,29 @@ class Project:
         elif url and url.rstrip("/") != public_index(self.job.setup):
             self.add(f"--extra-index-url {url}")
 
+    def _expanded(self, lines: list[str], within: set[str]) -> Iterator[str]:
+        """A line with the project's own name stands for its extras. No index must be asked for that name."""
+        for line in lines:
+            line = _OWN_FOLDER.sub(self.folder.as_uri(), line)
+            if not name_of(line) or name_of(line) != canonical(self._project.get("name", "")):
+                yield line
+                continue
+            own = Requirement(line)
+            for extra in sorted({*map(canonical, own.extras)} - within):
+                for inner in self._expanded(self._optional.get(extra, []), within | {extra}):
+                    requirement, _, marker = inner.partition(";")
+                    yield with_markers(requirement, marker, str(own.marker or ""))
+
     def _group(self, name: str) -> Iterator[str]:
-        for item in self._pyproject["dependency-groups"].get(name, []):
+        for item in self._groups.get(canonical(name), []):
             yield from [item] if isinstance(item, str) else self._group(item["include-group"])
 
-    def _with_uv_sources(self, line: str) -> Iterator[str]:
+    def _located(self, line: str, sources: list[tuple[Path, Table]]) -> Iterator[str]:
         """An index must not be asked for these: a stranger may have published a package of the same name."""
         name = re.match(r"[\w.-]*(\[[^]]*\])?", line)
         assert name
         everywhere = False
-        for folder, source in self._uv_sources(name_of(line)):
+        for folder, source in sources:
             if source.get("workspace"):
                 source = {**source, "path": self._member(name_of(line)), "editable": True}
             if place := located(name[0], source, folder):
@@ -139,11 +161,13 @@ class Project:
             yield line
 
     def _uv_sources(self, name: str) -> list[tuple[Path, Table]]:
-        extras, groups = (None, *self._settings.extras), (None, *self._settings.groups)
+        def applies(source: Table) -> bool:
+            asked = {"extra": self._asked_extras, "group": self._asked_groups}
+            return all(canonical(source[key]) in names for key, names in asked.items() if key in source)
+
         for folder, table in ((self.folder, self._uv), (self.root, self._shared_uv)):
-            if found := {canonical(key): value for key, value in table.get("sources", {}).items()}.get(name):
-                sources = found if isinstance(found, list) else [found]
-                return [(folder, one) for one in sources if one.get("extra") in extras and one.get("group") in groups]
+            if found := by_name(table.get("sources", {})).get(name):
+                return [(folder, one) for one in (found if isinstance(found, list) else [found]) if applies(one)]
         return []
 
     def _member(self, name: str) -> Path:

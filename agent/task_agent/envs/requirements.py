@@ -30,6 +30,7 @@ _INDEX_OPTIONS = (
 )
 _OPTION = re.compile(r"(--[\w-]+|-\w)[=\s]*(.*)")
 _URL = re.compile(r"(?:([\w.-]+)\s*(\[[^]]*\])?\s*@\s*)?((?:[a-z+]+://|git\+git@|file:)\S+?);?(?:\s+;?\s*(.*))?")
+_BEFORE_PATH = re.compile(r"^[\w.-]+\s*(\[[^]]*\])?\s*@\s*(?=[./])")  # uv takes `name @ ./folder`
 _PATH = re.compile(
     r"((?:[.~]|[^\s=<>!@;\[]*/|\S+\.(?=(?:whl|tar\.gz|zip)(?:$|[\s;\[])))[^;\[]*)(\[[^]]*\])?\s*(?:;\s*(.*))?"
 )
@@ -135,7 +136,7 @@ class Reader:
     def _requirement(self, line: str, folder: Path, editable: str) -> list[str]:
         line, *rest = re.split(r"\s+(?=--\w)", re.sub(r"--hash\s+", "--hash=", line))
         options = "".join(f" {option}" for option in sorted(rest))
-        if match := _URL.fullmatch(line):
+        if match := _URL.fullmatch(_BEFORE_PATH.sub(r"\g<0>file:", line)):
             name, extras, url, marker = match.groups("")
             if not url.startswith("file:"):
                 return [_url_line(name, extras, url, marker) + options]
@@ -150,7 +151,7 @@ class Reader:
             editable = editable if (self._root / place).is_dir() else ""
             self.wanted.local.append(with_markers(editable + place + extras, marker))
             return []
-        if not name:
+        if not name or place.startswith("."):
             raise ValueError(f"there is no {place} in the task's code")
         self.wanted.remarks.append(f"{path} is not on this machine, so {name} comes from the index")
         return [normal(with_markers(name + extras, marker))]

@@ -74,6 +74,7 @@ def test_options_paths_and_nested_files(machine):
     [
         ("ok\nnumpy=1.2", "requirements.txt, line 2: 'numpy=1.2' is not a requirement"),
         ("-r gone.txt", "gone.txt does not exist"),
+        ("own @ ./gone", "there is no ./gone"),
         ("-e ./gone", "there is no ./gone"),
         ("a\0b", "is not a requirement"),
         ("./" + "x" * 300, "File name too long"),
@@ -229,6 +230,36 @@ def test_uvs_sources_keep_their_markers_and_extras(machine):
     [one] = plan(machine.job({"pyproject.toml": pyproject, "b/setup.py": ""})).plans
     assert one.lines == ["a @ git+https://h/a.git ; sys_platform == 'linux'", "a>=1"]
     assert one.local == ["./b[x] ; os_name == 'posix'"]
+
+
+def test_extras_and_groups_go_by_any_spelling_and_may_name_each_other(machine):
+    pyproject = f"""{PYPROJECT}
+        [project.optional-dependencies]
+        all = ["P[gpu_stuff,all]", "p[old]; python_version < '3'"]
+        gpu-stuff = ["a"]
+        old = ["b; os_name == 'posix'"]
+        [dependency-groups]
+        Train_Deps = [{{ include-group = "basics" }}]
+        Basics = ["c"]
+    """
+    queue = {"extras": ["ALL", "absent"], "groups": ["train.deps"]}
+    lines = plan(machine.job({"pyproject.toml": pyproject}, queue=queue)).plans[0].lines
+    assert lines == ["a", 'b; os_name == "posix" and python_version < "3"', "c", "declared"]
+
+
+@pytest.mark.parametrize("place", ["./sub", "file:sub", "file:///${PROJECT_ROOT}/sub", "{root:uri}/sub"])
+def test_a_named_folder_is_the_repositorys_own(machine, place):
+    files = {"pyproject.toml": PYPROJECT.replace("declared", f"own[x] @ {place}"), "sub/setup.py": ""}
+    [one] = plan(machine.job(files)).plans
+    assert (one.lines, one.local) == ([], ["./sub[x]"])
+
+
+def test_an_explicit_index_counts_only_where_a_source_names_it(machine):
+    indexes = ", ".join(f'{{ name = "{name}", url = "https://h/{name}", explicit = true }}' for name in ("cpu", "gpu"))
+    sources = '[{ index = "cpu", extra = "cpu" }, { index = "gpu", extra = "gpu" }]'
+    files = {"pyproject.toml": f"{PYPROJECT}[tool.uv]\nindex = [{indexes}]\nsources.declared = {sources}"}
+    assert plan(machine.job(files)).plans[0].options == []
+    assert plan(machine.job(files, queue={"extras": ["cpu"]})).plans[0].options == ["--extra-index-url https://h/cpu"]
 
 
 def test_the_default_index_in_a_lock_stands_for_this_sites_own(machine):
