@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from task_agent.backend import InvalidSpec, Job
 
@@ -23,11 +23,6 @@ def exports(variables: Mapping[str, str]) -> str:
 
 def line(*words: object) -> str:
     """One shell command, in which each word stays text."""
-    return shlex.join(_without_nul(map(str, words))) + "\n"
-
-
-def _without_nul(words: Iterable[str]) -> Iterable[str]:
-    for word in words:
-        if "\0" in word:
-            raise InvalidSpec("the task's command or variables hold a NUL character", "remove it")
-        yield word
+    if "\0" in (text := shlex.join(map(str, words))):
+        raise InvalidSpec("the task's command or variables hold a NUL character", "remove it")
+    return text + "\n"

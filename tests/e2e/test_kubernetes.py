@@ -14,6 +14,7 @@ import yaml
 
 from tests.rigs.clearml import SDK, UPLOADS_AND_WAITS, Clearml, wheels
 from tests.rigs.clearml_server import SECRET, StandIn
+from tests.rigs.cluster import SAVES_SLOWLY
 from tests.rigs.kubernetes import BUSYBOX_IMAGE, IMAGE, MANIFESTS, NAMESPACE, NODE_ADDRESS, Kubernetes
 from tests.support.agent import COMMAND, Agent
 from tests.support.netns import entered
@@ -202,6 +203,19 @@ def test_each_way_of_being_stopped_has_its_reason_and_keeps_the_checkpoint(agent
         assert ended["reason"] == reason
         assert agent.log(task) == "ready\nsaving\n"
         assert Path(ended["output_dir"], "checkpoint").read_text() == "saved"
+
+
+def test_a_scripts_child_gets_its_grace_and_a_pods_log_is_trimmed(agent, cluster):
+    agent.queue("default", queue_file('max_log_size = "1M"'))
+    agent.write("train.py", SAVES_SLOWLY)
+    task = agent.submit("--", "sh", "-c", "seq 3000000; python train.py; exit 1")
+    agent.wait_for_output(task, "ready")
+    used_kib = ("exec", pod_of(agent, cluster, task)["metadata"]["name"], "--", "du", "-k", "/task-agent/task.log")
+    wait_for(lambda: int(cluster.kubectl(*used_kib).split()[0]) < 2048, "the pod's log to be trimmed")
+    agent("abort", task)
+    assert agent.wait(task)["reason"] == "aborted"
+    log = agent.log(task)
+    assert log.startswith("1\n2\n") and log.endswith("3000000\nready\nsaved\n") and "\0" not in log
 
 
 def test_each_failure_has_its_reason(agent):

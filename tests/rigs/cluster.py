@@ -8,6 +8,14 @@ from pathlib import Path
 
 from tests.support.netns import Namespace
 
+# It takes longer than the two seconds that a command's leftovers get, and than the rig's KillWait.
+SAVES_SLOWLY = """\
+import signal, sys, time
+signal.signal(signal.SIGTERM, lambda *_: (time.sleep(4), print("saved"), sys.exit(0)))
+print("ready", flush=True)
+time.sleep(3600)
+"""
+
 
 class Cluster:
     """The script prints `ready` and then reads its input. When that closes, everything that it started ends."""

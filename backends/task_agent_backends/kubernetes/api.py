@@ -1,11 +1,14 @@
 """The API server, through the official client's login and transports.
 
-Its generated models are left out: they take a third of a second to import, and far longer to parse 200 pods.
+The client is an extra, and so is imported only on use. Its generated models are left out: they take a third of a second
+to import, and far longer to parse 200 pods.
 """
 
 import json
 import os
+import ssl
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +22,8 @@ _TIMEOUT_S = 30
 _EXEC_TIMEOUT_S = 300
 _WATCH_S = 300
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+_STDIN, _STDOUT, _STDERR, _STATUS = b"\0", b"\1", b"\2", b"\3"
+_MAX_ERROR_BYTES = 4 << 20
 
 
 class Refused(BackendUnavailable):
@@ -46,16 +51,18 @@ def path_of(namespace: str, kind: str) -> str:
 class Api:
     def __init__(self, options: KubernetesOptions) -> None:
         self._options = options
+        # For `exec`. They are apart, so that no signal waits behind a large checkpoint.
+        self.transfers, self.short_calls = ThreadPoolExecutor(4), ThreadPoolExecutor(4)
 
     @cached_property
     def login(self) -> Login:
         try:
             import websocket
             from kubernetes import client, config
+            from kubernetes.client.rest import RESTClientObject
         except ImportError as error:
-            raise BackendUnavailable(
-                str(error), "install the agent with its extra: pip install '.[kubernetes]'"
-            ) from None
+            hint = "install the agent with its extra: pip install '.[kubernetes]'"
+            raise BackendUnavailable(str(error), hint) from None
         websocket.setdefaulttimeout(_TIMEOUT_S)  # the client offers no other way to bound a handshake
         configuration = client.Configuration()
         configuration.retries = False
@@ -75,8 +82,6 @@ class Api:
             hint = "set kubernetes.kubeconfig and kubernetes.context, or run the agent in the cluster"
             reason = str(error).partition("\n")[0]  # the rest may quote a line that holds a token
             raise BackendUnavailable(f"cannot log in to Kubernetes with {file}: {reason}", hint) from None
-        from kubernetes.client.rest import RESTClientObject
-
         return Login(configuration, RESTClientObject(configuration).pool_manager, namespace)
 
     def call(self, method: str, path: str, body: object = None, **query: str) -> bytes:
@@ -90,18 +95,19 @@ class Api:
         with self._answer("GET", path, None, query, _WATCH_S + _TIMEOUT_S) as response:
             yield from response
 
-    def socket(self, path: str, **query: object) -> Any:
+    def exec(self, namespace: str, pod: str, container: str, *command: object) -> "Exec":
         configuration = self.login.configuration
         from kubernetes.stream.ws_client import create_websocket
-        from websocket import WebSocketException
 
-        url = f"ws{configuration.host.removeprefix('http').rstrip('/')}{path}?{urlencode(query, doseq=True)}"
-        try:
+        query = {"container": container, "command": command, "stdin": "true", "stdout": "true", "stderr": "true"}
+        url = self._url(f"{path_of(namespace, 'pods')}/{pod}/exec", query).replace("http", "ws", 1)
+        with _connection():
             socket = create_websocket(configuration, url, self._authorization())
-        except (OSError, WebSocketException) as error:
-            raise BackendUnavailable(f"cannot reach the pod: {str(error).partition(' -+-+- ')[0]}") from error
         socket.settimeout(_EXEC_TIMEOUT_S)
-        return socket
+        return Exec(socket)
+
+    def _url(self, path: str, query: dict[str, Any]) -> str:
+        return f"{self.login.configuration.host.rstrip('/')}{path}?{urlencode(query, doseq=True)}"
 
     def _authorization(self) -> dict[str, str]:
         """Asked for each time, which renews a token that has run out."""
@@ -109,20 +115,19 @@ class Api:
 
     @contextmanager
     def _answer(self, method: str, path: str, body: object, query: dict[str, str], timeout_s: float) -> Iterator[Any]:
+        login = self.login
         from urllib3 import Timeout
         from urllib3.exceptions import HTTPError
 
-        login = self.login
         try:
-            response = login.connections.request(
+            with login.connections.request(
                 method,
-                f"{login.configuration.host.rstrip('/')}{path}?{urlencode(query)}",
+                self._url(path, query),
                 body=None if body is None else json.dumps(body, default=str),
                 headers={"content-type": "application/json", "user-agent": "task-agent", **self._authorization()},
                 timeout=Timeout(connect=10, read=timeout_s),
                 preload_content=False,
-            )
-            with response:
+            ) as response:
                 if response.status == 401:
                     self.__dict__.pop("login", None)  # the file may hold a new one by the next call
                 if response.status >= 300:
@@ -133,3 +138,68 @@ class Api:
                 yield response
         except (HTTPError, OSError) as error:
             raise BackendUnavailable(f"Kubernetes at {login.configuration.host} does not answer: {error}") from error
+
+
+class Exec:
+    """A command in a container. A broken connection raises BackendUnavailable, so it never passes for the end."""
+
+    def __init__(self, socket: Any) -> None:
+        self.socket = socket
+        self.stderr = b""
+        self.code: int | None = None
+
+    def send(self, data: bytes) -> None:
+        with _connection():
+            self.socket.send_binary(_STDIN + data)
+
+    def receive(self) -> bytes:
+        """The output in the next frame, which may be none. A socket that does not wait raises BlockingIOError."""
+        with _connection():
+            _, data = self.socket.recv_data()
+        if not self.socket.connected:
+            raise BackendUnavailable("the connection to the pod was closed")
+        channel, data = data[:1], data[1:]
+        if channel == _STDERR:
+            self.stderr = (self.stderr + data)[:_MAX_ERROR_BYTES]
+        elif channel == _STATUS and data:
+            status = json.loads(data)
+            if status["status"] != "Success" and status.get("reason") != "NonZeroExitCode":
+                raise BackendUnavailable(f"cannot run a command in the pod: {status.get('message')}")
+            self.code = 0 if status["status"] == "Success" else int(status["details"]["causes"][0]["message"])
+        return bytes(data) if channel == _STDOUT else b""
+
+    def read(self, size: int = -1) -> bytes:
+        """Some output, whatever `size` is; none once the command has ended."""
+        while self.code is None:
+            if data := self.receive():
+                return data
+        return b""
+
+    def read_line(self) -> bytes:
+        """For a command that prints one line and then waits."""
+        line = b""
+        while not line.endswith(b"\n") and (data := self.read()):
+            line += data
+        return line
+
+    def failure(self) -> str:
+        """Waits for the command's end, and returns its last words if it failed."""
+        while self.read():
+            pass
+        return (self.stderr.decode(errors="replace").strip()[-1000:] or f"exit code {self.code}") if self.code else ""
+
+    def close(self) -> None:
+        self.socket.shutdown()
+
+
+@contextmanager
+def _connection() -> Iterator[None]:
+    from websocket import WebSocketException
+
+    try:
+        yield
+    except (ssl.SSLWantReadError, BlockingIOError):
+        raise BlockingIOError from None
+    except (OSError, WebSocketException) as error:
+        reason = str(error).partition(" -+-+- ")[0]  # a refused handshake's headers follow
+        raise BackendUnavailable(f"cannot reach the pod: {reason}") from error

@@ -11,12 +11,10 @@ from task_agent import envs
 from task_agent.backend import (
     Backend,
     BackendContext,
-    BackendUnavailable,
     Check,
     Handle,
     Job,
     Lost,
-    Pending,
     PrepareFailed,
     Status,
 )
@@ -29,7 +27,6 @@ from task_agent_backends.containers.policy import Policy
 from task_agent_backends.containers.surroundings import loopback_server
 from task_agent_backends.kubernetes import manifests
 from task_agent_backends.kubernetes.api import Api, Refused, path_of
-from task_agent_backends.kubernetes.errands import Errands
 from task_agent_backends.kubernetes.launch import launch_script
 from task_agent_backends.kubernetes.options import KubernetesOptions
 from task_agent_backends.kubernetes.record import Record, Stage
@@ -63,7 +60,6 @@ class KubernetesBackend(Backend[KubernetesOptions, Submission]):
     def __init__(self, options: KubernetesOptions, context: BackendContext) -> None:
         super().__init__(options, context)
         self._api = Api(options)
-        self._errands = Errands(self._api, context.wake)
         self._watchers: dict[str, Watcher] = {}
         self._trackers: dict[str, Tracker] = {}
 
@@ -118,9 +114,7 @@ class KubernetesBackend(Backend[KubernetesOptions, Submission]):
         self.destroy(job.attempt)  # an earlier try's Job that got no Secret would hold its GPUs for ever
         record = prepared.record
         record.write(job.folder.scratch)  # first, so that `destroy` knows where to look
-        if not (created := self._create(record.namespace, "jobs", prepared.job)):
-            raise BackendUnavailable(f"the Job {record.job} is there already")  # the next try has another name
-        uid = json.loads(created)["metadata"]["uid"]
+        uid = self._create(record.namespace, "jobs", prepared.job)
         owner = {"apiVersion": "batch/v1", "kind": "Job", "name": record.job, "uid": uid}
         metadata = {"name": record.job, "labels": prepared.job["metadata"]["labels"], "ownerReferences": [owner]}
         self._create(record.namespace, "secrets", prepared.secret | {"metadata": metadata})
@@ -135,74 +129,47 @@ class KubernetesBackend(Backend[KubernetesOptions, Submission]):
     def inspect(self, handles: Sequence[Handle]) -> list[Status]:
         trackers = [self._tracker(handle.attempt) for handle in handles]
         records = [tracker.record for tracker in trackers if tracker]
-        pods = {
-            namespace: watcher.pods_of({record.job for record in records if record.namespace == namespace})
-            for namespace, watcher in list(self._watchers.items())
-        }
-
-        def look(tracker: Tracker) -> Status:
-            known = pods[tracker.record.namespace]
-            try:
-                return tracker.look(None if known is None else known.get(tracker.record.job, []))
-            except OSError as error:
-                return Pending(f"its record cannot be written: {error.strerror}")
-
-        return [look(tracker) if tracker else Lost("its record is gone") for tracker in trackers]
+        for namespace, watcher in list(self._watchers.items()):
+            watcher.want({record.job for record in records if record.namespace == namespace})
+        return [tracker.look() if tracker else Lost("its record is gone") for tracker in trackers]
 
     def stop(self, handle: Handle, grace_s: float) -> None:
         if tracker := self._tracker(handle.attempt):
             tracker.stop(kill=not grace_s)
-            if tracker.gives_up():
-                self._delete(tracker.record.namespace, tracker.record.job)
 
     def destroy(self, attempt: str) -> None:
         if record := Record.read(self.context.folder(attempt).scratch):
-            self._delete(record.namespace, record.job)
+            self._watcher(record.namespace).delete_job(record.job)
             self._watcher(record.namespace).forget(record.job)
         self._trackers.pop(attempt, None)
 
     def sweep(self, live: Callable[[str], bool]) -> None:
-        namespace = self._namespace(read_template(self.options.template))
-        for name, job in self._watcher(namespace).list_jobs().items():
+        watcher = self._watcher(self._namespace(read_template(self.options.template)))
+        for name, job in watcher.list_jobs().items():
             if (attempt := job.metadata.annotations.get(manifests.ATTEMPT_ANNOTATION)) and not live(attempt):
-                self._delete(namespace, name)
+                watcher.delete_job(name)
 
     def _namespace(self, template: Manifest) -> str:
         return self.options.namespace or template["metadata"].get("namespace") or self._api.login.namespace
 
     def _may(self, namespace: str, verb: str, target: str) -> bool:
         resource, _, subresource = target.partition("/")
-        group = "batch" if resource == "jobs" else ""
-        action = {
-            "namespace": namespace,
-            "verb": verb,
-            "group": group,
-            "resource": resource,
-            "subresource": subresource,
-        }
+        action = {"namespace": namespace, "verb": verb, "resource": resource, "subresource": subresource}
+        action["group"] = "batch" if resource == "jobs" else ""
         path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
-        return bool(
-            json.loads(self._api.call("POST", path, {"spec": {"resourceAttributes": action}}))["status"]["allowed"]
-        )
+        answer = self._api.call("POST", path, {"spec": {"resourceAttributes": action}})
+        return bool(json.loads(answer)["status"]["allowed"])
 
-    def _create(self, namespace: str, kind: str, manifest: Manifest) -> bytes | None:
-        """None if it is there already."""
+    def _create(self, namespace: str, kind: str, manifest: Manifest) -> str:
+        """Returns its uid."""
         try:
             # Strict: a misspelt field of the template would otherwise be dropped without a word.
-            return self._api.call("POST", path_of(namespace, kind), manifest, fieldValidation="Strict")
+            answer = self._api.call("POST", path_of(namespace, kind), manifest, fieldValidation="Strict")
         except Refused as error:
-            if error.status == 409:
-                return None
             if error.final:
                 raise PrepareFailed(error.message, "check the queue's kubernetes section and its template") from error
             raise
-
-    def _delete(self, namespace: str, job: str) -> None:
-        try:
-            self._api.call("DELETE", f"{path_of(namespace, 'jobs')}/{job}", propagationPolicy="Background")
-        except Refused as error:
-            if error.status not in (403, 404):  # what may not be deleted now is left to `sweep`
-                raise
+        return str(json.loads(answer)["metadata"]["uid"])
 
     def _watcher(self, namespace: str) -> Watcher:
         selector = f"{manifests.AGENT_LABEL}={self.context.agent_id}"
@@ -211,5 +178,5 @@ class KubernetesBackend(Backend[KubernetesOptions, Submission]):
     def _tracker(self, attempt: str) -> Tracker | None:
         folder = self.context.folder(attempt)
         if attempt not in self._trackers and (record := Record.read(folder.scratch)):
-            self._trackers[attempt] = Tracker(record, folder, self._errands, self._watcher(record.namespace))
+            self._trackers[attempt] = Tracker(record, folder, self._watcher(record.namespace))
         return self._trackers.get(attempt)

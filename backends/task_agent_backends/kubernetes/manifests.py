@@ -27,6 +27,8 @@ POD_SCRIPT = f"{CONTROL}/scripts/pod.sh"
 BUNDLE = f"{CONTROL}/bundle"
 UV = f"{CONTROL}/uv"
 CACHE = "/task-agent-cache"
+# Read now, so that an upgrade under a running worker cannot pair old code with a new script.
+_POD_SH = Path(__file__).with_name("pod.sh").read_bytes()
 _COLLECTION_S = 30  # of a deleted pod's grace period, after the task's own
 # CUDA images say `all`, which gives a container that asked for no GPU every one of the node's.
 _NO_GPUS = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}
@@ -92,7 +94,7 @@ def job_manifest(
 
 def secret_manifest(job: Job, launch: str) -> Manifest:
     files = {key: path.read_bytes() for key, path in _private_files(job).items()}
-    files |= {"pod.sh": Path(__file__).with_name("pod.sh").read_bytes(), "launch.sh": os.fsencode(launch)}
+    files |= {"pod.sh": _POD_SH, "launch.sh": os.fsencode(launch)}
     data = {key: base64.b64encode(contents).decode() for key, contents in files.items()}
     return {"apiVersion": "v1", "kind": "Secret", "immutable": True, "data": data}
 

@@ -1,11 +1,13 @@
 """The few fields of Kubernetes' objects that the backend reads."""
 
+import time
 from datetime import datetime
 from typing import Generic, TypeVar
 
 from msgspec import Struct
 
 ItemT = TypeVar("ItemT")
+_PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
 
 
 class _Fields(Struct, frozen=True, rename="camel"):
@@ -14,23 +16,26 @@ class _Fields(Struct, frozen=True, rename="camel"):
 
 class Metadata(_Fields, frozen=True):
     name: str = ""
-    uid: str = ""
     resource_version: str = ""
     deletion_timestamp: str | None = None
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
 
 
-class Condition(_Fields, frozen=True):
+class _Explained(_Fields, frozen=True):
+    reason: str = ""
+    message: str = ""
+
+    def __str__(self) -> str:
+        return ": ".join(filter(None, (self.reason, self.message.strip())))
+
+
+class Condition(_Explained, frozen=True):
     type: str = ""
     status: str = ""
-    reason: str = ""
-    message: str = ""
 
 
-class StateDetail(_Fields, frozen=True):
-    reason: str = ""
-    message: str = ""
+class StateDetail(_Explained, frozen=True):
     exit_code: int | None = None
     finished_at: datetime | None = None
 
@@ -47,10 +52,8 @@ class Container(_Fields, frozen=True, rename={"image_id": "imageID"}):
     state: ContainerState = ContainerState()
 
 
-class ObjectStatus(_Fields, frozen=True):
+class ObjectStatus(_Explained, frozen=True):
     phase: str = ""
-    reason: str = ""
-    message: str = ""
     conditions: tuple[Condition, ...] = ()
     container_statuses: tuple[Container, ...] = ()
     init_container_statuses: tuple[Container, ...] = ()
@@ -63,11 +66,44 @@ class Object(_Fields, frozen=True):
     status: ObjectStatus = ObjectStatus()
     gone: bool = False  # ours: this is the last that was seen of it
 
+    @property
+    def over(self) -> bool:
+        return self.gone or self.status.phase in ("Failed", "Succeeded")
+
+    @property
+    def leaving(self) -> bool:
+        return self.gone or bool(self.metadata.deletion_timestamp)
+
+    @property
+    def containers(self) -> tuple[Container, ...]:
+        return self.status.init_container_statuses + self.status.container_statuses
+
+    @property
+    def why_waiting(self) -> str:
+        """Nothing, if the pod itself gives no reason."""
+        details = (self.condition("PodScheduled", "False"), *(found.state.waiting for found in self.containers))
+        return next((str(detail) for detail in details if detail and detail.message), "")
+
+    @property
+    def pull_error(self) -> str:
+        details = (found.state.waiting for found in self.containers)
+        errors = (str(detail) for detail in details if detail and detail.reason in _PULL_ERRORS)
+        return next((error for error in errors if "QPS exceeded" not in error), "")  # that is only the kubelet's pacing
+
+    def runs(self, *containers: str) -> bool:
+        return not (self.over or self.leaving) and all(self.container(name).state.running for name in containers)
+
+    def ended_at(self, container: str) -> float | None:
+        """Only if that was a while ago: Kubernetes keeps whole seconds, by the node's clock."""
+        end = self.container(container).state.terminated
+        at = end and end.finished_at and end.finished_at.timestamp()
+        return at if at and at < time.time() - 10 else None
+
     def condition(self, kind: str, status: str = "True") -> Condition | None:
         return next((found for found in self.status.conditions if (found.type, found.status) == (kind, status)), None)
 
     def container(self, name: str) -> Container:
-        return next((found for found in self.status.container_statuses if found.name == name), Container())
+        return next((found for found in self.containers if found.name == name), Container())
 
 
 class Event(_Fields, frozen=True):

@@ -22,9 +22,12 @@ task() {
         [ -e stopped ] || cause=itself
         kill -s KILL $listener
         wait $listener
-        kill -s TERM -- -1
+        # What is left gets two seconds, or the rest of the grace after a stop.
+        [ $cause = agent ] || kill -s TERM -- -1
         tries=0
-        while [ $((tries += 1)) -le 20 ] && kill -s 0 -- -1; do sleep 0.1; done
+        while { [ $cause = agent ] || [ $((tries += 1)) -le 20 ]; } && [ ! -e killed ] && kill -s 0 -- -1; do
+            sleep 0.1
+        done
         kill -s KILL -- -1
     fi 2>/dev/null
     [ ! -e deleted ] || cause=cluster
@@ -49,7 +52,13 @@ sidecar() {
 
 # A second TERM is dropped: the task is already saving its work.
 signal() {
+    [ "$1" != KILL ] || true >killed
     if mkdir stopped 2>/dev/null || [ "$1" = KILL ]; then echo "$1" 1<>signals; fi
+}
+
+# Frees the log from offset $1 to $2, as the agent has done with its own copy.
+trim() {
+    fallocate --punch-hole --offset "$1" --length $(($2 - $1)) task.log
 }
 
 # Says what it lacks, then reads the size of an archive, the archive, and `go`.

@@ -42,6 +42,10 @@ class Record(Value, frozen=True):
     exited: Exited | None = None
     lost: Lost | None = None
 
+    @property
+    def result(self) -> Exited | Lost | None:
+        return self.exited or self.lost
+
     @classmethod
     def read(cls, scratch: Path) -> "Record | None":
         try:

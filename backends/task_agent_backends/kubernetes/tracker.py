@@ -1,8 +1,11 @@
-"""Takes one attempt's pod through its stages, a step at each look and without ever waiting."""
+"""The story of one attempt's pod. It is told by generators, which go on at each look and so need no thread."""
 
+import math
 import time
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
-from typing import Any
+from contextlib import suppress
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -12,204 +15,225 @@ from task_agent.host.attempt_folder import AttemptFolder
 from task_agent.host.files import append
 from task_agent.model.attempt import Facts
 from task_agent.model.logs import Part
-from task_agent_backends.kubernetes import reasons
-from task_agent_backends.kubernetes.errands import Errands
+from task_agent_backends.kubernetes import endings
 from task_agent_backends.kubernetes.manifests import SIDECAR
 from task_agent_backends.kubernetes.objects import Object
+from task_agent_backends.kubernetes.pod import Pod
 from task_agent_backends.kubernetes.record import Record, Stage
 from task_agent_backends.kubernetes.watcher import Watcher
 
+T = TypeVar("T")
+Waiting = Generator[None, None, T]  # each yield waits for the next look
+
 _USUAL_WAIT_S = 3.0  # after this, it is worth asking why a pod is missing or has not started
 _DRAIN_S = 10.0  # for the bytes that were on their way when a pod ended
+_CONNECTED_S = 40.0  # a call that lasts so long has got through, and earlier failures no longer count
 _MAX_RETRY_PAUSE_S = 15.0
 _KILL_PATIENCE_S = 60.0
-_SIGKILL_CODE = 137
+_CHORES_S = 2.0
 _ACTIVITIES = {Stage.DELIVERING: "copying the code into its pod", Stage.SETUP: "building the environment in its pod"}
 
 
+class _OutOfReach(Exception):
+    """The container that a call needs has ended."""
+
+
 class Tracker:
-    def __init__(self, record: Record, folder: AttemptFolder, errands: Errands, watcher: Watcher) -> None:
-        self.record, self._folder, self._errands, self._watcher = record, folder, errands, watcher
-        self._first_seen: dict[str, float] = {}
-        self._step: Future[Any] | None = None
-        self._trouble, self._failures, self._retry_at = "", 0, 0.0
-        self._signal = ""
-        self._signalling: Future[None] | None = None
+    def __init__(self, record: Record, folder: AttemptFolder, watcher: Watcher) -> None:
+        self.record, self._folder, self._watcher = record, folder, watcher
+        self._seen: Object | None = None  # its pod, at the latest look
+        self._since = self._chores_at = time.monotonic()
+        self._why = ""  # it cannot go on just now
+        self._signal, self._signalled_at = "", 0.0
+        self._signalling: Future[str] | None = None
+        self._freed = ""
+        self._story = self._live()
+
+    def look(self) -> Status:
+        if not self.record.result and (pods := self._watcher.pods_of(self.record.job)) is not None:
+            own = (pod for pod in pods if self.record.pod in ("", pod.metadata.name))
+            self._seen = min(own, key=lambda pod: pod.over, default=None)
+            try:
+                next(self._story, None)
+                self._do_chores()
+            except Exception as error:
+                self._story = self._live()  # goes on from the record
+                if not isinstance(error, OSError):
+                    raise
+                return Pending(f"its record cannot be written: {error.strerror}")
+        record, why = self.record, self._watcher.trouble or self._why
+        if record.facts and not why:
+            return record.result or Running(record.facts)
+        return record.result or Pending(why or _ACTIVITIES.get(record.stage, "waiting for its pod"))
 
     def stop(self, kill: bool) -> None:
-        if self.record.stage < Stage.DELIVERING and not self._result():
+        if self.record.result or self.record.stage > Stage.TASK:
+            return
+        if self.record.stage < Stage.DELIVERING:
             self._save(exited=Exited(None, Reason.CANCELLED, "it was stopped before its pod started"))
-        elif self._signal != (name := "KILL" if kill else "TERM") and self.record.stage <= Stage.TASK:
-            self._signal, self._signalling = name, self._errands.signal(self.record, name)
+        elif self._signal not in ("KILL", name := "KILL" if kill else "TERM"):
+            self._signal, self._signalled_at = name, time.monotonic()
+            self._signalling = self._pod().tell("signal", name)
 
-    def gives_up(self) -> bool:
-        """True now and then once SIGKILL has long failed to end it, as when its node does not answer."""
-        return self._signal == "KILL" and self.record.stage <= Stage.TASK and self._every("kill", _KILL_PATIENCE_S)
-
-    def look(self, pods: list[Object] | None) -> Status:
-        """`pods` are its Job's, or None while they are unknown."""
-        if not self._result() and pods is not None:
-            pod = self._own(pods)
-            unstarted = self._wait(pod) if self.record.stage is Stage.WAITING else None
-            if isinstance(unstarted, Pending):
-                return Pending(self._watcher.trouble or unstarted.why)
-            if ending := unstarted or self._advance(pod):
-                self._end(ending, pod)
-        if result := self._result():
-            return result
-        trouble = self._watcher.trouble or (self._trouble if self._failures > 1 else "")
-        if self.record.facts and not trouble:
-            return Running(self.record.facts)
-        return Pending(trouble or _ACTIVITIES.get(self.record.stage, "waiting for its pod"))
-
-    def _own(self, pods: list[Object]) -> Object | None:
-        mine = [pod for pod in pods if self.record.pod in ("", pod.metadata.name)]
-        return min(mine, key=reasons.is_over, default=None)
-
-    def _wait(self, pod: Object | None) -> Pending | Exited | None:
-        """None once the pod runs."""
-        record, watcher = self.record, self._watcher
-        if not pod:
-            why = watcher.warnings.get(record.job, "waiting for Kubernetes to make its pod")
-            return (self._lasted("no pod") > _USUAL_WAIT_S and self._without_pod()) or Pending(why)
-        if failure := reasons.failure_to_start(pod):
-            return failure
-        if all(pod.container(name).state.running for name in (record.container, SIDECAR)):
-            log = self._folder.log(Part.SETUP)
-            start, deadline = log.stat().st_size if log.exists() else 0, time.time() + record.setup_timeout_s
-            self._save(stage=Stage.DELIVERING, pod=pod.metadata.name, setup_log_start=start, setup_deadline=deadline)
-            return None
-        error = reasons.pull_error(pod)
-        if error and (reasons.is_hopeless(error) or self._lasted("pull error") > record.pull_timeout_s):
-            return Exited(None, Reason.IMAGE_PULL_FAILED, error)
-        if not (why := reasons.why_waiting(pod)) and self._lasted("no reason") > _USUAL_WAIT_S:
-            watcher.survey()
-            why = watcher.warnings.get(pod.metadata.name, "")
-        return Pending(f"its pod is pending: {why}" if why else "its pod is starting")
-
-    def _advance(self, pod: Object | None) -> Exited | Lost | None:
-        if self._step and self._step.done():
-            step, self._step = self._step, None
+    def _live(self) -> Waiting[None]:
+        ending: Exited | Lost | None = None
+        if self.record.stage is Stage.WAITING:
+            ending = yield from self._await_start()
+        if not ending:
             try:
-                self._finish_step(step.result())
-                self._trouble, self._failures = "", 0
+                with suppress(_OutOfReach):
+                    yield from self._work()
+                ending = yield from self._await_verdict()
             except PrepareFailed as error:
-                return (pod and reasons.disruption(pod, None)) or Exited(None, Reason.SETUP_FAILED, error.message)
-            except Exception as error:  # the connection, the cluster or this disk: each step can be done again
-                self._trouble, self._failures = str(error), self._failures + 1
-                self._retry_at = time.monotonic() + min(0.1 * 2 ** min(self._failures, 10), _MAX_RETRY_PAUSE_S)
-        if not pod or reasons.is_over(pod) or pod.container(SIDECAR).state.terminated:
-            if pod and pod.container(self.record.container).state.running and not reasons.is_over(pod):
-                self.stop(kill=True)  # nobody keeps its log any more
-                self._keep_signalling()
-            return None if self._step and self._lasted("over") < _DRAIN_S else self._conclude(pod)
-        undeliverable = self.record.stage is Stage.DELIVERING and self._failures and not self._step
-        if undeliverable and pod.container(self.record.container).state.terminated:
-            self._save(stage=Stage.SETUP)  # there is nowhere to deliver to; the sidecar knows how far it got
-        if self.record.stage is Stage.COLLECTED:
-            return self._conclude(pod)
-        if not self._step and time.monotonic() >= self._retry_at:
-            self._step = self._begin_step(pod)
-        self._keep_signalling()
+                ending = (self._seen and endings.disruption(self._seen)) or Exited(
+                    None, Reason.SETUP_FAILED, error.message
+                )
+        self._end(ending)
+
+    def _await_start(self) -> Waiting[Exited | None]:
+        """Gives an ending if the pod never runs."""
+        record, watcher = self.record, self._watcher
+        explained_at = pulled_well_at = time.monotonic()
+        while not (self._seen and self._seen.runs(record.container, SIDECAR)):
+            pod, now = self._seen, time.monotonic()
+            puzzling = now - explained_at > _USUAL_WAIT_S
+            if not pod:
+                if puzzling and (ending := self._ask_job()):
+                    return ending
+                self._why = watcher.warnings.get(record.job, "waiting for Kubernetes to make its pod")
+            elif ending := endings.failure_to_start(pod, pull_is_late=now - pulled_well_at > record.pull_timeout_s):
+                return ending
+            else:
+                pulled_well_at = pulled_well_at if pod.pull_error else now
+                if why := pod.why_waiting:
+                    explained_at = now
+                elif puzzling:
+                    watcher.survey()
+                    why = watcher.warnings.get(pod.metadata.name, "")
+                self._why = f"its pod is pending: {why}" if why else "its pod is starting"
+            yield
+        log, self._why = self._folder.log(Part.SETUP), ""
+        start, deadline = log.stat().st_size if log.exists() else 0, time.time() + record.setup_timeout_s
+        self._save(stage=Stage.DELIVERING, pod=self._seen.metadata.name, setup_log_start=start, setup_deadline=deadline)
         return None
 
-    def _begin_step(self, pod: Object) -> Future[Any]:
-        record, folder = self.record, self._folder
-        if record.stage is Stage.DELIVERING:
-            return self._errands.deliver(record, folder, pod.container(record.container).image_id)
-        if record.stage is Stage.COLLECTING:
-            return self._errands.collect(record, folder)
-        return self._errands.follow(record, folder, Part.SETUP if record.stage is Stage.SETUP else Part.TASK)
-
-    def _finish_step(self, result: Any) -> None:
-        fields: dict[str, Any] = {"stage": Stage(self.record.stage + 1)}
-        if self.record.stage is Stage.SETUP and result:
-            try:
-                fields["facts"] = msgspec.json.decode(result, type=Facts)
-            except msgspec.MsgspecError:
-                fields["facts"] = Facts()
-        elif self.record.stage is Stage.TASK:
+    def _work(self) -> Waiting[None]:
+        if self.record.stage is Stage.DELIVERING:
+            container = self.record.container
+            image_id = self._seen.container(container).image_id if self._seen else ""
+            with suppress(_OutOfReach):  # there is nowhere to deliver to; the sidecar knows how far it got
+                yield from self._call(container, lambda pod: pod.deliver(image_id))
+            self._save(stage=Stage.SETUP)
+        if self.record.stage is Stage.SETUP:
+            result = yield from self._call(SIDECAR, lambda pod: pod.follow(Part.SETUP))
+            self._save(stage=Stage.TASK, facts=_facts(result) if result else None)
+        if self.record.stage is Stage.TASK:
+            result = yield from self._call(SIDECAR, lambda pod: pod.follow(Part.TASK))
             code, _, cause = result.strip().partition(b" ")
-            fields |= {"code": int(code) if code.isdigit() else None, "signalled_by_cluster": cause == b"cluster"}
-            fields["by_itself"] = cause == b"itself" and bool(self.record.facts)
-        elif self.record.stage is Stage.COLLECTING:
-            fields["remarks"] = tuple(result)
-        self._save(**fields)
+            self._save(
+                stage=Stage.COLLECTING,
+                code=int(code) if code.isdigit() else None,
+                signalled_by_cluster=cause == b"cluster",
+                by_itself=cause == b"itself" and bool(self.record.facts),
+            )
+        if self.record.stage is Stage.COLLECTING:
+            remarks = yield from self._call(SIDECAR, Pod.collect)
+            self._save(stage=Stage.COLLECTED, remarks=tuple(remarks))
 
-    def _keep_signalling(self) -> None:
-        record = self.record
-        if record.stage <= Stage.SETUP and time.time() > record.setup_deadline and not record.setup_timed_out:
-            self._save(setup_timed_out=True)
-        if self.record.setup_timed_out:
-            self.stop(kill=True)
-        if self._signalling and self._signalling.done() and self._signalling.exception() and self._every("signal", 2):
-            self._signalling = self._errands.signal(record, self._signal)
+    def _call(self, container: str, begin: Callable[[Pod], Future[T]]) -> Waiting[T]:
+        """Again and again, until it succeeds or that container has ended."""
+        pause_s = 0.1
+        while not self._ended(container):
+            call = begin(self._pod())
+            call.add_done_callback(lambda _: self._watcher.wake())
+            settled_at = time.monotonic() + _CONNECTED_S
+            while not (call.done() or self._ended(container)):
+                if time.monotonic() > settled_at:
+                    self._why, pause_s = "", 0.1
+                yield
+            yield from _until(call.done, _DRAIN_S)
+            try:
+                result, self._why = call.result(timeout=0), ""
+                return result
+            except PrepareFailed:
+                raise
+            except Exception as error:  # the connection, the cluster or this disk
+                call.cancel()
+                self._why = str(error) if pause_s > 0.1 else ""  # one failure is not worth a word
+            yield from _until(lambda: self._ended(container), pause_s := min(pause_s * 2, _MAX_RETRY_PAUSE_S))
+        self._why = ""
+        raise _OutOfReach
 
-    def _conclude(self, pod: Object | None) -> Exited | Lost | None:
-        """None while the cluster has yet to say what happened."""
+    def _await_verdict(self) -> Waiting[Exited | Lost]:
         record = self.record
-        whole, code = record.stage is Stage.COLLECTED, record.code
-        if record.setup_timed_out:
-            return Exited(None, Reason.SETUP_FAILED, "building its environment took longer than setup_timeout")
-        if whole and code not in (None, _SIGKILL_CODE) and not record.signalled_by_cluster:
-            return self._own_end(code)
-        if not pod:
-            return self._without_pod()
-        end = pod.container(record.container).state.terminated
-        if not reasons.is_over(pod) and (not end or record.signalled_by_cluster or self._cut_short()):
-            return None
-        code = end.exit_code if code is None and end else code
-        if end and end.reason == "OOMKilled":
-            return Exited(code, Reason.OUT_OF_MEMORY, "it went over its pod's memory limit")
-        if ending := reasons.disruption(pod, code):
+        if ending := endings.from_record(record):
             return ending
-        return self._own_end(code) if whole and not record.signalled_by_cluster else Lost(reasons.sidecar_end(pod))
+        # Otherwise it is for the cluster to say what happened.
+        yield from _until(self._ended if record.signalled_by_cluster else lambda: self._ended(record.container))
+        if record.stage < Stage.COLLECTED:  # the sidecar has gone before its time, and the pod may be about to say why
+            yield from _until(self._ended, _DRAIN_S)
+        while not (verdict := endings.from_pod(record, self._seen) if self._seen else self._ask_job()):
+            yield
+        return verdict
 
-    def _cut_short(self) -> bool:
-        """The sidecar has gone before its time, and the pod may be about to say why."""
-        return self.record.stage < Stage.COLLECTED and self._lasted("cut short") < _DRAIN_S
-
-    def _own_end(self, code: int | None) -> Exited:
-        if self.record.facts and code == 0 and self.record.remarks:
-            return Exited(code, Reason.INTERRUPTED, "it succeeded, but some of its files could not be brought back")
-        if self.record.facts:
-            return Exited(code)
-        return Exited(None, Reason.SETUP_FAILED, f"the setup in its pod ended with code {code}; its output is above")
-
-    def _without_pod(self) -> Exited | None:
-        missing_since = self._first_seen.setdefault("missing", time.monotonic())
-        self._watcher.survey()
-        if self._watcher.surveyed_at < missing_since:
-            return None
-        return reasons.without_pod(self._watcher.jobs.get(self.record.job), bool(self.record.pod), self.record.code)
-
-    def _end(self, ending: Exited | Lost, pod: Object | None) -> None:
+    def _end(self, ending: Exited | Lost) -> None:
         record, remarks = self.record, self.record.remarks
-        if self._step:
-            self._step.cancel()
         if record.facts and record.stage < Stage.COLLECTED:
             remarks = ("its pod was gone before its files, and perhaps the end of its log, could be brought back",)
         if isinstance(ending, Lost):
-            self._save(lost=Lost("; ".join((ending.why, *remarks))))
-            return
+            return self._save(lost=Lost("; ".join((ending.why, *remarks))))
         if remarks:
             append(self._folder.log(Part.CLOSING), "".join(f"task-agent: {text}\n" for text in remarks[:20]).encode())
-        code, at = ending.code if record.facts else None, reasons.ended_at(pod, record.container) if pod else None
+        code, at = ending.code if record.facts else None, self._seen.ended_at(record.container) if self._seen else None
         never_ran = record.stage < Stage.DELIVERING or (record.stage > Stage.SETUP and not record.facts)
         self._save(exited=Exited(code, ending.reason, ending.message, record.facts, never_ran, at, record.by_itself))
 
-    def _result(self) -> Exited | Lost | None:
-        return self.record.exited or self.record.lost
+    def _do_chores(self) -> None:
+        """What goes on beside the story while the task's container is at work."""
+        record, now = self.record, time.monotonic()
+        if now - self._chores_at < _CHORES_S or record.result or not Stage.DELIVERING <= record.stage <= Stage.TASK:
+            return
+        self._chores_at = now
+        if record.stage <= Stage.SETUP and time.time() > record.setup_deadline and not record.setup_timed_out:
+            self._save(setup_timed_out=True)
+        if self.record.setup_timed_out or self._ended(SIDECAR):  # without that, nobody keeps its log
+            self.stop(kill=True)
+        if (sent := self._signalling) and sent.done() and (sent.exception() or sent.result()):
+            self._signalling = self._pod().tell("signal", self._signal)
+        if self._signal == "KILL" and now - self._signalled_at > _KILL_PATIENCE_S:  # as when its node does not answer
+            self._signalled_at = now
+            self._watcher.delete_job(record.job)
+        with suppress(FileNotFoundError):
+            if (gap := self._folder.log_gap.read_text()) != self._freed:
+                self._freed = gap
+                self._pod().tell("trim", *gap.split())
 
-    def _lasted(self, condition: str) -> float:
-        """Seconds since this was first asked."""
-        now = time.monotonic()
-        return now - self._first_seen.setdefault(condition, now)
+    def _ended(self, container: str = "") -> bool:
+        """The pod, or that container of it."""
+        return not self._seen or self._seen.over or bool(self._seen.container(container).state.terminated)
 
-    def _every(self, what: str, interval_s: float) -> bool:
-        return self._lasted(what) > interval_s and bool(self._first_seen.pop(what))
+    def _ask_job(self) -> Exited | None:
+        self._watcher.survey()
+        current = self._watcher.surveyed_at > self._since  # an earlier survey may have missed a new Job
+        return endings.from_job(self.record, self._watcher.jobs.get(self.record.job)) if current else None
+
+    def _pod(self) -> Pod:
+        return Pod(self._watcher.api, self.record, self._folder)
 
     def _save(self, **fields: Any) -> None:
         record = replace(self.record, **fields)
         record.write(self._folder.scratch)
         self.record = record
+
+
+def _until(condition: Callable[[], bool], limit_s: float = math.inf) -> Waiting[None]:
+    deadline = time.monotonic() + limit_s
+    while not condition() and time.monotonic() < deadline:
+        yield
+
+
+def _facts(written: bytes) -> Facts:
+    try:
+        return msgspec.json.decode(written, type=Facts)
+    except msgspec.MsgspecError:  # the task can reach that file
+        return Facts()

@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from task_agent.backend import Exited, Lost, Reason, Running
-from task_agent_backends.kubernetes import reasons
+from task_agent_backends.kubernetes import endings
 from task_agent_backends.kubernetes.objects import Object
 from task_agent_backends.slurm.controller import Listed
 from task_agent_backends.slurm.status import FORGOTTEN, Traces, status_of
@@ -17,12 +17,12 @@ from task_agent_backends.slurm.status import FORGOTTEN, Traces, status_of
 def test_a_disrupted_pod_is_not_taken_for_a_deleted_one(cause, reason):
     status = {"conditions": [{"type": "DisruptionTarget", "status": "True", "reason": cause}]}
     pod = msgspec.convert({"metadata": {"deletionTimestamp": "2030-01-01T00:00:00Z"}, "status": status}, Object)
-    assert reasons.disruption(pod, 143).reason == reason
+    assert endings.disruption(pod, 143).reason == reason
 
 
 def test_a_pod_that_its_node_refused_may_be_tried_again():
     pod = msgspec.convert({"status": {"phase": "Failed", "reason": "UnexpectedAdmissionError"}}, Object)
-    assert reasons.failure_to_start(pod).reason.interrupts
+    assert endings.failure_to_start(pod).reason.interrupts
 
 
 @pytest.mark.parametrize(("cause", "by_itself"), [("itself", True), ("agent", False)])

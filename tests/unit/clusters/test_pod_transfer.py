@@ -5,13 +5,11 @@ import pytest
 
 from task_agent.backend import BackendUnavailable
 from task_agent.host.attempt_folder import AttemptFolder
-from task_agent_backends.kubernetes.transfer import collect
+from task_agent_backends.kubernetes.unpacking import unpack
 
 
 class Answer:
     """What a call of pod.sh's `collect` yields."""
-
-    code, stderr = 0, b""
 
     def __init__(self, *members, breaks_after=None):
         self._data, self._breaks_after = io.BytesIO(), breaks_after
@@ -45,7 +43,7 @@ def test_nothing_is_written_outside_the_tasks_folders(tmp_path, code):
         (code / "stolen", tarfile.LNKTYPE, tmp_path / "other"),
         (code / "shared", tarfile.REGTYPE, "changed"),
     )
-    assert len(collect(answer, [code], AttemptFolder(tmp_path / "attempt"))) == 3
+    assert len(unpack(answer, [code], AttemptFolder(tmp_path / "attempt"))) == 3
     assert (tmp_path / "other").read_text() == "the host's"
     assert sorted(path.name for path in code.iterdir()) == ["shared", "up"]
     assert ((code / "shared").read_text(), (code / "shared").stat().st_mode & 0o7777) == ("changed", 0o755)
@@ -61,7 +59,7 @@ def test_files_beside_the_code_come_back_but_replace_none_of_the_agents(tmp_path
         (tmp_path / "link", tarfile.SYMTYPE, attempt.scratch),
         (tmp_path / "link/record.json", tarfile.REGTYPE, "changed"),
     )
-    assert len(collect(answer, [code], attempt)) == 3
+    assert len(unpack(answer, [code], attempt)) == 3
     assert (tmp_path / "results/score").read_text() == "1"
     assert not attempt.progress.exists() and not any(attempt.scratch.iterdir())
 
@@ -70,5 +68,5 @@ def test_a_broken_connection_leaves_the_old_file_whole(code):
     (code / "checkpoint").write_text("epoch 1")
     with pytest.raises(BackendUnavailable):
         answer = Answer((code / "checkpoint", tarfile.REGTYPE, "x" * 50_000), breaks_after=20_480)
-        collect(answer, [code], AttemptFolder(code.parent))
+        unpack(answer, [code], AttemptFolder(code.parent))
     assert [(path.name, path.read_text()) for path in code.iterdir()] == [("checkpoint", "epoch 1")]
