@@ -10,6 +10,7 @@ import pytest
 from task_agent_backends.slurm.status import FORGOTTEN, OUTPUT, Traces, status_of
 from tests.rigs.clearml import SDK, UPLOADS_AND_WAITS, Clearml, wheels
 from tests.rigs.clearml_server import SECRET, StandIn
+from tests.rigs.cluster import SAVES_SLOWLY
 from tests.rigs.slurm import Slurm
 from tests.support.agent import Agent
 from tests.support.netns import entered
@@ -115,6 +116,16 @@ def test_each_ending_has_its_reason(agent, cluster):
         assert agent.wait(on_dead_node)["reason"] == "node-failed"
     finally:
         cluster.run("scontrol", "update", "node=n1", "state=resume")
+
+
+def test_a_step_and_a_scripts_child_get_their_grace(agent):
+    agent.write("train.py", SAVES_SLOWLY)
+    scripts = ("exec srun python train.py", "srun python train.py; exit 1", "python train.py; exit 1")
+    tasks = [agent.submit("--", "sh", "-c", script) for script in scripts]
+    for task in tasks:
+        agent.wait_for_output(task, "ready")
+    agent("abort", *tasks)
+    assert [(agent.wait(task)["reason"], "saved" in agent.log(task)) for task in tasks] == [("aborted", True)] * 3
 
 
 @pytest.mark.parametrize("fate", ["heard", "late"])

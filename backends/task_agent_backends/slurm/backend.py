@@ -4,7 +4,6 @@ An attempt's records are in its scratch folder: `NAME.ticket`, which the job of 
 before it runs the command; `NAME.id`, which sbatch writes itself; and the job's `exit`.
 """
 
-import fcntl
 import math
 import os
 import signal
@@ -27,6 +26,7 @@ from task_agent.backend import (
     Status,
 )
 from task_agent.host.files import open_log, write_whole
+from task_agent.host.locks import locked
 from task_agent.host.processes import MARKER
 from task_agent.model.logs import Part
 from task_agent_backends.clusters import exports, gpus_wanted, line
@@ -97,10 +97,9 @@ class SlurmBackend(Backend[SlurmOptions, str]):
         asked = self.options.sbatch_arguments(gpus_wanted(job))
         own = [f"--job-name={name}", "--no-requeue", "--chdir=/", f"--output={scratch / OUTPUT}".replace("%", "%%")]
         script = [str(JOB_SCRIPT), str(scratch), name, f"{MARKER}={job.folder.path}", str(job.folder.log(Part.TASK))]
-        with open(scratch / f"{name}.id", "w") as record:
+        # sbatch inherits the lock and writes the id, so it may outlive this process and still be heard.
+        with locked(scratch / f"{name}.id") as record:
             write_whole(scratch / f"{name}.ticket", b"")
-            # sbatch inherits the lock and writes the id, so it may outlive this process and still be heard.
-            fcntl.flock(record, fcntl.LOCK_EX)
             try:
                 controller.submit([*asked, *own, *script], job.queue.inherited, stdout=record)
             except PrepareFailed:
@@ -115,9 +114,8 @@ class SlurmBackend(Backend[SlurmOptions, str]):
     def find(self, attempt: str) -> Handle | None:
         scratch = self.context.folder(attempt).scratch
         for name in self._names(attempt):
-            with open(scratch / f"{name}.id") as record:
-                fcntl.flock(record, fcntl.LOCK_SH)
-            handle = self._handle(attempt, name)
+            with locked(scratch / f"{name}.id", shared=True):
+                handle = self._handle(attempt, name)
             # With no id, sbatch was killed or got no answer. The job may exist all the same, or appear later.
             unheard = not handle.state["id"] and not Traces.read(scratch, name).withdrawn
             if handle.state["id"] or (unheard and (controller.list_jobs(name) or not self._withdraw(attempt, name))):

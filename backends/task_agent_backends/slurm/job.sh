@@ -4,8 +4,21 @@
 marker=$3
 cause=itself
 command=
+killed=
 
 signal_command() { [ -n "$command" ] && kill -s "$1" -- "-$command" 2>/dev/null; }
+
+# srun answers SIGTERM by killing its step, so it is spared, and Slurm is asked to signal the steps.
+stop_command() {
+    local group
+    group=$(grep -shE "\) . [0-9]+ $command " /proc/[0-9]*/stat)
+    if [[ $group == *" (srun) "* ]]; then
+        kill -s TERM $(grep -vF ' (srun) ' <<<"$group" | cut -d' ' -f1) 2>/dev/null
+        scancel --quiet --signal=TERM "$SLURM_JOB_ID"
+    else
+        signal_command TERM
+    fi
+}
 
 # The marker is a variable, and so finds the processes that left the command's group.
 signal_leftovers() {
@@ -18,8 +31,8 @@ signal_leftovers() {
 # Slurm sends these two, in this order, to every process of a job that it ends. SIGCONT also ends a suspension.
 trap '[ $cause = itself ] && cause=unsure' CONT
 trap 'cause=slurm' TERM
-trap 'cause=agent; signal_command TERM' VTALRM
-trap 'cause=agent; signal_command KILL' PROF
+trap 'cause=agent; stop_command' VTALRM
+trap 'cause=agent killed=yes; signal_command KILL' PROF
 trap 'signal_command USR1' USR1
 trap 'signal_command USR2' USR2
 
@@ -36,10 +49,13 @@ if [ $cause = itself ]; then
     command=$!
     set +m
     exec 3>&-
+    [ $cause != agent ] || signal_command TERM # it came before there was a command
     # A trap ends `wait` early.
     while kill -0 $command 2>/dev/null; do wait $command; done
     wait $command
     code=$?
+    # After a stop, the command's children have the rest of the grace. Whatever else is left gets two seconds.
+    while [[ $cause =~ agent|slurm && ! $killed ]] && signal_command 0; do sleep 0.1; done
     if signal_leftovers TERM; then
         for _ in {1..20}; do signal_leftovers 0 && sleep 0.1; done
     fi
