@@ -104,6 +104,16 @@ def test_files_that_were_sent_before_are_not_trusted_once_they_move_or_change(ag
     assert run() == ["a/f:2", "b/f:1", "c/f:2", "tool:4", "./tool"]
 
 
+def test_quick_edits_that_keep_size_and_time_all_arrive(agent):
+    agent("daemon", "--detached")
+    ids = []
+    for rate in "12345":  # as `cp -p` of files that a script has made
+        os.utime(agent.write("rate", rate), (1, 1))
+        ids.append(agent.submit("cat", "rate"))
+    agent("wait", *ids)
+    assert "".join(map(agent.log, ids)) == "12345"
+
+
 def test_a_file_that_vanished_during_one_snapshot_is_in_the_next(agent):
     agent("daemon", "--detached")
     (wrapper := agent.home / "git").write_text(

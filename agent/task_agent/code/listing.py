@@ -2,6 +2,7 @@
 
 import os
 import stat
+import time
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -15,6 +16,8 @@ from task_agent.model.units import format_size
 
 MAX_BYTES = 2 << 30
 MAX_FILES = 500_000
+# git compares times in whole seconds, so it can miss a second change to a file that was written this recently.
+_RECENT_S = 1.1
 _CLUTTER = ("__pycache__", ".ipynb_checkpoints", ".mypy_cache", ".pytest_cache", ".ruff_cache", ".DS_Store", ".idea")
 
 
@@ -35,6 +38,7 @@ class Listing:
         self._root, self._unchanged = project.root, unchanged
         self._targets: dict[str, str] = {}  # of symbolic links
         self.files: dict[str, int] = {}  # with their sizes; a link's is 0
+        self.recent: list[str] = []
         self.empty_folders: list[str] = []
         self.left_behind: list[str] = []
 
@@ -100,6 +104,8 @@ class Listing:
             status = os.lstat(file)
         except (FileNotFoundError, NotADirectoryError):
             return
+        if status.st_ctime > time.time() - _RECENT_S:
+            self.recent.append(path)
         if stat.S_ISLNK(status.st_mode):
             self.files[path], self._targets[path] = 0, os.path.realpath(file)
         elif not stat.S_ISDIR(status.st_mode):

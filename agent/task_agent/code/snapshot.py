@@ -37,6 +37,7 @@ class Sent(Struct):
     snapshot: Snapshot
     names: bytes  # each ends in a NUL; they need not be text
     sizes: list[int]
+    recent: bytes  # the names of those that must be read again, whatever git says
 
 
 class Snapshotter:
@@ -95,8 +96,8 @@ class Snapshotter:
         try:
             unchanged, changed = self._compare_with(last) if last else ({}, [])
             listing = Listing(self._project, self._git_dir, named, [*spec.links, *filter(None, ours)], unchanged)
-            gone = [path for path in (*unchanged, *changed) if path not in listing.files]
-            tree = self._write_tree([path for path in listing.files if path not in unchanged], gone, earlier)
+            stale = [*changed, *(path for path in unchanged if path not in listing.files)]
+            tree = self._write_tree(stale, [path for path in listing.files if path not in unchanged], earlier)
             snapshot = history.describe(Snapshot(self._key, tree, tuple(listing.empty_folders)))
             if revisions := missing_history(snapshot, earlier):
                 self._pack(revisions, "--revs", "--delta-base-offset")
@@ -104,7 +105,7 @@ class Snapshotter:
             spec = replace(spec, code=snapshot, left_behind=left_behind, links=listing.relinked() | spec.links)
             if ids := send(spec, tuple(pack.name for pack in self._packs), earlier):
                 with suppress(OSError):  # the task is accepted, and this only makes the next submit quicker
-                    self._remember(snapshot, listing.files, earlier)
+                    self._remember(snapshot, listing, last)
             return ids
         finally:
             while self._packs:
@@ -115,15 +116,15 @@ class Snapshotter:
         """Begins with its index. Returns those of its files that are as they were, with their sizes, and the others."""
         os.link(self._index_of(last.snapshot), self._index)  # git replaces an index, and never writes into one
         comparing = self._git("diff-files", "-z", "--name-only")
-        unchanged = dict(zip(os.fsdecode(last.names).split("\0"), last.sizes, strict=False))
-        for path in (changed := comparing.paths()):
+        unchanged = dict(zip(_split(last.names), last.sizes, strict=True))
+        for path in (changed := [*comparing.paths(), *_split(last.recent)]):
             unchanged.pop(path, None)
         return unchanged, changed
 
-    def _write_tree(self, new: list[str], gone: list[str], earlier: Snapshot | None) -> str:
-        if earlier and not (new or gone):
+    def _write_tree(self, stale: list[str], new: list[str], earlier: Snapshot | None) -> str:
+        if earlier and not (stale or new):
             return earlier.tree
-        self._update_index(gone, "--force-remove")
+        self._update_index(stale, "--force-remove")
         _, git_dir, head, _ = self._project
         if head and not earlier:  # files that are as in the commit come with its history, and need no object here
             self._update_index(new, "--add", "--remove", "--info-only")
@@ -153,18 +154,22 @@ class Snapshotter:
             arguments = ("pack-objects", "-q", "--stdout", *options)
             Git(self._project.root, *arguments, env=env, stdout=pack.fileno()).output(objects)
 
-    def _remember(self, snapshot: Snapshot, files: Mapping[str, int], earlier: Snapshot | None) -> None:
+    def _remember(self, snapshot: Snapshot, listing: Listing, last: Sent | None) -> None:
         with self._index.open("rb") as index:
             # Its header counts its files. One that vanished after the listing must not pass for unchanged next time.
-            if int.from_bytes(index.read(12)[8:]) != len(files):
+            if int.from_bytes(index.read(12)[8:]) != len(listing.files):
                 return
         self._index.replace(self._index_of(snapshot))
-        if snapshot != earlier:
-            sent = Sent(snapshot, os.fsencode(_terminated(files)), list(files.values()))
+        names, recent = (os.fsencode(_terminated(paths)) for paths in (listing.files, listing.recent))
+        if (sent := Sent(snapshot, names, list(listing.files.values()), recent)) != last:
             write_whole(self._git_dir / "sent", msgpack.encode(sent), durable=False)
-            if earlier and earlier.tree != snapshot.tree:
-                self._index_of(earlier).unlink()
+        if last and last.snapshot.tree != snapshot.tree:
+            self._index_of(last.snapshot).unlink()
 
 
 def _terminated(paths: Collection[str]) -> str:
     return "\0".join([*paths, ""])
+
+
+def _split(names: bytes) -> list[str]:
+    return os.fsdecode(names).split("\0")[:-1]
