@@ -21,6 +21,7 @@ from tests.support.waiting import wait_for
 from tests.support.wheels import build_wheel
 
 pytestmark = pytest.mark.xdist_group("containers")
+BARE = ("dash", "rm /bin/bash /usr/bin/setsid /usr/bin/python3*")  # an image's name and script
 WAITS = 'echo begun; until [ -e "$TASK_AGENT_OUTPUT_DIR/go" ]; do sleep 0.05; done; echo ended; exit 3'
 
 
@@ -219,7 +220,7 @@ def test_images_that_cannot_run_commands_in_the_usual_way(site):
     image = site.engine.image("tool", changes=['ENTRYPOINT ["python3", "-V"]'])
     done = site.agent("run", "--image", image, "--", "echo", "ran")
     assert done.stdout == "ran\n" and "entry point python3 is left out" in done.stderr
-    image = site.engine.image("dash", "rm /bin/bash /usr/bin/setsid /usr/bin/python3*")
+    image = site.engine.image(*BARE)
     assert site.agent("run", "--image", image, "--", "sh", "-c", "echo ran; exit 4", code=4).stdout == "ran\n"
     image = site.engine.image("no-shell", "rm /bin/sh")
     assert "needs /bin/sh" in site.agent("run", "--image", image, "--", "true", code=None).stderr
@@ -283,7 +284,7 @@ def test_pulling_with_a_login_from_the_usual_file(site):
         image = f"{address}/team/private:1"
         login = {"auths": {address: {"auth": base64.b64encode(b"rig:CANARY-registry").decode()}}}
         (engine.root / "config.json").write_text(json.dumps(login))
-        engine("tag", engine.image("dash", "rm /bin/bash /usr/bin/setsid /usr/bin/python3*"), image)
+        engine("tag", engine.image(*BARE), image)
         if site.kind == "docker":
             engine(f"--config={engine.root}", "push", image)
         else:
@@ -416,7 +417,7 @@ def test_an_image_without_python_is_given_one(site):
     queue = site.queue(arguments=[f"-v {downloads}:/downloads", "-e UV_PYTHON_DOWNLOADS_JSON_URL=/downloads/list.json"])
     site.fresh_project()
     site.agent.write("job.py", "import sys\nprint(sys.version[:3])")
-    image = site.engine.image("dash", "rm /bin/bash /usr/bin/setsid /usr/bin/python3*")
+    image = site.engine.image(*BARE)
     assert site.agent("run", queue, "--image", image, "--python", "3.7", "job.py").stdout == "3.7\n"
 
 

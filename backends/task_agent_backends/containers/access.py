@@ -78,7 +78,10 @@ def written(root: Path, uid: int, since: float) -> Iterator[str]:
     while pending:
         folder = pending.pop()
         with suppress(OSError):
-            changed = os.stat(folder).st_mtime >= since
+            own = os.stat(folder)
+            changed = own.st_mtime >= since
+            if not changed and own.st_nlink == 2:  # it has no subfolders, so a data set's files need no listing
+                continue
             for entry in list(os.scandir(folder)):
                 status = entry.stat(follow_symlinks=False) if changed else None
                 if status and status.st_uid == uid and status.st_ctime >= since and _all_new(entry, since):
