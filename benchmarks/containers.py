@@ -1,4 +1,4 @@
-"""Warm container tasks: task-agent beside the engine alone, and beside `clearml-agent daemon --docker`.
+"""Container tasks, small and large: task-agent beside the engine alone, and beside `clearml-agent daemon --docker`.
 
 Both agents use one image and the stand-in server. clearml-agent gets its best case: the image has git and pip, nothing
 is installed with apt, every wheel is on local disk, and it polls at 0.25 s.
@@ -7,11 +7,12 @@ is installed with apt, every wheel is on local disk, and it polls at 0.25 s.
 import random
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import docker
 
 from benchmarks.clearml import FAST, start_stock
-from benchmarks.harness import SCRIPT, report, runs, stamp, wheelhouse, workspace
+from benchmarks.harness import SCRIPT, main, make_repository, report, runs, stamp, timed, wheelhouse
 from tests.rigs.clearml import stock_agent
 from tests.rigs.sites import open_site
 from tests.support.agent import Agent
@@ -19,6 +20,7 @@ from tests.support.rigs import cached
 from tests.support.waiting import wait_for
 
 IMAGE = "localhost/rig/tools:1"
+AT_ONCE = 20
 CASES = {"a complete image": "six", "an image that lacks numpy": "six\nnumpy"}
 
 
@@ -56,7 +58,13 @@ def local_task(site, queue):
     return stamp(site.agent.log(task)) - submitted_at
 
 
-def local(site):
+def local(folder):
+    for kind in ("docker", "podman"):
+        with open_site(kind) as site:
+            warm_local(site)
+
+
+def warm_local(site):
     queue = site.queue(arguments=["--network=host"])
     site.agent.write("train.py", SCRIPT)
     contenders = {"task-agent": lambda: local_task(site, queue), "the engine alone": lambda: engine_alone(site)}
@@ -67,6 +75,61 @@ def local(site):
             settled(site)
     report(
         f"{site.kind}, local queue: warm, enqueue to first line", {name: found[1:] for name, found in samples.items()}
+    )
+
+
+def seconds(site, *options):
+    """From submit to the end of the last task, clean-up included."""
+    settled(site)
+    return timed(lambda: site.agent("wait", *site.agent("submit", *options).stdout.split()))
+
+
+def seconds_alone(site, *command, count=1):
+    """The same for the engine's own command line."""
+    settled(site)
+    run = ["run", "--rm", "--network=host", site.engine.base(), *command]
+    with ThreadPoolExecutor(count) as pool:
+        return timed(lambda: list(pool.map(lambda _: site.engine(*run), range(count))))
+
+
+def wide(folder):
+    with open_site("docker") as site:
+        many_and_loud(site)
+        large_repository(site)
+
+
+def many_and_loud(site):
+    queue, repeats = site.queue(f"slots = {AT_ONCE}", arguments=["--network=host"]), range(runs(3))
+    sweep = ["--sweep", f"N={','.join(map(str, range(AT_ONCE)))}", "--", "echo", "{N}"]
+    report(
+        f"{site.kind}: {AT_ONCE} empty tasks at once, to the end of the last",
+        {
+            "task-agent": [seconds(site, queue, *sweep) for _ in repeats],
+            "the engine alone": [seconds_alone(site, "echo", count=AT_ONCE) for _ in repeats],
+        },
+    )
+    loud = f"yes {'x' * 99} | head -c 200000000"
+    report(
+        f"{site.kind}: a task that prints 200 MB",
+        {
+            "task-agent": [seconds(site, queue, "--", "sh", "-c", loud) for _ in repeats],
+            "the engine alone, into a file": [seconds_alone(site, "sh", "-c", f"{loud} >/log") for _ in repeats],
+        },
+    )
+
+
+def large_repository(site):
+    site.agent.project = site.agent.root / "large"
+    make_repository(site.agent.project, files=50_000, file_bytes=100)
+    (site.agent.project / "requirements.txt").unlink()
+    subprocess.run(["chown", "-R", str(site.uid), site.agent.project], check=True)
+    site.agent.queue("host", "backend = venv")
+    queue, other_user = (site.queue(arguments=["--network=host", f"--user={user}"]) for user in (0, 12345))
+    seconds(site, queue, "train.py")
+    queues = {"an image whose user is root": queue, "one with another user": other_user, "no container": "--queue=host"}
+    report(
+        f"{site.kind}: an empty task in a repository of 50,000 files",
+        {name: [seconds(site, option, "train.py") for _ in range(runs(3))] for name, option in queues.items()},
     )
 
 
@@ -82,7 +145,12 @@ def warm_starts(site, clearml, requirements, count):
             yield stamp("\n".join(event["msg"] for event in clearml.events(task))) - began
 
 
-def remote(site, folder):
+def remote(folder):
+    with open_site("docker") as site:
+        beside_stock(site, folder)
+
+
+def beside_stock(site, folder):
     site.engine("import", image_archive(), IMAGE)
     wheels = wheelhouse("clearml-agent==3.0.3", "pip<22.3", "setuptools", "wheel")
     arguments = [
@@ -111,19 +179,10 @@ def remote(site, folder):
         )
         wait_for(clearml.workers, "clearml-agent")
         for case, requirements in CASES.items():
-            rows[case]["clearml-agent"] = list(warm_starts(site, clearml, requirements, runs(2)))
+            rows[case]["clearml-agent"] = list(warm_starts(site, clearml, requirements, runs(3)))
     for case, samples in rows.items():
         report(f"docker, ClearML, {case}: warm, enqueue to first line", samples)
 
 
-def main():
-    with workspace() as folder:
-        for kind in ("docker", "podman"):
-            with open_site(kind) as site:
-                local(site)
-                if kind == "docker":
-                    remote(site, folder)
-
-
 if __name__ == "__main__":
-    main()
+    main(local, wide, remote)
