@@ -18,8 +18,9 @@ from msgspec.structs import replace
 from task_agent import envs
 from task_agent.backend import Job
 from task_agent.backend.loading import make_backend
-from task_agent.cli.clearml.flags import one_queue, queue_flags
+from task_agent.cli.clearml.flags import queue_flags
 from task_agent.cli.clearml.parsing import CompatCommand
+from task_agent.cli.clearml.queues import one_queue
 from task_agent.config.loading import load_agent_file, load_settings
 from task_agent.config.queues import make_queue
 from task_agent.dispatcher.store import Store
