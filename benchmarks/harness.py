@@ -41,8 +41,10 @@ def wheelhouse(*more: str) -> Path:
     return cached("wheels", (sys.version, wanted), lambda folder: subprocess.run([*download, folder], check=True))
 
 
-def make_repository(folder: Path, files: int = 2000, file_bytes: int = 10_000) -> str:
-    """Commits train.py (SCRIPT), requirements.txt (PACKAGES) and that many source-like files. Returns the commit."""
+def make_repository(
+    folder: Path, files: int = 2000, file_bytes: int = 10_000, lists: dict[str, str] | None = None
+) -> str:
+    """Commits SCRIPT as train.py, `lists` or else a requirements.txt, and that many others. Returns the commit."""
     words = [f"name{number}" for number in range(5000)]
     choose = random.Random(0).choices
     for number in range(files):
@@ -51,7 +53,8 @@ def make_repository(folder: Path, files: int = 2000, file_bytes: int = 10_000) -
         path.write_text(f"# {' '.join(choose(words, k=file_bytes // 9))}\n")
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "train.py").write_text(SCRIPT)
-    (folder / "requirements.txt").write_text("\n".join(PACKAGES) + "\n")
+    for name, text in (lists or {"requirements.txt": "\n".join(PACKAGES) + "\n"}).items():
+        (folder / name).write_text(text)
     git = ["git", "-C", str(folder), "-c", "user.name=bench", "-c", "user.email=bench@example.org", "-c", "gc.auto=0"]
     for arguments in (["init", "-qb", "main"], ["add", "."], ["commit", "-qm", "Work"], ["gc", "-q"]):
         subprocess.run([*git, *arguments], check=True)
