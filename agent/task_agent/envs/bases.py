@@ -37,6 +37,11 @@ def obtain(
     cache, asked_at = setup.paths.cache, time.time()
     suspects = guarding.suspects(cache, setup.folder)
 
+    def pin(entry: Entry) -> None:
+        entry.pin(setup.folder)
+        if exposed:
+            guarding.note_use(cache, entry, setup.folder)
+
     def take(entry: Entry, max_age_s: float | None) -> bool:
         sealed_at = sealing.sealed_at(entry.path)
         if not sealed_at or (max_age_s is not None and sealed_at < asked_at - max_age_s):
@@ -49,9 +54,7 @@ def obtain(
         if not (sealing.sealed_at(entry.path) and whole(entry.path)):
             sealing.retire(entry.path)
             return False
-        entry.pin(setup.folder)
-        if exposed:
-            guarding.note_use(cache, entry, setup.folder)
+        pin(entry)
         return True
 
     def find(max_age_s: float | None) -> Base | None:
@@ -83,7 +86,7 @@ def obtain(
                 raise
             sealing.seal(entry.path)
             _boot_mark(entry).touch()
-            take(entry, None)
+            pin(entry)
             break
     for older in _generations(cache / kind, key):
         if older != entry and (sealing.sealed_at(older.path) or asked_at) < asked_at:

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from task_agent.backend import Job
-from task_agent.envs import git_requirements, interpreters, machine, planning
+from task_agent.envs import git_requirements, interpreters, machine, planning, versions
 from task_agent.envs.notes import key_of
 from task_agent.envs.program import write_program
 
@@ -13,8 +13,8 @@ from task_agent.envs.program import write_program
 def bundle(job: Job, into: Path, image: bool, gpus: bool) -> bool:
     """`sh INTO/build.sh CODE_ROOT ENV_DIR` builds it. Returns whether that would gain from having uv."""
     setup, planned = job.setup, planning.plan(job)
-    need, own_packages = interpreters.required(job, planned.python), interpreters.own_packages_count(job, image)
-    wishes = interpreters.requests(job, need)
+    need, own_packages = versions.required(job, planned.python), interpreters.own_packages_count(job, image)
+    wishes = versions.requests(job, need)
     for words in (*planned.remarks, planned.words):
         setup.say(words)
     write_program(into)
@@ -27,7 +27,7 @@ def bundle(job: Job, into: Path, image: bool, gpus: bool) -> bool:
     plans, origins = git_requirements.checked_out(job, plans, into)
     orders = {
         **interpreters.order(job, planned, wishes, into),
-        "need": (need, interpreters.accepted(need)),
+        "need": (need, versions.accepted(need)),
         "as_is": planned.empty and own_packages,
         "on_own_packages": own_packages,
         "key": key,
@@ -36,6 +36,6 @@ def bundle(job: Job, into: Path, image: bool, gpus: bool) -> bool:
         "method": method,
     }
     (into / "orders.json").write_text(json.dumps(orders))
-    if installs := not planned.empty or wishes[0] != interpreters.ANY:
+    if installs := not planned.empty or wishes[0] != versions.ANY:
         machine.copy_certificates(setup.environment, into)
     return installs

@@ -26,11 +26,16 @@ _BUILD_VARIABLES = re.compile(
 _INSTALLER_VARIABLES = re.compile(r"(PIP|UV)_(?!CACHE_DIR|.*TIMEOUT|DISABLE_PIP|NO_CACHE|PYTHON).*")
 # uv would put such a URL's login into git's command line, and hardly any server still speaks git://.
 _NOT_FOR_UV = re.compile(r"https?://[^/]*@|git://")
+_MANIFEST = "manifest.json"
 
 
 class _Manifest(msgspec.Struct):
     built: Built
     site_changed_at: int
+
+
+def _manifest(base: Path) -> _Manifest:
+    return msgspec.json.decode((base / _MANIFEST).read_bytes(), type=_Manifest)
 
 
 class Installation:
@@ -48,12 +53,10 @@ class Installation:
 
     def base(self, heading: str) -> tuple[bases.Base, Built]:
         job, site = self._job, self._python.site
-        manifests: dict[Path, _Manifest] = {}
 
         def whole(path: Path) -> bool:
             with suppress(OSError, msgspec.DecodeError):
-                manifests[path] = msgspec.json.decode((path / "manifest.json").read_bytes(), type=_Manifest)
-                return manifests[path].site_changed_at == (path / site).stat().st_mtime_ns
+                return _manifest(path).site_changed_at == (path / site).stat().st_mtime_ns
             return False
 
         def build(path: Path) -> None:
@@ -63,13 +66,13 @@ class Installation:
             bytecode.borrow(path, site)
             (path / site / "__pycache__").mkdir(exist_ok=True)
             manifest = _Manifest(built, (path / site).stat().st_mtime_ns)
-            (path / "manifest.json").write_bytes(msgspec.json.encode(manifest))
+            (path / _MANIFEST).write_bytes(msgspec.json.encode(manifest))
 
         refresh_s = job.queue.packages.refresh_s if self._planned.moves else None
         base = bases.obtain(job.setup, "envs", self._key(), build, refresh_s, whole, exposed=not self._runner)
         if base.reused:
             job.setup.say(f"{heading}: reusing the environment")
-        return base, manifests[base.path].built
+        return base, _manifest(base.path).built
 
     def fill_layer(self, layer: Path, base: Path, plan: Plan) -> None:
         self._job.setup.say(f"installing the repository's own packages: {', '.join(plan.for_layer)}")

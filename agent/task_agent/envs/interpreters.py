@@ -1,32 +1,24 @@
-"""Which Python a task gets."""
+"""Finding the interpreter for a task, here or in its image."""
 
 import os
-import re
 import shutil
 import sys
 import time
 from contextlib import suppress
-from functools import lru_cache
 from pathlib import Path
 
 from msgspec import Struct
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from task_agent.backend import Job
 from task_agent.cache.entries import Entry
-from task_agent.envs.choosing import folders
 from task_agent.envs.notes import key_of, remembered
 from task_agent.envs.planning import Planned
-from task_agent.envs.portable import pythons
 from task_agent.envs.portable.orders import Interpreter
 from task_agent.envs.program import NoPython, program
-from task_agent.envs.requirements import read_text
 from task_agent.envs.runner import Mount, Runner
-from task_agent.model.errors import InvalidSpec, PrepareFailed
+from task_agent.envs.versions import ANY, OWN_VERSION, VERSION, accepted, fits, requests, required
+from task_agent.model.errors import PrepareFailed
 
-ANY = "3"
-OWN_VERSION = "{}.{}".format(*sys.version_info)
-_VERSION = re.compile(r"(?:python|cpython[-@]?)?(\d+(?:\.\d+){0,2})")
 _LOOK_AGAIN_S = 3600  # for a preferred version that was missing
 
 
@@ -63,49 +55,6 @@ def activated(job: Job) -> Path | None:
         return None
     need = required(job, "")
     return Path(path) if need == ANY or fits(_found(job, None, None, [ANY], Path(path)).python.version, need) else None
-
-
-def required(job: Job, specifier: str) -> str:
-    """What the task cannot do without: its own version, or else its project's range."""
-    asked = job.spec.requirements.python
-    if not asked:
-        return specifier.replace(" ", "") or ANY
-    if match := _VERSION.fullmatch(asked.strip()):
-        return match[1]
-    raise InvalidSpec(f"{asked!r} is not a Python version", "write it as 3.11")
-
-
-def requests(job: Job, need: str) -> list[str]:
-    """What to look for, best first."""
-    settings = job.queue.packages
-    own = _VERSION.fullmatch(settings.python)
-    default = [own[1]] if own else []
-    if settings.python_mismatch == "ignore":
-        return default or [ANY]
-    preferred = [version for version in _pinned_by_project(job) + default if fits(version, need)]
-    if need == ANY and default:
-        return preferred
-    return [*preferred, need, *((default or [ANY]) if settings.python_mismatch == "fallback" else [])]
-
-
-def fits(version: str, request: str) -> bool:
-    return pythons.fits(version, accepted(request))
-
-
-@lru_cache
-def accepted(request: str) -> list[str]:
-    """The beginnings of the versions that meet it, which is all that the portable program can compare."""
-    if _VERSION.fullmatch(request):
-        return [request]
-    try:
-        specifier = SpecifierSet(request)
-    except InvalidSpecifier as error:
-        raise InvalidSpec(f"{request!r} is not a range of Python versions", 'write it as ">=3.11"') from error
-    beginnings = []
-    for minor in range(6, 25):
-        patches = list(specifier.filter(f"3.{minor}.{patch}" for patch in range(26)))
-        beginnings += [f"3.{minor}"] if len(patches) == 26 else patches
-    return beginnings
 
 
 def order(job: Job, planned: Planned | None, wishes: list[str], bundle: Path) -> dict[str, object]:
@@ -185,7 +134,7 @@ def _compare(job: Job, python: Interpreter, need: str, preferred: str) -> None:
 
 def _default(job: Job, runner: Runner | None, own_packages: bool) -> str:
     configured = job.queue.packages.python
-    if configured and not _VERSION.fullmatch(configured):
+    if configured and not VERSION.fullmatch(configured):
         if not runner and not shutil.which(os.path.expanduser(configured), path=job.setup.environment.get("PATH")):
             raise PrepareFailed(
                 f"packages.python is {configured!r}, which is not a version or an interpreter here", "correct it"
@@ -194,13 +143,6 @@ def _default(job: Job, runner: Runner | None, own_packages: bool) -> str:
     if runner or own_packages:
         return ""  # the first on PATH
     return os.path.realpath(getattr(sys, "_base_executable", sys.executable))
-
-
-def _pinned_by_project(job: Job) -> list[str]:
-    for folder in folders(job):
-        with suppress(FileNotFoundError, IsADirectoryError):
-            return re.findall(r"(?m)^(3\.\d+)(?:\.\d+)?\s*$", read_text(folder / ".python-version"))[:1]
-    return []
 
 
 def _stamp(path: str) -> int:

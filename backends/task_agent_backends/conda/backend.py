@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from task_agent import envs
 from task_agent.backend import BackendContext, Check, Job, PrepareFailed
-from task_agent.envs import bases, interpreters, planning
+from task_agent.envs import bases, planning, versions
 from task_agent.envs.notes import key_of
 from task_agent.envs.portable.orders import name_of as pip_name_of
 from task_agent.envs.portable.sealing import FONT_CACHE
@@ -68,7 +68,7 @@ class CondaBackend(ProcessBackend[CondaOptions]):
     def _prefix(self, job: Job) -> tuple[Path, CondaList]:
         setup, base = job.setup, self._base(job)
         own = prefixes.installed(base) if base else {}
-        python = own["python"][0] if "python" in own else job.spec.requirements.python or interpreters.OWN_VERSION
+        python = own["python"][0] if "python" in own else job.spec.requirements.python or versions.OWN_VERSION
         candidates = [self._completed(found, job, "python" in own) for found in lists.choose(job, python)]
         if base and all(prefixes.satisfies(own, spec) for spec in candidates[0].specs):
             setup.say(f"{_heading(candidates[0])}: using {base} as it is")
@@ -137,16 +137,16 @@ class CondaBackend(ProcessBackend[CondaOptions]):
 def _python(job: Job, found: CondaList, listed: str) -> str:
     """The spec for the task's own version, else the list's, else the project's or the queue's."""
     version = re.match(r"=*([\d.]*)", version_of(listed))
-    asked = interpreters.required(job, "")
-    if version_of(listed) and (asked == interpreters.ANY or (version and f"{version[1]}.".startswith(f"{asked}."))):
+    asked = versions.required(job, "")
+    if version_of(listed) and (asked == versions.ANY or (version and f"{version[1]}.".startswith(f"{asked}."))):
         return listed
     for_pip, wanted = _for_pip(job, found)
-    wish = interpreters.requests(job, interpreters.required(job, planning.plan(for_pip, wanted).python))[0]
-    if wish[0].isdigit() and wish != interpreters.ANY:
+    wish = versions.requests(job, versions.required(job, planning.plan(for_pip, wanted).python))[0]
+    if wish[0].isdigit() and wish != versions.ANY:
         return f"python={wish}"
-    if not found.specs and interpreters.fits(f"{interpreters.OWN_VERSION}.0", wish):
-        return f"python={interpreters.OWN_VERSION}"  # the newest, which conda would take, may lack wheels
-    return "python" if wish == interpreters.ANY else f"python{wish}"
+    if not found.specs and versions.fits(f"{versions.OWN_VERSION}.0", wish):
+        return f"python={versions.OWN_VERSION}"  # the newest, which conda would take, may lack wheels
+    return "python" if wish == versions.ANY else f"python{wish}"
 
 
 def _for_pip(job: Job, chosen: CondaList) -> tuple[Job, Wanted | None]:

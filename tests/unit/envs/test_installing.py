@@ -23,14 +23,6 @@ def run_uv(machine, *args):
     subprocess.run([envs.uv_path(), *args, *index], cwd=machine.root, check=True)
 
 
-def commit(folder, files):
-    write_files(folder, files)
-    git = ["git", "-C", folder, "-c", "user.name=t", "-c", "user.email=t@example.org"]
-    for args in (["init", "-qb", "main"], ["add", "."], ["commit", "-qm", "Work"]):
-        subprocess.run([*git, *args], check=True)
-    return subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
-
-
 @pytest.fixture
 def toys(machine):
     machine.wheel("toy", requires=["below"])
@@ -162,9 +154,10 @@ def test_the_repositorys_package_stays_out_of_the_base_whatever_its_folder_is_ca
 
 
 def test_a_git_branch_is_resolved_each_time(machine):
+    repo = Repo(machine.root / "dep", {"README": ""})
     for version in ("1", "2"):
         files = {f"d/{path}": text for path, text in project_files("dep", f"VERSION = {version}").items()}
-        head = commit(machine.root / "dep", files)
+        head = repo.commit(files)
         line = f"git+file://{machine.root}/dep@main#egg=dep&subdirectory=d"
         task = machine.prepare(packages=(line,))
         assert task.version("dep") == version
@@ -262,7 +255,7 @@ def test_a_package_that_needs_others_at_build_time(machine, how):
     build = "import numpy; text = 'VERSION = %r' % (numpy.VERSION + os.environ.get('ARCH', ''))"
     files = project_files("kernel", at_build=build)
     build_sdist(machine.wheels, "kernel", at_build=build)
-    commit(machine.root / "kernel", files)
+    Repo(machine.root / "kernel", files)
     files["pyproject.toml"] += '[project]\nname = "kernel"\nversion = "1.0"\n'
     lines = {"a dependency": "model", "git": f"git+file://{machine.root}/kernel", "in the repository": "."}
     line = lines.get(how.removesuffix(", named"), "kernel")
@@ -480,7 +473,7 @@ class TestBundle:
     @pytest.mark.parametrize("uv", [envs.uv_path(), "none"], ids=["uv", "pip"])
     def test_it_builds_with_no_agent(self, machine, uv):
         machine.wheel("toy")
-        head = commit(machine.root / "dep", project_files("dep"))
+        head = Repo(machine.root / "dep", project_files("dep")).head
         files = {"requirements.txt": f"toy\n-e .\ngit+file://{machine.root}/dep", **project_files("own")}
         wants_uv, _, facts = self.build(machine, machine.job(files), TASK_AGENT_UV=uv, TASK_AGENT_PYTHON=sys.executable)
         assert wants_uv

@@ -39,10 +39,10 @@ def create(root: Path, python: Interpreter, below: "list[str]") -> None:
 
 def create_layer(root: Path, python: Interpreter, base: Path, exports: Exports) -> None:
     create(root, python, [str(base / python.site)])
-    export(root, exports)
+    _export(root, exports)
 
 
-def export(root: Path, exports: Exports) -> None:
+def _export(root: Path, exports: Exports) -> None:
     python = str(root / "bin" / "python")
     shebang = f"#!{python}\n"
     if len(shebang) > 127 or " " in python:  # more than the kernel takes
