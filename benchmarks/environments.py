@@ -10,7 +10,7 @@ import time
 from collections import defaultdict
 
 from benchmarks.harness import PACKAGES, SCRIPT, report, runs, stamp, wheelhouse, workspace
-from task_agent.host.files import walk
+from task_agent.host.files import remove_tree, walk
 from tests.support.agent import Agent
 from tests.support.rigs import cached, python_tools
 from tests.support.waiting import wait_for
@@ -62,7 +62,6 @@ def science(folder):
                 rows[row]["task-agent"].append(run(agent, packages, "IMPORTED"))
                 settle(agent)
                 rows[row]["venv and pip by hand"].append(by_hand(agent, packages))
-            (agent.state / "daemon.log").unlink()
     for row, samples in rows.items():
         report(f"Environments: {row}, to imports done", samples)
 
@@ -70,8 +69,14 @@ def science(folder):
 def torch(folder):
     download = [python_tools("pip") / "bin/pip", "download", "--quiet", "--only-binary=:all:", TORCH, "--dest"]
     wheels = cached("torch", (sys.version, TORCH), lambda path: subprocess.run([*download, path], check=True))
+    first_ever = []
+    for number in range(runs(3) - 1):
+        with start(folder / f"torch-{number}", wheels) as agent:
+            first_ever.append(run(agent, [TORCH], "FIRST"))
+        remove_tree(agent.root)
     with start(folder / "torch", wheels) as agent:
-        report(f"Environments: first-ever with {TORCH}, to first line", {"task-agent": [run(agent, [TORCH], "FIRST")]})
+        first_ever.append(run(agent, [TORCH], "FIRST"))
+        report(f"Environments: first-ever with {TORCH}, to first line", {"task-agent": first_ever})
         settle(agent)
         warm = {TORCH: [], "no packages": []}
         for _ in range(runs(10)):
@@ -86,7 +91,6 @@ def torch(folder):
         report(
             "Environments: the cache", {"one list with torch": [one], "ten": [megabytes(agent.state / "cache")]}, "MiB"
         )
-        (agent.state / "daemon.log").unlink()
 
 
 def main():

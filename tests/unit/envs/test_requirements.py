@@ -8,10 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from task_agent.envs import uv_path
 from task_agent.envs.diagnose import missing_import_advice
 from task_agent.envs.machine import public_index
 from task_agent.envs.notes import key_of
 from task_agent.envs.planning import plan
+from task_agent.envs.portable.indexes import Indexes
 from task_agent.envs.requirements import parse
 from task_agent.model.errors import InvalidSpec
 from task_agent.model.task import Command, Requirements, TaskSpec
@@ -270,6 +272,16 @@ def test_the_default_index_in_a_lock_stands_for_this_sites_own(machine):
     )
     lock = f'{PYLOCK}index = "{default}/"\n[[packages]]\nname = "b"\nversion = "1"\nindex = "https://own/simple"\n'
     assert plan(machine.job({"pylock.toml": lock})).plans[0].options == ["--extra-index-url https://own/simple"]
+
+
+def test_pytorchs_index_comes_after_the_default_one(machine):
+    options = ["--extra-index-url https://h/whl/cpu", "--extra-index-url https://own"]
+    assert Indexes({}, options, uv_path()).lines() == [
+        "--extra-index-url https://own",
+        f"--extra-index-url {public_index(machine.job().setup)}",
+        "--index-url https://h/whl/cpu",
+    ]
+    assert Indexes({}, options).lines() == options  # pip looks in all of them
 
 
 def test_a_setup_py_counts_where_there_is_nothing_else(machine):

@@ -17,8 +17,7 @@ run() {
 # uv trusts the system's authorities, and those of the agent's machine. Where there are none, it has its own.
 for folder in "$bundle/certificates" /etc/ssl/certs /etc/pki/tls/certs; do
     for file in "$folder"/*; do
-        [ ! -e "$file" ] && [ ! -L "$file" ] || trusted=${trusted:+$trusted:}$folder
-        break
+        [ -e "$file" ] && trusted=${trusted:+$trusted:}$folder && break
     done
 done
 [ -z "$trusted" ] || export UV_SYSTEM_CERTS=1
