@@ -184,8 +184,11 @@ def test_imported_queue_files_serve_as_the_command_line_did(agent, clearml):
     clearml.wait_for_output(task, "saw 1 None file\ncanary-file")
 
     variables = {"CLEARML_API_HOST": "http://127.0.0.1:9", "CLEARML_AUTH_TOKEN": "t", "HOME": str(agent.project)}
+    agent.write("clearml.conf", "task_agent.keep_outputs = 30d")
     agent("config", "import", "--queue", clearml.queue_name, "--cpu-only", env={**agent.env, **variables})
-    second = agent.json("config")["queues"][f"{clearml.queue_name}-2"]["clearml"]
+    queue = agent.json("config")["queues"][f"{clearml.queue_name}-2"]
+    second = queue["clearml"]
+    assert queue["keep_outputs"] == 30 * 86400
     assert (second["queue"], second["config"]["api"]["api_server"]) == (clearml.queue_name, "http://127.0.0.1:9")
 
 

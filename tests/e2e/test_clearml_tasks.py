@@ -8,6 +8,7 @@ from datetime import datetime
 import pytest
 
 from task_agent.config.clearml.schedule import DAYS
+from task_agent.sources.clearml.api import Rejected
 from tests.support.agent import Agent
 from tests.support.gates import Gates
 from tests.support.waiting import wait_for
@@ -208,7 +209,10 @@ def test_gpus_are_shared_with_local_queues_and_a_task_waits_on_the_server(agent,
     assert {id: w["tags"] for id, w in clearml.workers().items()} == {"box:gpu0": ["fast"], "box:gpu1": ["fast"]}
 
     def reported():
-        categories = clearml.call("workers.get_metric_keys", worker_ids=["box:gpu0"])["categories"]
+        try:
+            categories = clearml.call("workers.get_metric_keys", worker_ids=["box:gpu0"])["categories"]
+        except Rejected:  # a real server, until it has indexed the first
+            return set()
         return {key for category in categories for key in category["metric_keys"]}
 
     wait_for(lambda: reported() >= {"cpu_usage", "memory_used", "memory_free", "disk_free_home", "network_rx"})

@@ -16,7 +16,7 @@ from task_agent.cli.output import say
 from task_agent.config.clearml.command_line import CommandLine
 from task_agent.config.clearml.conf import read_conf
 from task_agent.config.clearml.translate import translate
-from task_agent.config.clearml.tree import Tree, masked
+from task_agent.config.clearml.tree import Tree, masked, spelled_out
 from task_agent.config.hocon import merge, read_hocon
 from task_agent.config.loading import queue_files
 from task_agent.config.writing import format_hocon
@@ -65,7 +65,7 @@ def import_config(context: click.Context, /, file: str | None, dry_run: bool, **
     shared = line.shared_keys() if paths.packaged else _beyond_the_file(line)  # the service cannot read a user's file
     existing = {keys.get("name", file.stem): keys for file in queue_files(paths.config) if (keys := read_hocon(file))}
     for name, keys in own.items():
-        keys = merge(keys, shared)
+        keys = spelled_out(merge(keys, shared))
         for candidate in (name, *(f"{name}-{number}" for number in range(2, len(existing) + 3))):
             data = {"name": candidate, **keys}
             target = paths.config / "queues.d" / f"{_file_name(candidate)}.conf"

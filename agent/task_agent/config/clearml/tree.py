@@ -1,6 +1,7 @@
 """Nested plain data, addressed by dotted keys."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from datetime import timedelta
 from typing import Any
 
 from task_agent.model.secrets import HIDDEN, hide
@@ -33,13 +34,18 @@ def leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
             yield prefix + name, value
 
 
+def _with_leaves(tree: Mapping[str, Any], change: Callable[[str, Any], Any]) -> Tree:
+    return {
+        name: _with_leaves(value, change) if isinstance(value, Mapping) and name != "contents" else change(name, value)
+        for name, value in tree.items()
+    }
+
+
+def spelled_out(tree: Mapping[str, Any]) -> Tree:
+    """With each unquoted duration as text that reads back the same."""
+    return _with_leaves(tree, lambda _, value: f"{value.total_seconds()}s" if isinstance(value, timedelta) else value)
+
+
 def masked(tree: Mapping[str, Any]) -> Tree:
     """Fit to show. What a `files` section holds is secret too, whatever it looks like."""
-
-    def without_contents(section: Mapping[str, Any]) -> Tree:
-        return {
-            name: HIDDEN if name == "contents" else without_contents(value) if isinstance(value, Mapping) else value
-            for name, value in section.items()
-        }
-
-    return without_contents(hide(tree))
+    return _with_leaves(spelled_out(hide(tree)), lambda name, value: HIDDEN if name == "contents" else value)
