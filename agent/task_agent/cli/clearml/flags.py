@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 import click
 
 from task_agent.cli.clearml.parsing import Words
-from task_agent.cli.clearml.queues import one_queue as one_queue  # for cli.build
 from task_agent.model.errors import InvalidConfig
 
 F = TypeVar("F", bound=Callable[..., Any])
