@@ -112,7 +112,7 @@ def _found(job: Job, runner: Runner | None, planned: Planned | None, wishes: lis
         if runner
         else [os.path.realpath(first) if first else "", *map(setup.environment.get, ("PATH", "HOME"))]
     )
-    found = remembered(setup.paths.cache, key_of(place, first, wishes, own_packages), Found, probe, holds)
+    found = remembered(setup, key_of(place, first, wishes, own_packages), Found, probe, holds)
     if found.mounts(job):
         with setup.lock(store.lock, "the cache of interpreters", shared=True):
             store.pin(setup.folder)

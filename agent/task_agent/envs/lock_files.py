@@ -41,7 +41,7 @@ def read_lock(job: Job, path: Path, folder: Path) -> Wanted:
     digests = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
     places = [os.path.relpath(place, job.root) for place in (path, folder)]
     key = key_of(places, digests, job.queue.packages.extras, job.queue.packages.groups)
-    return remembered(job.setup.paths.cache, key, Wanted, read)
+    return remembered(job.setup, key, Wanted, read)
 
 
 def _uv_lock(project: Project, lock: Table) -> None:

@@ -28,7 +28,7 @@ def driver_cuda(setup: Setup) -> str:
         return subprocess.run([sys.executable, "-Pc", _ASK_DRIVER], stdout=subprocess.PIPE, text=True).stdout
 
     key = key_of(boot_id(), driver)
-    return remembered(setup.paths.cache, key, str, ask, lambda version: bool(version) or not driver)
+    return remembered(setup, key, str, ask, lambda version: bool(version) or not driver)
 
 
 def own_settings(variables: Mapping[str, str], prefix: str = "") -> dict[str, str]:
@@ -63,7 +63,7 @@ def copy_certificates(variables: Mapping[str, str], bundle: Path) -> None:
 def public_index(setup: Setup) -> str:
     """The index that pip and uv use when none is named."""
     with _translated():
-        return remembered(setup.paths.cache, key_of("default index"), str, lambda: default_index(uv_path()))
+        return remembered(setup, key_of("default index"), str, lambda: default_index(uv_path()))
 
 
 @contextmanager

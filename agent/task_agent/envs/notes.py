@@ -3,13 +3,13 @@
 import hashlib
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
 from task_agent import __version__
 from task_agent.host.files import write_whole
+from task_agent.host.setup import Setup
 
 T = TypeVar("T")
 
@@ -19,12 +19,19 @@ def key_of(*facts: object) -> str:
     return hashlib.sha256(msgspec.json.encode([__version__, facts], order="sorted")).hexdigest()[:24]
 
 
-def remembered(cache: Path, key: str, kind: type[T], find: Callable[[], T], holds: Callable[[T], bool] = bool) -> T:
-    path = cache / "notes" / key
-    with suppress(FileNotFoundError, msgspec.DecodeError):
-        if holds(answer := msgspec.json.decode(path.read_bytes(), type=kind)):
-            return answer
-    answer = find()
-    path.parent.mkdir(exist_ok=True)
-    write_whole(path, msgspec.json.encode(answer), durable=False)
+def remembered(setup: Setup, key: str, kind: type[T], find: Callable[[], T], holds: Callable[[T], bool] = bool) -> T:
+    """Of the tasks that ask at once, one finds the answer and the others wait for it."""
+    path = setup.paths.cache / "notes" / key
+
+    def noted() -> T | None:
+        with suppress(FileNotFoundError, msgspec.DecodeError):
+            answer = msgspec.json.decode(path.read_bytes(), type=kind)
+            return answer if holds(answer) else None
+        return None
+
+    if (answer := noted()) is None:
+        with setup.lock(path.with_suffix(".lock"), "another task, which is finding out the same"):
+            if (answer := noted()) is None:
+                answer = find()
+                write_whole(path, msgspec.json.encode(answer), durable=False)
     return answer

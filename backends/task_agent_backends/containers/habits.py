@@ -46,7 +46,7 @@ def habits(containers: Containers, job: Job, spec: Spec, entrypoint: list[str]) 
     decisive = [*map(spec.get, _DECISIVE), spec["environment"].get("HOME"), mount_points, entrypoint]
     key = key_of("habits", containers.engine.host, os.geteuid(), decisive)
     observe = partial(_observe, containers, job, spec, entrypoint)
-    return remembered(containers.context.paths.cache, key, Habits, observe, lambda found: found.certain)
+    return remembered(job.setup, key, Habits, observe, lambda found: found.certain)
 
 
 def _observe(containers: Containers, job: Job, spec: Spec, entrypoint: list[str]) -> Habits:

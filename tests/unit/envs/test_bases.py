@@ -8,6 +8,7 @@ import pytest
 
 from task_agent import envs
 from task_agent.envs.portable import compiling
+from task_agent.envs.program import Program
 from task_agent.host.files import remove_tree, walk
 from task_agent.model.errors import PrepareFailed
 from tests.rigs.environments import Machine, Prepared, build_sdist, serve, user_environment
@@ -60,13 +61,16 @@ def test_what_the_script_imports_is_compiled_first(machine):
     assert compiled["z"] <= compiled["a_unused"] or len(os.sched_getaffinity(0)) > 2  # else several work at once
 
 
-def test_eight_tasks_share_one_build(machine):
+def test_eight_tasks_share_one_probe_and_one_build(machine, monkeypatch):
+    verbs, call = [], Program.call
+    monkeypatch.setattr(Program, "call", lambda self, verb, *rest: verbs.append(verb) or call(self, verb, *rest))
     machine.wheel("toy")
     jobs = [machine.job(packages=("toy",)) for _ in range(8)]
     with ThreadPoolExecutor(8) as pool:
         prepared = list(pool.map(lambda job: Prepared(job, envs.prepare(job)), jobs))
     assert sorted(one.facts.environment_reused for one in prepared) == [False] + [True] * 7
     assert len({one.base for one in prepared}) == 1
+    assert verbs == ["probe", "base"]
 
 
 @pytest.mark.parametrize("below", ["base", "user's environment"])
