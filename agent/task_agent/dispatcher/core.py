@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from task_agent.dispatcher.configuration import Configuration
-from task_agent.dispatcher.configuration import Profiles as Profiles
 from task_agent.dispatcher.gpu_watch import GpuWatch, survey
 from task_agent.dispatcher.ledger import Ledger
 from task_agent.dispatcher.placement import Machine, Placement, place_all

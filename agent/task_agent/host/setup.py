@@ -9,14 +9,14 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from tempfile import TemporaryFile
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from task_agent.host.attempt_folder import AttemptFolder
 from task_agent.host.files import append
 from task_agent.host.locks import locked
-from task_agent.host.locks import try_lock as try_lock
 from task_agent.host.logs import add_secrets
 from task_agent.host.paths import Paths
 from task_agent.host.processes import MARKER, inherited_environment
@@ -115,7 +115,9 @@ class Setup:
     ) -> Result:
         """Runs a tool to its end, with its output in the log unless `quiet`. `env` replaces `self.environment`."""
         self.check()
-        with _memory_file(stdin) as given, _memory_file(b"") as captured:
+        with TemporaryFile(dir=self.folder.path) as given, TemporaryFile(dir=self.folder.path) as captured:
+            given.write(stdin)
+            given.seek(0)
             reader, writer = os.pipe()
             try:
                 process = subprocess.Popen(
@@ -172,10 +174,3 @@ class Setup:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
-
-
-def _memory_file(data: bytes) -> BinaryIO:
-    file = open(os.memfd_create("task-agent"), "w+b")  # noqa: SIM115 - the caller closes it
-    file.write(data)
-    file.seek(0)
-    return file
