@@ -121,7 +121,8 @@ class ProcessBackend(Backend[OptionsT, Launch]):
         folder = self.context.folder(attempt)
         if record[:1] == ["exited"]:
             reason, message = _CAUSES.get(record[2], (None, ""))
-            return Exited(int(record[1]), reason, message, at=(folder.scratch / "record").stat().st_mtime)
+            at = (folder.scratch / "record").stat().st_mtime
+            return Exited(int(record[1]), reason, message, at=at, by_itself=record[2] in ("itself", "oom"))
         if alive:
             self._watch(attempt)
             return Running()

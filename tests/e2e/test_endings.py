@@ -39,6 +39,14 @@ def test_a_timeout_kills_after_the_grace(agent):
     assert ended["exit_code"] in (137, 143)  # on a crowded machine, the trap may not be set yet
 
 
+def test_a_stop_that_comes_after_the_commands_own_end_changes_no_result(agent):
+    leftover = "trap 'echo orphaned' TERM; touch ready; while :; do sleep 0.05; done"
+    task = agent.submit("sh", "-c", f"({leftover}) & until [ -e ready ]; do sleep 0.02; done")
+    agent.wait_for_output(task, "orphaned")
+    agent("abort", task)
+    assert agent.wait(task)["state"] == "completed"
+
+
 def test_abort_while_queued_and_during_setup_with_the_hooks_told(agent):
     token, told = f"600.{os.getpid()}", agent.root / "told"
     after = f"echo $TASK_AGENT_TASK_ID $TASK_AGENT_STATE $TASK_AGENT_REASON >>{told}"
