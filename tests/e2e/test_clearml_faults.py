@@ -200,3 +200,19 @@ def test_an_agent_with_only_a_token_hands_tasks_a_fresh_one_and_masks_it(agent, 
     task = stand_in.submit(f"import os\ntoken = os.environ['CLEARML_AUTH_TOKEN']\nprint(token, token == {first!r})")
     stand_in.wait(task)
     assert f"\n{'*' * len(first)} False\n" in stand_in.log(task)
+
+
+def test_a_task_that_only_a_lost_database_knew_runs_afresh_and_keeps_its_files(agent, stand_in):
+    stand_in.start(agent)
+    task = stand_in.submit("import os; open('model.pt', 'w'); print('first' if 'AGAIN' not in os.environ else 'again')")
+    stand_in.wait(task)
+    wait_for(lambda: not agent.json("status")["unreported"])
+    agent("daemon", "--stop")
+    for file in agent.state.glob("internal/tasks.db*"):
+        file.unlink()
+    stand_in.call("tasks.reset", task=task, force=True)
+    stand_in.enqueue(task)
+    stand_in.start(agent, "environment.AGAIN = 1")
+    stand_in.wait(task)
+    assert agent.log(task) == "again\n"
+    assert len(list(agent.state.glob("tasks/*/1/code/model.pt"))) == 2

@@ -4,8 +4,11 @@ import itertools
 import logging
 import os
 import re
+import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from task_agent.dispatcher.configuration import Configuration
 from task_agent.dispatcher.gpu_watch import GpuWatch, survey
@@ -167,10 +170,17 @@ class Dispatcher:
             return self._look_at_gpus()  # somebody may have started on them; the reading's end brings us back here
         self._gpu_watch.leasing(group.gpus)
         queue = self.placements[demand.queue].queue
+        if not self.store.find(demand.task):
+            self._set_aside(self.paths.tasks / demand.task)
         attempt = self.ledger.lease(demand.task, queue, group)
         self._turns[demand.queue, demands[demand]] = next(self._clock)
         self.loop.guarded(AttemptFolder.of(self.paths, attempt.id).create)
         self.sources[queue.source].claim(attempt)
+
+    def _set_aside(self, folder: Path) -> None:
+        """It is from a database that was replaced. Its result must not be taken for a new one, nor its files lost."""
+        with suppress(FileNotFoundError):
+            log.info("kept %s", folder.rename(folder.with_name(f"{folder.name}-before-{time.time_ns()}")))
 
     def _demands(self) -> Iterator[tuple[Demand, int | None]]:
         """What could start if there were room, each with the number of GPUs that its task asks for."""
