@@ -60,9 +60,11 @@ def test_a_driver_that_hangs_holds_up_only_tasks_that_need_a_gpu(agent, set_gpus
     agent("daemon", "--detached")
     task = agent.submit("--", "printenv", "CUDA_VISIBLE_DEVICES")
     wait_for(lambda: "driver does not answer" in agent.show(task)["waiting"])
+    agent("reload")
     assert agent("run", "--gpus", "0", "--", "echo", "on the CPU").stdout == "on the CPU\n"
     set_gpus({})
     assert agent.wait(task)["state"] == "completed"
+    assert agent.log(task) == "0\n"
 
 
 def test_somebody_who_joined_our_task_on_its_gpu_keeps_the_next_one_off(agent, gates, set_gpus):

@@ -97,3 +97,16 @@ def test_only_real_memory_held_by_others_blocks_a_gpu():
     foreign.observe(readings(0, 0), [], settings)
     foreign.observe(readings(0, 0, 0, 0), [], GpuSettings(quiet_period_s=0))
     assert foreign.problems() == {"1": "someone else has just used it"}
+
+
+def test_a_gpu_that_was_leased_by_its_uuid_is_not_leased_again_by_its_index():
+    declared, detected = Gpu("GPU-8f6d", "GPU-8f6d"), Gpu("0", "GPU-8f6d0c1e", "H100")
+    leases = [Lease("q", Group.of([declared]).worker, (declared,), 1)]
+    assert schedule([Demand("q", "2", groups=(Group.of([detected]),))], leases) is None
+
+
+def test_a_higher_priority_keeps_its_gpu_while_its_worker_starts():
+    first = Group.of(WHOLE[:1])
+    urgent = Demand("urgent", "1", priority=10, groups=(first,), starting=(first.worker,))
+    other = Demand("other", "2", pool=WHOLE[:2], fewest=1, most=1)
+    assert schedule([urgent, other], []) == (other, Group.of(WHOLE[1:2]))

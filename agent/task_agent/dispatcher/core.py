@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from task_agent.dispatcher.configuration import Configuration
-from task_agent.dispatcher.gpu_watch import GpuWatch, survey
+from task_agent.dispatcher.gpu_watch import Detection, GpuWatch, detect, survey
 from task_agent.dispatcher.ledger import Ledger
 from task_agent.dispatcher.placement import Machine, Placement, place_all
 from task_agent.dispatcher.scheduler import Demand, Lease, schedule
@@ -55,7 +55,8 @@ class Dispatcher:
         self._clock = itertools.count(1)
         self._told_sources: object = None
         self._gpu_watch = GpuWatch(loop)
-        self.config = Configuration(paths, self.store, self._configure)
+        self._detected = detect()
+        self.config = Configuration(paths, self.store, self._reconfigure)
         self._configure()
         loop.every(2, self.config.drop_abandoned_profiles)
         loop.every(2, self._look_at_gpus)
@@ -75,10 +76,14 @@ class Dispatcher:
             self.ledger.stop(attempt.id, Stop(Reason.INTERRUPTED, "the machine or the service was being shut down"))
         return [attempt.id for attempt in here]
 
+    def _reconfigure(self) -> None:
+        self._configure()
+        self._detect_again()
+
     def _configure(self) -> None:
         metrics = self.config.agent.metrics
         self.workers.others = [("metrics", metrics.address, str(metrics.port))] if metrics.port else []
-        self._place(survey(self.config.agent.gpus))
+        self._place(survey(self.config.agent.gpus, self._detected))
         queues = (*self.config.queues, *(attempt.queue for attempt in self.store.open_attempts.values()))
         for kind in {queue.source for queue in queues} | self.sources.keys():
             self.loop.guarded(self._configure_source, kind)
@@ -97,14 +102,17 @@ class Dispatcher:
 
     def _look_for_gpus(self) -> None:
         """A driver may come up after the daemon has."""
-        settings = self.config.agent.gpus
+        if any(each.problem for each in self.placements.values()) or not all(gpu.name for gpu in self.machine.gpus):
+            self._detect_again()
 
-        def adopt(machine: Machine) -> None:
-            if machine != self.machine and settings == self.config.agent.gpus:
-                self._place(machine)
+    def _detect_again(self) -> None:
+        def adopt(found: Detection) -> None:
+            if found.gpus or not self._detected.gpus:  # a driver that fails for a while takes no GPU away
+                self._detected = found
+                if (machine := survey(self.config.agent.gpus, found)) != self.machine:
+                    self._place(machine)
 
-        if any(placement.problem for placement in self.placements.values()):
-            self.loop.one_at_a_time("survey", lambda: survey(settings), adopt)
+        self.loop.one_at_a_time("detect", detect, adopt)
 
     def _look_at_gpus(self) -> None:
         if any(gpu.name for gpu in self.machine.gpus):
@@ -195,8 +203,11 @@ class Dispatcher:
                 except InvalidSpec:  # it waits for a reload that makes room for it, and `show` says so
                     continue
                 if not (demand.pool and self.workers.problem(name)):
-                    ready = tuple(group for group in demand.groups if not self.workers.problem(name, group.worker))
-                    yield replace(demand, groups=ready), offer.gpus
+                    starting = self.workers.starting(name)
+                    groups = (
+                        g for g in demand.groups if g.worker in starting or not self.workers.problem(name, g.worker)
+                    )
+                    yield replace(demand, groups=tuple(groups), starting=starting), offer.gpus
 
     def _advance(self, id: str, progress: Progress) -> None:
         before = self.store.open_attempts.get(id)

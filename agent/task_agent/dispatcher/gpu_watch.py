@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
+from typing import NamedTuple
 
 from task_agent.dispatcher.placement import Machine
 from task_agent.dispatcher.scheduler import overlap
@@ -18,11 +19,21 @@ FRESH_S = 0.25
 OVERDUE_S = 3.0
 
 
-def survey(settings: GpuSettings) -> Machine:
+class Detection(NamedTuple):
+    gpus: Sequence[Gpu]
+    why_none: str = "the driver lists none"
+
+
+def detect() -> Detection:
+    """May take as long as a driver that hangs is waited for."""
     try:
-        detected, why = detect_gpus(), "the driver lists none"
+        return Detection(detect_gpus())
     except NoDriver as error:
-        detected, why = [], f"the NVIDIA driver does not answer ({error})"
+        return Detection((), f"the NVIDIA driver does not answer ({error})")
+
+
+def survey(settings: GpuSettings, found: Detection | None = None) -> Machine:
+    detected, why = found or detect()
     split = {gpu.id.partition(":")[0] for gpu in detected if ":" in gpu.id}
     machine = Machine(tuple(detected), tuple(gpu for gpu in detected if gpu.id not in split))
     if settings.devices is not None:

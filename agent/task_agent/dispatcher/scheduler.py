@@ -41,11 +41,16 @@ class Demand:
     pool: tuple[Gpu, ...] = ()
     fewest: int = 0
     most: int = 0
+    starting: tuple[str, ...] = ()  # workers that cannot take it yet, and are waited for
 
 
 def overlap(some: Iterable[Gpu], others: Sequence[Gpu]) -> bool:
-    """A MIG instance overlaps its GPU, but not its siblings."""
-    return any(f"{a.id}:".startswith(f"{b.id}:") or b.id.startswith(f"{a.id}:") for a in some for b in others)
+    return any(_contains(a, b) or _contains(b, a) for a in some for b in others)
+
+
+def _contains(gpu: Gpu, part: Gpu) -> bool:
+    """A GPU holds its MIG instances. One that was declared by UUID gets its index only once the driver is up."""
+    return f"{part.id}:".startswith(f"{gpu.id}:") or bool(gpu.uuid and part.uuid.startswith(gpu.uuid))
 
 
 def schedule(
@@ -61,7 +66,7 @@ def schedule(
         groups = list(_groups(demand, leases, [*unusable, *held_back]))
         groups.sort(key=lambda group: (-len(group.gpus) if demand.pool else 0, len(_in_the_way(group, leases))))
         for group in groups:
-            if _fits(demand, group, leases):
+            if group.worker not in demand.starting and _fits(demand, group, leases):
                 return demand, group
         if groups:
             held_back += min(groups, key=lambda group: len(_in_the_way(group, leases))).gpus

@@ -84,6 +84,10 @@ class Workers:
         problems = [each.problems.get(queue, f"its worker {each.name} is starting") for each in workers]
         return problems[0] if problems and all(problems) else ""
 
+    def starting(self, queue: str) -> tuple[str, ...]:
+        """The queue's workers that have yet to say whether its backend is usable."""
+        return tuple(each.name for each in self.by_name.values() if queue in each.queues.keys() - each.problems)
+
     def _introduce(self, worker: Worker) -> None:
         self._send(worker.name, Assign(queues=tuple(worker.queues.values())))
 
