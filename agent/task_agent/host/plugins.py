@@ -27,7 +27,8 @@ def load_plugin(kind: str, name: str) -> Any:
     """The class that is registered under `name`."""
 
     def broken(manager: object, entry_point: object, error: BaseException) -> None:
-        raise InvalidConfig(f'{kind} "{name}" cannot be loaded: {error!r}', "reinstall its package") from error
+        hint = "restart the daemon if it is newly installed, or else reinstall its package"
+        raise InvalidConfig(f'{kind} "{name}" cannot be loaded: {error!r}', hint) from error
 
     try:
         return _Drivers(f"task_agent.{kind}s", name, on_load_failure_callback=broken).driver

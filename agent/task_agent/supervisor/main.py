@@ -20,6 +20,7 @@ from task_agent.supervisor.forking import ForkingArbiter
 from task_agent.supervisor.launch import take_charge
 
 CHECK_DELAY_S = 0.5
+REVIVE_S = 10.0
 
 
 def run_supervisor(paths: Paths) -> None:
@@ -72,7 +73,15 @@ def _run_circus(paths: Paths) -> None:
     arbiter.add_watcher("dispatcher", "dispatcher")
     for number in (signal.SIGTERM, signal.SIGINT):
         arbiter.loop.asyncio_loop.add_signal_handler(number, _quit, arbiter)
+    arbiter.loop.call_later(REVIVE_S, _revive, arbiter)
     arbiter.start().result()
+
+
+def _revive(arbiter: ForkingArbiter) -> None:
+    """circus gives up on a child that it could not fork, as when memory is short. The dispatcher revives the rest."""
+    if arbiter.get_watcher("dispatcher").is_stopped():
+        arbiter.ctrl.dispatch((None, b'{"command": "start", "properties": {"name": "dispatcher"}}'))
+    arbiter.loop.call_later(REVIVE_S, _revive, arbiter)
 
 
 def _quit(arbiter: ForkingArbiter) -> None:

@@ -3,6 +3,7 @@
 import signal
 
 from task_agent.backend import Exited, Lost
+from task_agent.envs.diagnose import missing_import_advice
 from task_agent.host.attempt_folder import AttemptFolder
 from task_agent.host.logs import read_log
 from task_agent.model.attempt import Outcome, Reason, Stop
@@ -30,8 +31,6 @@ def outcome_of(status: Exited | Lost, stop: Stop | None) -> Outcome:
 def advice(outcome: Outcome, spec: TaskSpec, folder: AttemptFolder) -> list[str]:
     if outcome.reason is not Reason.EXIT_CODE:
         return []
-    from task_agent.envs.diagnose import missing_import_advice
-
     log = folder.log(Part.TASK)
     start = Cursor(part=Part.TASK, offset=max(log.stat().st_size - _TAIL_BYTES, 0) if log.exists() else 0)
     words = [missing_import_advice(read_log(folder, start, ended=True).data.decode(errors="replace"), spec)]

@@ -119,13 +119,14 @@ class Worker:
         self._report(with_held=True)
 
     def _probe(self) -> None:
-        queues, self._probed_at = self._queues or (), None
+        queues = self._queues or ()
         by_watcher: dict[Watcher, list[str]] = {}
         for queue in queues:
             try:
                 by_watcher.setdefault(self._watcher(queue), []).append(queue.name)
             except Exception as error:
                 self._problems[queue.name] = f'backend "{queue.backend}" cannot be used: {error}'
+        self._probed_at = None if by_watcher else time.monotonic()
 
         def done(names: list[str], problem: Future[str]) -> None:
             if queues == self._queues:
