@@ -1,4 +1,4 @@
-"""Finding and ending processes that have lost their parent."""
+"""This machine's processes: what they inherit, what they are called, and ending those that have lost their parent."""
 
 import os
 import signal
@@ -68,3 +68,12 @@ def kill_marked(folder: Path, session: int | None = None) -> None:
             with suppress(psutil.Error):
                 process.send_signal(signal.SIGKILL)
         time.sleep(0.01 if found else 0.001)
+
+
+def set_title(title: str) -> None:
+    """What `ps` shows in place of this process's command line."""
+    from setproctitle import setproctitle
+
+    os.environ["SPT_NOENV"] = "1"  # or the title would overwrite /proc/PID/environ
+    setproctitle(title)
+    del os.environ["SPT_NOENV"]

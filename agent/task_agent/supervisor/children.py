@@ -7,10 +7,9 @@ import signal
 import time
 from typing import NoReturn
 
-from setproctitle import setproctitle
-
 from task_agent.dispatcher.main import run_dispatcher
 from task_agent.host.paths import Paths
+from task_agent.host.processes import set_title
 from task_agent.model.errors import TaskAgentError
 from task_agent.worker.main import run_worker
 
@@ -20,9 +19,7 @@ MAX_BACK_OFF_S = 60
 
 def take_name(name: str) -> None:
     """For `ps` and for the log."""
-    os.environ["SPT_NOENV"] = "1"  # or the title would overwrite /proc/PID/environ
-    setproctitle(f"task-agent: {name}")
-    del os.environ["SPT_NOENV"]
+    set_title(f"task-agent: {name}")
     stamp = "" if "JOURNAL_STREAM" in os.environ else "%(asctime)s "
     logging.basicConfig(level=logging.INFO, format=f"{stamp}{name.replace('%', '%%')}: %(message)s", force=True)
 
