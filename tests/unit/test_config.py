@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from msgspec.inspect import type_info
 
 from task_agent.config.checking import key_paths
+from task_agent.config.hocon import parse_hocon
 from task_agent.config.loading import load_settings
 from task_agent.config.queues import make_queue, queue_keys
 from task_agent.host.plugins import load_plugin, plugin_names
@@ -61,6 +62,22 @@ def test_single_and_curly_quotes_are_read_as_quotes(load):
     queue = load({"queues.d/q.conf": text}).queues["q"]
     assert queue.gpu_groups == ("0", "1,2")
     assert queue.environment == {"A": 'x "y" #z', "B": "", "C": "'kept'", "D": "it's"}
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ('# use """ for several lines\nx = """\nPW=\'a$b c\'\n"""', "\nPW='a$b c'\n"),
+        ("x = grep -c y: 'a b'", "grep -c y: 'a b'"),
+        ("x\t=\t'a'\t", "a"),
+        ("x = [\n\t'a'\n\t'b'\n]", ["a", "b"]),
+        ("y = b\nx = '/a:'${y}", "/a:b"),
+        ('"x": \u2018a\u2019', "a"),
+        ("x = 'http://host/#a'  // so", "http://host/#a"),
+    ],
+)
+def test_only_quotes_around_a_whole_value_are_taken_off(text, value):
+    assert parse_hocon(text, "text")["x"] == value
 
 
 @pytest.mark.parametrize(

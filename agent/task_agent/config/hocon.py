@@ -10,13 +10,15 @@ from typing import Any
 
 from task_agent.model.errors import InvalidConfig
 
-_END = r"(?= *(?:[],}#]|//|$))"
-# Outside strings, pyhocon fails on a no-break space, as pasted from a web page. It also drops the zeros of 007, and
-# takes single or curly quotes for part of the value.
+_KEPT = r'"""[\s\S]*?"""|"(?:\\.|[^"\\\n])*"|(?:#|(?<!:)//).*'  # strings and comments
+_GAP = r"[^\S\n]*"
+_BEFORE_VALUE = rf'(?:^|[{{,[]){_GAP}(?:[\w.-]+{_GAP}[=:]{_GAP})?|(?<="){_GAP}[=:]{_GAP}'
+_AFTER_VALUE = rf"(?={_GAP}(?:[],}}#]|//|\$\{{|$))"
+# Elsewhere, pyhocon fails on a no-break space, as pasted from a web page. It also drops the zeros of 007, and takes
+# single or curly quotes for part of the value.
 _MISREAD = re.compile(
-    r'(?P<string>"""[\s\S]*?"""|"(?:\\.|[^"\\\n])*")|\xa0'
-    rf"|(?P<key>= *|: +)(?P<digits>0\d+){_END}"
-    rf"|(?P<lead>(?:^|[=:,[]) *)(?:'(?P<single>[^'\n]*)'|“(?P<curly>[^”\n]*)”){_END}",
+    rf"(?P<kept>{_KEPT})|(?P<lead>{_BEFORE_VALUE})"
+    rf"(?P<value>0\d+|'[^'\n]*'|\u2018[^\u2019\n]*\u2019|\u201c[^\u201d\n]*\u201d){_AFTER_VALUE}|\xa0",
     re.MULTILINE,
 )
 _parsing = threading.Lock()  # pyhocon keeps its grammar's state in pyparsing's globals
@@ -55,11 +57,11 @@ def parse_hocon(text: str, origin: str, include_from: Path | None = None) -> dic
 
 
 def _as_meant(match: re.Match[str]) -> str:
-    if match["key"]:
-        return f'{match["key"]}"{match["digits"]}"'
-    if match["lead"] is not None:
-        return match["lead"] + json.dumps(match["single"] or match["curly"] or "", ensure_ascii=False)
-    return match["string"] or " "
+    if not (value := match["value"]):
+        return match["kept"] or " "
+    return match["lead"].replace("\xa0", " ") + json.dumps(
+        value if value.isdigit() else value[1:-1], ensure_ascii=False
+    )
 
 
 def _plain(value: Any) -> Any:
