@@ -10,6 +10,16 @@ import pytest
 from task_agent.backend.suite import processes_with
 from tests.support.waiting import wait_for
 
+FORKS_FAIL = """\
+import os, sys
+failures, fork = list(range(5)), os.fork
+def failing_fork():
+    if failures:
+        raise BlockingIOError(failures.pop())
+    return fork()
+if "task_agent.supervisor" in sys.orig_argv:
+    os.fork = failing_fork
+"""
 SAVES = """\
 import signal, sys, time
 def save(*_):
@@ -149,3 +159,11 @@ def test_a_second_daemon_is_refused_and_a_bad_file_keeps_the_first_from_starting
     daemon.terminate()
     assert daemon.wait() == 0
     wait_for(lambda: not agent.processes(), "the daemon's children to end")
+
+
+def test_the_dispatcher_comes_up_although_forks_fail_for_a_while(agent):
+    """circus gives up after five. The failures are made up, as Python starts."""
+    (agent.root / "sitecustomize.py").write_text(FORKS_FAIL)
+    agent.env["PYTHONPATH"] = str(agent.root)
+    agent("daemon", "--detached")
+    assert agent("run", "echo", "ran").stdout == "ran\n"

@@ -20,7 +20,7 @@ from task_agent.supervisor.forking import ForkingArbiter
 from task_agent.supervisor.launch import take_charge
 
 CHECK_DELAY_S = 0.5
-REVIVE_S = 10.0
+REVIVE_S = 3.0
 
 
 def run_supervisor(paths: Paths) -> None:
