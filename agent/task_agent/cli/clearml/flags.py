@@ -1,7 +1,6 @@
 """clearml-agent's flags, for the commands that share them."""
 
 import logging
-import os
 import sys
 from collections.abc import Callable
 from functools import partial, reduce
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from task_agent.cli.clearml.parsing import Words
+from task_agent.host.processes import set_title
 from task_agent.model.errors import InvalidConfig
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -34,11 +34,7 @@ def _refuse(context: click.Context, option: click.Parameter, given: bool) -> Non
 def _hide(context: click.Context, option: click.Parameter, secret: str | None) -> str | None:
     """Every user of the machine can read a command line."""
     if secret:
-        from setproctitle import setproctitle
-
-        os.environ["SPT_NOENV"] = "1"  # or the title would overwrite /proc/PID/environ
-        setproctitle(" ".join(sys.argv).replace(secret, "*"))
-        del os.environ["SPT_NOENV"]
+        set_title(" ".join(sys.argv).replace(secret, "*"))
     return secret
 
 
