@@ -66,9 +66,7 @@ class Docker(Engine):
     def _create(self, name: str, spec: Spec) -> None:
         for flag in ("userns", "uts"):
             if (mode := spec.get(f"{flag}_mode", "host")) != "host":
-                raise InvalidSpec(
-                    f"--{flag}={mode} is not supported on Docker", f"write --{flag}=host, or leave it out"
-                )
+                raise InvalidSpec(f"--{flag}={mode} is not supported on Docker", f"write --{flag}=host, or omit it")
         host = dict(spec)
         config = {key: host.pop(key) for key in _NOT_OF_THE_HOST if key in host}
         ports: dict[str, list[tuple[str, int | None]]] = {}

@@ -8,6 +8,7 @@ import os
 import socket
 import stat
 import subprocess
+import time
 import zipfile
 from pathlib import Path
 
@@ -243,6 +244,16 @@ def test_an_entry_point_may_be_relative_leave_its_arguments_unquoted_and_change_
     assert site.strangers(site.agent.state / "tasks" / task) == []
     site.agent("build", "--id", task, f"--{site.kind}", "--target", "casual")
     assert site.engine("run", "--rm", "--network=none", "-eHOME=/tmp", "casual") == "yes 77 ['a b']"
+
+
+@on("docker")
+def test_tasks_that_start_together_on_a_new_image_share_one_look_at_it(site):
+    image, began = site.engine.image("new", changes=["ENV NEW=1"]), time.time()
+    tasks = site.agent.submit(site.queue("slots = 3"), "--image", image, "--sweep", "N=1,2,3", "--", "echo", "{N}")
+    site.agent("wait", *tasks.split())
+    events = ["events", f"--since={began}", f"--until={time.time()}", "--filter=event=create"]
+    roles = [name.rpartition("-")[2] for name in site.engine(*events, "--format={{.Actor.Attributes.name}}").split()]
+    assert [roles.count(role) for role in ("probe", "setup", "task")] == [1, 1, 3]
 
 
 @on("docker")

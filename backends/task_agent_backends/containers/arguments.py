@@ -162,9 +162,8 @@ def _has_more_words(flag: str, rest: str) -> bool:
     """A value that is joined to its flag may hold spaces if it is any text, or a path, which ends at the next flag."""
     if flag in ("--entrypoint", "--env", "--label", "--sysctl"):
         return rest[:1].isspace()
-    return bool(
-        re.search(r"^\s|\s--?[a-z]" if flag in ("--env-file", "--mount", "--volume", "--workdir") else r"\s", rest)
-    )
+    is_path = flag in ("--env-file", "--mount", "--volume", "--workdir")
+    return bool(re.search(r"^\s|\s--?[a-z]" if is_path else r"\s", rest))
 
 
 def read(flag: str, text: str) -> Argument:
