@@ -90,6 +90,19 @@ def test_later_snapshots_follow_every_kind_of_change(agent, git):
     assert run() == ["a:2", "other", "one"]
 
 
+def test_a_task_cannot_dig_up_what_only_another_snapshot_held(agent, git):
+    agent.write("train.py", "CANARY-committed\n")
+    git("add", ".")
+    git("commit", "-qm", "one")
+    agent.write(".env", "CANARY-ignored-since\n")
+    agent.write("key", "CANARY-deleted-since\n")
+    agent("run", "true")
+    agent.write(".gitignore", ".env\n")
+    (agent.project / "key").unlink()
+    script = "git fsck --no-dangling && git cat-file --batch-all-objects --batch | grep -ao 'CANARY.*'"
+    assert agent("run", "--", "sh", "-c", script).stdout.split() == ["CANARY-committed"]
+
+
 def test_files_that_were_sent_before_are_not_trusted_once_they_move_or_change(agent):
     def run():
         return agent("run", "--", "sh", "-c", "grep -R . | sort; find . -type f -perm -100").stdout.split()

@@ -12,6 +12,7 @@ from task_agent.host.files import walk
 if TYPE_CHECKING:
     from task_agent.host.setup import Setup
 
+UNCOMMITTED = ".uncommitted.pack"  # ends the name of a snapshot's pack that must be in no checkout's `.git`
 _MAX_CHECKOUT_WORKERS = 8
 
 

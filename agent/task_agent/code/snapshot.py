@@ -100,7 +100,7 @@ class Snapshotter:
             tree = self._write_tree(stale, [path for path in listing.files if path not in unchanged], earlier)
             snapshot = history.describe(Snapshot(self._key, tree, tuple(listing.empty_folders)))
             if revisions := missing_history(snapshot, earlier):
-                self._pack(revisions, "--revs", "--delta-base-offset")
+                self._pack(".pack", revisions, "--revs", "--delta-base-offset")
             left_behind = tuple(listing.left_behind[:_NAMED_LEFT_BEHIND])
             spec = replace(spec, code=snapshot, left_behind=left_behind, links=listing.relinked() | spec.links)
             if ids := send(spec, tuple(pack.name for pack in self._packs), earlier):
@@ -137,7 +137,7 @@ class Snapshotter:
         if not earlier or tree != earlier.tree:
             # Everything that is new, and nothing else, is in the otherwise empty object folder.
             objects = self._git("cat-file", "--batch-all-objects", "--batch-check=%(objectname)").output()
-            self._pack(objects, "--window=0", "--compression=1", env=self._env)
+            self._pack(gitdir.UNCOMMITTED, objects, "--window=0", "--compression=1", env=self._env)
         return tree
 
     def _git(self, *args: str) -> Git:
@@ -147,8 +147,8 @@ class Snapshotter:
         if files:
             self._git("update-index", "-z", *options, "--stdin").output(_terminated(files))
 
-    def _pack(self, objects: str, *options: str, env: Mapping[str, str] | None = None) -> None:
-        self._packs.append(self._paths.spool / f"{os.urandom(12).hex()}.pack")
+    def _pack(self, suffix: str, objects: str, *options: str, env: Mapping[str, str] | None = None) -> None:
+        self._packs.append(self._paths.spool / (os.urandom(12).hex() + suffix))
         with self._packs[-1].open("xb") as pack:
             os.fchmod(pack.fileno(), 0o640)  # a service reads it through the folder's group
             arguments = ("pack-objects", "-q", "--stdout", *options)

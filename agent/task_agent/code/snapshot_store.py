@@ -1,4 +1,8 @@
-"""The daemon's snapshots: one bare repository for each project. It is state, not cache, as nothing can refill it."""
+"""The daemon's snapshots: a store for each project. It is state, not cache, as nothing can refill it.
+
+A store is a bare repository with the project's commits, which every checkout's `.git` gets. Uncommitted files are in a
+second one within it, which none gets: it may hold a secret that the user has since deleted or ignored.
+"""
 
 import hashlib
 import os
@@ -26,10 +30,12 @@ def receive_snapshot(paths: Paths, snapshot: Snapshot, packs: Sequence[str], bui
         return True
     if builds_on and not _marker(store, builds_on).exists():
         return False
-    if packs:
+    if given := [inside(paths.spool, pack, "the pack") for pack in packs]:
+        uncommitted = [pack for pack in given if pack.name.endswith(gitdir.UNCOMMITTED)]
         with locked(store / "lock"):
             try:
-                _add_packs(store, [inside(paths.spool, pack, "the pack") for pack in packs])
+                _add_packs(store, [pack for pack in given if pack not in uncommitted])
+                _add_packs(store / "uncommitted", uncommitted)
             except GitFailed as error:
                 hint = "check for free space, and submit it again"
                 raise TaskAgentError(f"the snapshot cannot be stored: {error}", hint) from error
@@ -45,6 +51,8 @@ def _add_packs(store: Path, packs: Sequence[Path]) -> None:
         gitdir.initialize(store, bare=True)
         for written in (store / "HEAD", store / "config", store / "objects", store, store.parent, store.parent.parent):
             sync_folder(written)
+    if not packs:
+        return
     env = without_settings(os.environ, GIT_DIR=store)
     for pack in packs:
         with open(os.open(pack, os.O_RDONLY | os.O_NOFOLLOW), "rb") as given:
@@ -70,7 +78,11 @@ def checkout_snapshot(snapshot: Snapshot, target: Path, setup: Setup) -> None:
                 shallow=snapshot.shallow,
             )
         attributes = gitdir.turn_filters_off(target / ".git")
+        alternates = target / ".git/objects/info/alternates"
+        alternates.parent.mkdir()
+        alternates.write_bytes(bytes(store / "uncommitted/objects"))
         gitdir.fill(target, snapshot.tree, setup)
+        alternates.unlink()
         attributes.unlink()
         if snapshot.head:
             git(setup, target, "read-tree", "--reset", snapshot.head)
