@@ -186,6 +186,41 @@ def test_stopping_tasks_that_use_the_sdk(site):
     assert site.agent.show(tasks["plain"])["exit_code"] == 143
 
 
+def test_an_abort_callback_leaves_forks_and_a_later_handler_as_they_were(site):
+    source = """
+        import multiprocessing
+        def compute():
+            busy.set()
+            sum(range(10**15))  # no handler that is written in Python can interrupt this
+        busy, stopping = multiprocessing.Event(), []
+        (child := multiprocessing.get_context("fork").Process(target=compute)).start()
+        busy.wait()
+        time.sleep(0.2)
+        child.terminate()
+        child.join(30)
+        print("the fork ended with", child.exitcode)
+        child.kill()
+
+        def handler(*args):  # as Lightning's
+            stopping.append(True)
+            if callable(previous):
+                previous(*args)
+        previous = signal.signal(signal.SIGTERM, handler)
+        print("ready")
+        while not stopping:
+            time.sleep(0.1)
+        time.sleep(3)
+        print("finished the step")
+    """
+    callback = "task.register_abort_callback(lambda: print('called back'))\n"
+    task = site.clearml.submit(INIT + ATTACH + callback + textwrap.dedent(source), NEEDS_SDK)
+    site.clearml.wait_for_output(task, "ready\n")
+    site.agent("abort", task)
+    site.agent.wait(task)
+    lines = site.agent.log(task).splitlines()
+    assert {"the fork ended with -15", "called back", "finished the step"} <= {*lines}
+
+
 def start_pipeline(site):
     clearml = site.clearml
     site.commit(

@@ -30,10 +30,41 @@ def _install_unless_for_sdk(number: int, handler: object) -> object:
     return _install(number, handler)
 
 
+class _CallbackFirst:
+    """SIGTERM's handler once there is an abort callback. After that, the signal does what it did `before`."""
+
+    def __init__(self, callback: "Any", task: "Any", before: "Any") -> None:
+        self._callback, self._task, self.before, self._script = callback, task, before, os.getpid()
+
+    def __call__(self, number: int, frame: object) -> None:
+        from threading import Thread  # as under the SDK: a callback may wait for the training loop
+
+        if _signal.getsignal(number) is self:
+            _install(number, self.before)
+            Thread(target=self._call_back_and_resend).start()
+        else:  # a later handler, such as Lightning's, has passed the signal on. When to exit is for it to say.
+            Thread(target=self._call_back).start()
+            if callable(self.before):
+                self.before(number, frame)
+
+    def _call_back(self) -> None:
+        if os.getpid() == self._script:  # and not a data loader that has inherited a handler
+            self._callback()
+            self._task.flush(wait_for_uploads=True)
+
+    def _call_back_and_resend(self) -> None:
+        try:
+            self._call_back()
+        finally:
+            os.kill(os.getpid(), _signal.SIGTERM)
+
+
 def _after_fork() -> None:
-    """The SDK's reporter is a fork of the script. It must not run the script's handler, and save a stale checkpoint."""
-    if _caller() == "clearml.utilities.process.mp":
+    handler = _signal.getsignal(_signal.SIGTERM)
+    if _caller() == "clearml.utilities.process.mp":  # the SDK's reporter, where a handler would save a stale checkpoint
         _install(_signal.SIGTERM, _signal.SIG_DFL)
+    elif isinstance(handler, _CallbackFirst):  # with which `Pool.terminate` could not end a fork that is busy in C
+        _install(_signal.SIGTERM, handler.before)
 
 
 def _skip_second_start(Task: "Any") -> None:
@@ -49,7 +80,7 @@ def _skip_second_start(Task: "Any") -> None:
 
 
 def _run_callback_on_sigterm(Task: "Any") -> None:
-    """The callback runs once, whether the SDK or the signal comes first. Then the signal does what it would have."""
+    """The callback runs once, whether the SDK or the signal comes first."""
     import threading
 
     register, lock = Task.register_abort_callback, threading.Lock()
@@ -63,23 +94,10 @@ def _run_callback_on_sigterm(Task: "Any") -> None:
     def register_abort_callback(task: "Any", callback_function: "Any", *args: "Any", **kwargs: "Any") -> None:
         register(task, callback_function and once, *args, **kwargs)
         due[:] = filter(None, [callback_function])
-        script, before = os.getpid(), _signal.getsignal(_signal.SIGTERM)
-
-        def finish() -> None:
-            try:
-                if os.getpid() == script:  # and not a data loader that has inherited the handler
-                    once()
-                    task.flush(wait_for_uploads=True)
-            finally:
-                os.kill(os.getpid(), _signal.SIGTERM)
-
-        def on_sigterm(number: int, frame: object) -> None:
-            _install(number, before)
-            threading.Thread(target=finish).start()  # as under the SDK: a callback may wait for the training loop
-
-        is_handled = getattr(before, "__code__", None) is on_sigterm.__code__
-        if threading.current_thread() is threading.main_thread() and before is not None and not is_handled:
-            _install(_signal.SIGTERM, on_sigterm)
+        before = _signal.getsignal(_signal.SIGTERM)
+        can_handle = threading.current_thread() is threading.main_thread() and before is not None
+        if can_handle and not isinstance(before, _CallbackFirst):
+            _install(_signal.SIGTERM, _CallbackFirst(once, task, before))
 
     Task.register_abort_callback = register_abort_callback
 
