@@ -104,6 +104,7 @@ def test_a_sweep_keeps_the_files_as_they_were(agent):
 def test_a_comma_in_brackets_does_not_split_a_sweep_value(agent):
     done = agent("run", "--sweep", "layers=[[1,2],[3]], (4, 5),6", "echo", "{layers}")
     assert done.stdout.splitlines() == ["[[1,2],[3]]", "(4, 5)", "6"]
+    assert "left open in [3,[4]" in agent("run", "--sweep", "layers=[1,2],[3,[4]", "echo", "{layers}", code=1).stderr
 
 
 def test_ls_gives_the_newest_or_every_page(agent):

@@ -143,9 +143,12 @@ class TaskOptions(Struct, frozen=True):
 def _sweep_values(text: str) -> tuple[str, ...]:
     """A comma in brackets belongs to its value, as in layers=[64,64],[128]."""
     values: list[str] = []
+    is_open = False
     for part in text.strip(", ").split(","):
-        is_open = values and sum(map(values[-1].count, "[({")) > sum(map(values[-1].count, "])}"))
         values.append(f"{values.pop()},{part}" if is_open else part)
+        is_open = sum(map(values[-1].count, "[({")) > sum(map(values[-1].count, "])}"))
+    if is_open:
+        raise InvalidSpec(f"--sweep: a bracket is left open in {values[-1]}", "close it, and quote a list with spaces")
     return tuple(value.strip() for value in values)
 
 
