@@ -23,8 +23,6 @@ from task_agent.model.errors import InvalidSpec, TaskAgentError
 from task_agent.model.messages import GetStatus, SetProfile, ShowTask
 from task_agent.model.settings import QueueSettings
 from task_agent.model.views import TaskDetail
-from task_agent.sources.clearml.api import Api
-from task_agent.sources.clearml.queues import server_of
 from task_agent.supervisor.launch import stop_daemon
 
 PROBLEM_WAIT_S = 30.0
@@ -43,6 +41,9 @@ def execute(
     task: str, clone: bool, require_queue: bool, disable_monitoring: bool, log_file: BinaryIO | None, **flags: Any
 ) -> None:
     """Run one ClearML task now, whatever its status, and exit with its code."""
+    from task_agent.sources.clearml.api import Api
+    from task_agent.sources.clearml.queues import server_of
+
     name, shared = f"execute-{os.urandom(4).hex()}", Paths.find()
     rank = os.environ.get("RANK") or os.environ.get("SLURM_PROCID")
     # A cluster's job has its GPUs already, and takes all of its processes with it when it ends.

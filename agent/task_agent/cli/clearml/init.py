@@ -20,7 +20,6 @@ from task_agent.config.writing import format_hocon
 from task_agent.host.files import write_whole
 from task_agent.model.errors import InvalidConfig, TaskAgentError
 from task_agent.model.units import parse_duration
-from task_agent.sources.clearml.api import Api
 
 # Key, name, and how a usual installation tells it from the others: by port, or by the first part of the host name.
 _SERVERS = (
@@ -60,6 +59,8 @@ def init(config_file: str | None) -> None:
 
 
 def _ask_server() -> Tree:
+    from task_agent.sources.clearml.api import Api
+
     api = _pasted()
     while True:
         if not (get(api, "credentials.access_key") and get(api, "credentials.secret_key")):

@@ -11,7 +11,6 @@ from task_agent.config.clearml.command_line import CommandLine, Flags
 from task_agent.config.hocon import merge
 from task_agent.config.loading import load_agent_file
 from task_agent.config.queues import make_queue
-from task_agent.dispatcher.gpu_watch import survey
 from task_agent.host.paths import Paths
 from task_agent.model.errors import InvalidConfig
 from task_agent.model.settings import QueueSettings
@@ -38,6 +37,8 @@ def one_queue(name: str, flags: Mapping[str, Any], paths: Paths, **clearml: Any)
 
 
 def _machine_gpus(paths: Paths) -> list[str]:
+    from task_agent.dispatcher.gpu_watch import survey
+
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # it is still set only if --gpus all overrules it
     machine = survey(load_agent_file(paths.config)[0].gpus)
     if machine.expects_gpus:

@@ -11,7 +11,6 @@ from task_agent.config.clearml.conf import read_conf
 from task_agent.config.clearml.server import Server
 from task_agent.config.clearml.translate import sdk_config
 from task_agent.config.clearml.tree import get
-from task_agent.sources.clearml.api import Api
 
 
 @click.command("list", cls=CompatCommand)
@@ -19,6 +18,8 @@ from task_agent.sources.clearml.api import Api
 @json_option
 def list_workers(config_file: str | None, as_json: bool) -> None:
     """List the ClearML server's workers."""
+    from task_agent.sources.clearml.api import Api
+
     conf = read_conf(config_file, os.environ)
     api = Api(Server.of(sdk_config(conf), conf.environment))
     workers = sorted(api.call("workers.get_all", last_seen=0)["workers"], key=lambda worker: worker["id"])
