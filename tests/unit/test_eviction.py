@@ -136,6 +136,14 @@ def test_sizes_are_remembered_and_growth_is_noticed(cache, monkeypatch):
     assert round(prune(cache, 3 * MB) / MB) == 4
 
 
+def test_an_entry_that_is_made_again_while_the_trash_is_emptied_counts(cache, monkeypatch):
+    add(cache, "git/a", 1, {"data": 2})
+    with monkeypatch.context() as patched:
+        patched.setattr(eviction, "remove_tree", lambda _: add(cache, "git/a", 2, {"data": 2}))
+        prune(cache, MB)
+    assert round(prune(cache, MB) / MB) == 2
+
+
 def test_what_a_crash_left_is_cleared(cache):
     shutil.copytree(add(cache, "git/a", 1).path, cache / ".trash/half")
     (cache / ".sizes.json").write_text("{")

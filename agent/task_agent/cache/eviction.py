@@ -74,9 +74,9 @@ def prune(cache: Path, max_bytes: int) -> int:
             if total - freed > max_bytes and not item.busy:
                 freed += _evict([item], cache)
                 freed += 0 if item.path.exists() else _evict(item.packages, cache)
-        _empty_trash(cache)
         estimate.total = total - freed
         estimate.sizes = {name: size for name, size in estimate.sizes.items() if (cache / name).exists()}
+        _empty_trash(cache)  # last: it is slow, and what is built again meanwhile must count as new
     for entry in _entries(cache):
         if not entry.path.exists():
             entry.tidy()

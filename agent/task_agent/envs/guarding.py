@@ -69,7 +69,7 @@ def check(cache: Path, base: Path) -> None:
 def retire(entry: Entry) -> None:
     """It is never handed out again, and is deleted now unless it is in use."""
     sealing.retire(entry.path)
-    with entry.if_idle() as idle:
+    with suppress(FileNotFoundError), entry.if_idle() as idle:  # the cache may have been emptied by hand
         if idle and not sealing.sealed_at(entry.path):  # it may have been built anew meanwhile
             remove_tree(entry.path)
 

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,7 +12,7 @@ from task_agent.envs.portable import compiling
 from task_agent.envs.program import Program
 from task_agent.host.files import remove_tree, walk
 from task_agent.model.errors import PrepareFailed
-from tests.rigs.environments import Machine, Prepared, build_sdist, serve, user_environment
+from tests.rigs.environments import Machine, Prepared, build_sdist, serve, user_environment, write_files
 from tests.support.rigs import needs
 from tests.support.waiting import wait_for
 
@@ -59,6 +60,31 @@ def test_what_the_script_imports_is_compiled_first(machine):
     compiled = {path.name.partition(".")[0]: path.stat().st_mtime_ns for path in site.glob("toy/**/*.pyc")}
     assert set(compiled) == {"__init__", "a_unused", "lazy", "x", "y", "z"}
     assert compiled["z"] <= compiled["a_unused"] or len(os.sched_getaffinity(0)) > 2  # else several work at once
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_several_processes_share_the_compiling(tmp_path, killed):
+    names = [f"m{number}" for number in range(30)]
+    write_files(tmp_path, {f"site/{name}.py": "" for name in names} | {"site/broken.py": "def"})
+    (tmp_path / "main.py").write_text(f"import {', '.join(names[::-2])}")
+    on_five_processors = f"""if True:
+        import os, py_compile, runpy
+        os.sched_getaffinity = lambda _: range(5)
+        first, compile = os.getpid(), py_compile.compile
+        def noted(*args, **options):
+            if {killed} and os.getpid() != first:
+                os.kill(os.getpid(), 9)
+            os.write(1, b"%d " % os.getpid())
+            return compile(*args, **options)
+        py_compile.compile = noted
+        os.sched_setscheduler = lambda *_: None
+        runpy.run_path({compiling.__file__!r}, run_name="__main__")"""
+    places = [tmp_path / name for name in ("site", "lock", "done", "main.py")]
+    compilers = subprocess.check_output([sys.executable, "-ISc", on_five_processors, *places]).split()
+    assert (tmp_path / "done").exists() != killed
+    if not killed:
+        assert len(set(compilers)) == 4
+        assert {path.name.partition(".")[0] for path in tmp_path.glob("site/__pycache__/*")} == set(names)
 
 
 def test_eight_tasks_share_one_probe_and_one_build(machine, monkeypatch):
@@ -137,6 +163,21 @@ def test_an_edit_reaches_no_later_task(machine, how):
         assert machine.prepare(packages=packages).version("toy") == "1.0"
     if how == "still runs":
         assert vandal.version("toy") == "666"
+
+
+def test_an_edit_to_what_came_from_a_wheel_file_reaches_no_later_task(machine):
+    packages = (str(machine.wheel("toy")),)
+    first = machine.prepare(packages=packages)
+    first.python(EDIT)
+    first.end()
+    assert machine.prepare(packages=packages).version("toy") == "1.0"
+
+
+def test_a_task_ends_cleanly_after_the_bases_were_deleted_by_hand(machine):
+    task = machine.prepare()
+    remove_tree(task.base.parent)
+    task.end()
+    assert not machine.prepare().facts.environment_reused
 
 
 def test_a_file_that_a_task_adds_reaches_no_later_task(machine):

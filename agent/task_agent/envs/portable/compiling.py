@@ -30,9 +30,9 @@ def main(site: str, lock: str, done: str, *scripts: str) -> None:
         _compile(_sources(site), share, shares)
         if share:
             os._exit(0)
-        for _ in range(1, shares):
-            os.wait()
-        open(done, "w").close()
+        statuses = [os.wait()[1] for _ in range(1, shares)]
+        if not any(statuses):  # else the next task has the rest compiled
+            open(done, "w").close()
 
 
 def imported(scripts: "tuple[str, ...]", site: str) -> "Iterator[str]":
