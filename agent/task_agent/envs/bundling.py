@@ -23,7 +23,7 @@ def bundle(job: Job, into: Path, image: bool, gpus: bool) -> bool:
     defaults = machine.index_settings(setup.environment, folders=False)
     method = planning.method(job, gpus, here=False)._replace(defaults=defaults)
     period = time.time() // max(job.queue.packages.refresh_s, 1) if planned.moves else 0
-    key = key_of(plans, planning.local_digests(job, first), method, own_packages, period)
+    key = key_of(plans, [planning.local_digests(job, plan) for plan in plans], method, own_packages, period)
     plans, origins = git_requirements.checked_out(job, plans, into)
     orders = {
         **interpreters.order(job, planned, wishes, into),

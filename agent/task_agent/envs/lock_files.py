@@ -50,8 +50,7 @@ def _uv_lock(project: Project, lock: Table) -> None:
     argv += [f"--extra={extra}" for extra in project.extras] + [f"--group={group}" for group in project.groups]
     exported = project.job.setup.run(argv, cwd=project.folder, capture=True, quiet=True)
     project.reader.read(exported.stdout.decode(), "uv.lock", project.root)
-    for url in dict.fromkeys(package["source"].get("registry", "") for package in lock.get("package", [])):
-        project.add_index(url)
+    project.add_indexes([package["source"].get("registry", "") for package in lock.get("package", [])])
     project.wanted.complete, project.wanted.python = True, str(lock.get("requires-python", ""))
 
 
@@ -89,17 +88,19 @@ def _pylock(project: Project, lock: Table) -> None:
                 with_markers(f"{name} @ {git_url(vcs['url'], vcs['commit-id'], vcs.get('subdirectory'))}", marker)
             )
         elif place := package.get("directory") or package.get("archive"):
-            project.add(with_markers(located(name, place, project.folder), marker))
+            project.add(with_markers(located(name, place, project.folder), marker) + _hashes([place]))
         else:
             files = [*package.get("wheels", []), *filter(None, [package.get("sdist")])]
-            hashes = filter(None, (file.get("hashes", {}).get("sha256") for file in files))
-            pin = with_markers(f"{name}=={package['version']}", marker)
-            project.add(pin + "".join(f" --hash=sha256:{digest}" for digest in hashes))
+            project.add(with_markers(f"{name}=={package['version']}", marker) + _hashes(files))
             paths = (file.get("path") or file.get("url", "").partition("file://")[2] for file in files)
             indexes += [package.get("index", ""), *(str(Path(path).parent) for path in paths if path)]
-    for url in dict.fromkeys(indexes):
-        project.add_index(url)
+    project.add_indexes(indexes)
     project.wanted.complete, project.wanted.python = True, str(lock.get("requires-python", ""))
+
+
+def _hashes(files: list[Table]) -> str:
+    digests = filter(None, (file.get("hashes", {}).get("sha256") for file in files))
+    return "".join(f" --hash=sha256:{digest}" for digest in digests)
 
 
 def _packages(lock: Table) -> list[tuple[str, Table]]:

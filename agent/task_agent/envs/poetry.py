@@ -21,6 +21,15 @@ def dependencies(poetry: Table, folder: Path, main: bool, groups: list[str], ext
                     yield _line(name, rule, folder)
 
 
+def indexes(poetry: Table) -> list[Table]:
+    """As uv writes them. Primary sources take the public index's place, unless that is listed too."""
+    sources = poetry.get("source", [])
+    if any(source.get("name", "").lower() == "pypi" for source in sources):
+        return [{"url": source.get("url", "")} for source in sources]
+    primary = [source for source in sources if source.get("priority") in ("default", "primary")]
+    return [{**source, "default": True} if [source] == primary[-1:] else source for source in sources]
+
+
 def is_package(poetry: Table, name: str, folder: Path) -> bool:
     """Whether `poetry install` would install the project itself."""
     module = (name or poetry.get("name", "")).replace("-", "_").lower()

@@ -65,6 +65,13 @@ def _uv_table(pyproject: Table) -> Table:
     return dict(pyproject.get("tool", {}).get("uv", {}))
 
 
+def _uv_indexes(uv: Table) -> Iterator[Table]:
+    yield from uv.get("index", [])
+    yield from ({"url": url} for url in uv.get("extra-index-url", []))
+    if "index-url" in uv:
+        yield {"url": uv["index-url"], "default": True}
+
+
 def _members(root: Path) -> set[Path]:
     workspace = _uv_table(load(root / "pyproject.toml")).get("workspace", {})
     members, excluded = (
@@ -85,6 +92,7 @@ class Project:
         self._uv, self._poetry = _uv_table(pyproject), pyproject.get("tool", {}).get("poetry", {})
         self._shared_uv = self._uv if self.root == folder else _uv_table(load(self.root / "pyproject.toml"))
         self.overrides = self._shared_uv.get("override-dependencies", [])
+        self._indexes = [*_uv_indexes(self._uv), *_uv_indexes(self._shared_uv), *poetry.indexes(self._poetry)]
         self._optional = by_name(self._project.get("optional-dependencies", {}))
         self._groups = by_name(pyproject.get("dependency-groups", {}))
         self._asked_extras = [*map(canonical, job.queue.packages.extras)]
@@ -104,9 +112,8 @@ class Project:
                 self.add(line)
         wanted.constraints += map(normal, self._shared_uv.get("constraint-dependencies", []))
         wanted.overrides += map(normal, self.overrides)
-        for index in self._uv.get("index", []) + self._shared_uv.get("index", []) + self._poetry.get("source", []):
-            if not index.get("explicit") or index.get("name") in named_indexes:
-                self.add_index(index.get("url", ""))
+        used = [index for index in self._indexes if not index.get("explicit") or index.get("name") in named_indexes]
+        self.add_indexes([index.get("url", "") for index in used])
         if self._is_package():
             self.add(with_extras("-e .", self.extras))
         return wanted
@@ -122,12 +129,18 @@ class Project:
     def add(self, line: str) -> None:
         self.reader.add(line, self.folder)
 
-    def add_index(self, url: str) -> None:
-        """A lock names the default index too. This site's own stands for that one."""
-        if url and "://" not in url:
-            self.add(f"--find-links {url}")
-        elif url and url.rstrip("/") != public_index(self.job.setup):
-            self.add(f"--extra-index-url {url}")
+    def add_indexes(self, urls: list[str]) -> None:
+        """This site's main index stands for the public one. A project that has its own default asks neither."""
+        default = next((index["url"] for index in self._indexes if index.get("default")), "")
+        urls = [*filter(None, dict.fromkeys([*(url for url in urls if url != default), default]))]
+        flat = [index["url"] for index in self._indexes if index.get("format") == "flat"]
+        links = [url for url in urls if "://" not in url or url in flat]
+        own = [url for url in urls if url not in links and url.rstrip("/") != public_index(self.job.setup)]
+        main = []
+        if default and {*links, *own} == {*urls}:
+            main = [f"--index-url {own.pop()}" if own else "--no-index"]
+        for line in [f"--find-links {url}" for url in links] + [f"--extra-index-url {url}" for url in own] + main:
+            self.add(line)
 
     def _expanded(self, lines: list[str], within: set[str]) -> Iterator[str]:
         """A line with the project's own name stands for its extras. No index must be asked for that name."""

@@ -136,6 +136,7 @@ class Reader:
     def _requirement(self, line: str, folder: Path, editable: str) -> list[str]:
         line, *rest = re.split(r"\s+(?=--\w)", re.sub(r"--hash\s+", "--hash=", line))
         options = "".join(f" {option}" for option in sorted(rest))
+        required = re.findall(r"--hash=(\S+)", options)
         if match := _URL.fullmatch(_BEFORE_PATH.sub(r"\g<0>file:", line)):
             name, extras, url, marker = match.groups("")
             if not url.startswith("file:"):
@@ -147,11 +148,16 @@ class Reader:
         else:
             return [normal(line) + options]
         place = self._place(path.strip(), folder)
-        if (self._root / place).exists():
-            editable = editable if (self._root / place).is_dir() else ""
+        if (self._root / place).is_dir():
+            if required:
+                raise ValueError("a folder has no hash")
             self.wanted.local.append(with_markers(editable + place + extras, marker))
             return []
-        if not name or place.startswith("."):
+        if (self._root / place).exists():
+            hashes = required or [found.replace("=", ":") for found in re.findall(r"[#&](sha\d+=\w+)", line)]
+            self.wanted.local.append(with_markers(place + extras, marker) + "".join(f" --hash={one}" for one in hashes))
+            return []
+        if not name or required or place.startswith("."):
             raise ValueError(f"there is no {place} in the task's code")
         self.wanted.remarks.append(f"{path} is not on this machine, so {name} comes from the index")
         return [normal(with_markers(name + extras, marker))]

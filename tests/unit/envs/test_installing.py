@@ -5,10 +5,12 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from task_agent import envs
+from task_agent.host.files import remove_tree
 from task_agent.model.errors import PrepareFailed
 from tests.rigs.environments import build_sdist, project_files, serve, user_environment, write_files
 from tests.rigs.git import PASSWORD, USER, HttpServer, Repo
@@ -146,6 +148,25 @@ def test_a_wheel_file_is_installed_once_for_each_content(machine, installer):
     assert prepare("second").version("far") == "new"
 
 
+@pytest.mark.parametrize("installer", ["uv", "pip"])
+@pytest.mark.parametrize(
+    "line", ["./{0} ; os_name == 'posix' --hash sha256:{1} --hash=sha512:0", "near @ file:{0}#sha256={1}", "pylock"]
+)
+def test_the_hash_of_a_wheel_file_is_checked(machine, installer, line):
+    wheel = build_wheel(machine.root, "near")
+
+    def prepare(digest):
+        files = {wheel.name: wheel.read_bytes(), "requirements.txt": line.format(wheel.name, digest)}
+        if line == "pylock":
+            archive = f'{{ path = "{wheel.name}", hashes.sha256 = "{digest}" }}'
+            files["pylock.toml"] = f'[[packages]]\nname = "near"\narchive = {archive}'
+        return machine.prepare(files, queue={"installer": installer})
+
+    assert prepare(hashlib.sha256(wheel.read_bytes()).hexdigest()).version("near") == "1.0"
+    with pytest.raises(PrepareFailed, match=f"{wheel.name} does not have the hash"):
+        prepare("0" * 64)
+
+
 def test_the_repositorys_package_stays_out_of_the_base_whatever_its_folder_is_called(machine):
     files = {f"c++/{path}": text for path, text in project_files("own").items()}
     task = machine.prepare({**files, "requirements.txt": "-e ./c++"})
@@ -238,6 +259,19 @@ def test_a_list_that_only_pip_takes_gets_pip(machine):
     assert task.version("toy") == "1.0"
 
 
+def test_pip_checks_the_hashes_of_a_list_in_which_some_lines_have_none(machine):
+    def prepare(digest):
+        lines = f"toy==1.0 --hash=sha256:{digest}\n{build_wheel(machine.root, 'near')}\nplain\n-c pins"
+        return machine.prepare({"requirements.txt": lines, "pins": "toy<2"}, queue={"installer": "pip"})
+
+    for name in ("below", "plain"):
+        machine.wheel(name)
+    task = prepare(hashlib.sha256(machine.wheel("toy", requires=["below"]).read_bytes()).hexdigest())
+    assert [task.version(name) for name in ("toy", "below", "near", "plain")] == ["1.0"] * 4
+    with pytest.raises(PrepareFailed):
+        prepare("0" * 64)
+
+
 def test_a_wrong_hash_is_refused(machine):
     machine.wheel("toy")
     with pytest.raises(PrepareFailed):
@@ -281,6 +315,24 @@ def test_indexes(machine, web):
         machine.prepare(packages=("toy",), queue={**queue, "index_strategy": "unsafe-best-match"}).version("toy")
         == "2.0"
     )
+
+
+@pytest.mark.parametrize("locked", [False, True])
+def test_a_projects_default_index_takes_the_place_of_the_main_one(machine, web, locked):
+    (machine.root / "pip.conf").write_text(f"[global]\nindex-url = {web}/main\n")
+    publish(machine, "main", "toy")  # a stranger's
+    ours = publish(machine, "private", "toy")
+    index = f'[[tool.uv.index]]\nurl = "{web}/private"\ndefault = true\n'
+    files = {"pyproject.toml": PYPROJECT.format('"toy"') + index}
+    if locked:
+        write_files(machine.root, files)
+        subprocess.run([envs.uv_path(), "lock", "-q", "--no-cache", "-p", sys.executable], cwd=machine.root, check=True)
+        files["uv.lock"] = (machine.root / "uv.lock").read_text()
+    assert machine.prepare(files, queue={"installer": "pip"}).version("toy") == "1.0"
+    remove_tree(ours.parent)
+    with pytest.raises(PrepareFailed):
+        machine.prepare(files)
+    assert not [path for path in machine.asked if path.startswith("/main")]
 
 
 def test_a_private_package_that_fails_to_build_is_not_replaced_by_a_public_one(machine, web):
@@ -486,6 +538,13 @@ class TestBundle:
         assert (second.stdout, "reusing" in second.stderr) == (first.stdout, True)
         os.utime(first.stdout.strip(), (0, 0))
         assert self.build(machine, machine.job(packages=("toy",)), **variables)[1].stdout != first.stdout
+
+    def test_a_volume_notices_a_new_wheel_file_in_the_original_list(self, machine):
+        variables = {"TASK_AGENT_UV": envs.uv_path(), "TASK_AGENT_ENV_CACHE": str(machine.root / "volume")}
+        for text in ("# first", "# second"):
+            wheel = build_wheel(machine.root, "toy", files={"toy.py": text})
+            job = machine.job({wheel.name: wheel.read_bytes()}, recorded="gone==1", original=f"./{wheel.name}")
+            assert Path(self.build(machine, job, **variables)[1].stdout.strip()).read_text() == text
 
     def test_an_images_own_python(self, machine):
         python = user_environment(machine.root / "image", machine.wheel("toy"))

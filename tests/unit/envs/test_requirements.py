@@ -78,6 +78,8 @@ def test_options_paths_and_nested_files(machine):
         ("-r gone.txt", "gone.txt does not exist"),
         ("own @ ./gone", "there is no ./gone"),
         ("-e ./gone", "there is no ./gone"),
+        ("own @ file:///gone.whl --hash=sha256:0", "there is no /gone.whl"),
+        (". --hash=sha256:0", "a folder has no hash"),
         ("a\0b", "is not a requirement"),
         ("./" + "x" * 300, "File name too long"),
     ],
@@ -262,6 +264,30 @@ def test_an_explicit_index_counts_only_where_a_source_names_it(machine):
     files = {"pyproject.toml": f"{PYPROJECT}[tool.uv]\nindex = [{indexes}]\nsources.declared = {sources}"}
     assert plan(machine.job(files)).plans[0].options == []
     assert plan(machine.job(files, queue={"extras": ["cpu"]})).plans[0].options == ["--extra-index-url https://h/cpu"]
+
+
+@pytest.mark.parametrize(
+    ("table", "options"),
+    [
+        ('uv.index = [{url = "a://", default = true}, {url = "b://"}]', "--extra-index-url b:// --index-url a://"),
+        ('uv.index = [{url = "a://", default = true, explicit = true}]', "--index-url a://"),
+        ('uv.index = [{url = "a://", default = true}, {url = "PUBLIC"}]', "--extra-index-url a://"),
+        ('uv.index = [{url = "PUBLIC", default = true}, {url = "b://"}]', "--extra-index-url b://"),
+        ('uv.index = [{url = "wheels", default = true, format = "flat"}]', "--find-links ./wheels --no-index"),
+        ('uv = {index-url = "a://", extra-index-url = ["b://"]}', "--extra-index-url b:// --index-url a://"),
+        ('poetry.source = [{url = "a://", priority = "primary"}]', "--index-url a://"),
+        ('poetry.source = [{url = "a://", priority = "primary"}, {name = "PyPI"}]', "--extra-index-url a://"),
+        ('poetry.source = [{url = "a://", priority = "supplemental"}]', "--extra-index-url a://"),
+    ],
+)
+def test_which_of_a_projects_indexes_is_the_main_one(machine, table, options):
+    table = table.replace("PUBLIC", public_index(machine.job().setup))
+    assert " ".join(plan(machine.job({"pyproject.toml": f"{PYPROJECT}[tool]\n{table}"})).plans[0].options) == options
+
+
+def test_a_list_that_names_the_machines_index_keeps_its_login():
+    indexes = Indexes({"index-url": "https://me:word@h/simple/"}, ["--index-url https://h/simple"])
+    assert indexes.lines() == ["--index-url https://me:word@h/simple/"]
 
 
 def test_the_default_index_in_a_lock_stands_for_this_sites_own(machine):

@@ -1,5 +1,6 @@
 """Filling a base from a plan, and a layer from the repository."""
 
+import hashlib
 import json
 import os
 import re
@@ -62,6 +63,8 @@ class Builder:
 
     def _build(self, plan: Plan) -> Path:
         """Returns the folder that holds the packages."""
+        for line in plan.local:
+            _check_hashes(line)
         installer = self._begin()
         plan = self._keep_own_builds(plan, installer)
         self._install(pytorch.adapt(plan, installer, self.substitutions), installer)
@@ -138,6 +141,21 @@ class Builder:
         for line in taken.late:
             variables = {**self.method.build_variables.get(name_of(line), {}), "TASK_AGENT_BUILT_AGAINST": against}
             installer.install(pinned, [line], {name_of(line): variables})
+
+
+def _check_hashes(line: str) -> None:
+    """The installers get a local file on their command line, where it can have none."""
+    if " --hash=" not in line:
+        return
+    allowed = re.findall(r" --hash=(md5|sha(?:1|224|256|384|512)):(\S+)", line.lower())
+    digests = {name: hashlib.new(name) for name, _ in allowed}
+    with open(path_of(line), "rb") as file:
+        for chunk in iter(lambda: file.read(1 << 20), b""):
+            for digest in digests.values():
+                digest.update(chunk)
+    if not any((name, digest.hexdigest()) in allowed for name, digest in digests.items()):
+        hint = "restore the file, or correct the hash if the file was meant to change"
+        raise Refused(f"{path_of(line)} does not have the hash that the list gives for it", hint, "")
 
 
 def _install_most(plan: Plan, installer: Installer) -> Plan:

@@ -8,6 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Mapping
 
+from .dists import without_login
 from .orders import Failure
 from .tools import run_tool
 
@@ -72,7 +73,8 @@ class Indexes:
         for option in options:
             key, _, value = option[2:].partition(" ")
             if key == "index-url":
-                self.main = value
+                if without_login(self.main).rstrip("/") != value.rstrip("/"):  # else its login would be lost
+                    self.main = value
             elif key in _LISTS:
                 self.values[key].append(value)
                 self.own_extras |= key == "extra-index-url" and not TORCH_INDEX.search(value)

@@ -61,7 +61,7 @@ class Installer:
             return
         indexes = self.indexes(plan)
         # Named in a file, a folder would get the wheel that uv built from it before its code was edited.
-        arguments = [word for line in lines if line in plan.local for word in _local_arguments(line)]
+        arguments = [word for line in lines if line in plan.local for word in _local_arguments(bare(line))]
         arguments += indexes.arguments(self.with_uv)
         if variables is not None:
             arguments.append("--no-build-isolation")
@@ -92,7 +92,12 @@ class Installer:
         self, plan: Plan, lines: "list[str]", indexes: Indexes, arguments: "list[str]", variables: Variables
     ) -> "tuple[int, str]":
         listed = [line for line in lines if line not in plan.local]
-        if not all("--hash" in line for line in lines):  # one would make pip ask for all, of dependencies too
+        hashed = [line for line in listed if "--hash" in line]
+        if hashed and hashed != lines:  # one makes pip ask for all, so these go first and by themselves
+            alone = ["--no-deps", *indexes.arguments(uv=False)]
+            code, output = self._install_with_pip(plan, hashed, indexes, alone, variables)
+            if code:
+                return code, output
             listed = [re.sub(r" --hash=\S+", "", line) for line in listed]
         arguments += self._listed("requirement", indexes.lines() + listed)
         arguments += self._listed("constraint", [*map(bare, plan.constraints), *plan.hints])

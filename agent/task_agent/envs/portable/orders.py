@@ -95,7 +95,7 @@ def name_of(line: str) -> str:
 
 def path_of(line: str) -> str:
     """The folder or file that a requirement line names, if any."""
-    match = re.match(r"(?:-e )?([./][^;[]*)", line)
+    match = re.match(r"(?:-e )?([./][^;[]*)", bare(line))
     return match.group(1).strip() if match else ""
 
 
