@@ -98,9 +98,11 @@ def test_code_goes_in_files_come_back_and_secrets_stay_out_of_the_pod_spec(agent
     settings = f'gpus_per_task = 1\nkubernetes {{ template = "{template}", resources.limits.memory = 1Gi }}\n'
     agent.queue("default", queue_file(settings + f'kubernetes.arguments = ["-v", "{gates.folder}:/gates"]'))
     agent.write("data/in put.txt", "given")
+    agent.write("-back\\tslash\n", "")
     agent.write(
         "train.sh",
         """echo "$FROM_TEMPLATE $BOTH $API_TOKEN $(id -u) $(cat data/in*)"
+        [ -e ./-back?tslash? ] || exit 9
         echo again >/dev/stderr; printf '\\377 no newline'
         touch ~/.rc; mkdir -p runs/é; echo weights >runs/é/model.pt; ln -s runs/é latest; touch -d 2001-01-01 old
         echo 3 >"$TASK_AGENT_OUTPUT_DIR/epoch"
@@ -222,11 +224,12 @@ def test_each_failure_has_its_reason(agent):
     agent.queue("default", queue_file('kubernetes { pull_timeout = 0s, resources.limits.memory = "100Mi" }'))
     agent.queue("script", queue_file('kubernetes.setup_script = "echo preparing; false; echo unreachable"'))
     agent.queue("typo", queue_file("kubernetes.template.spec.nodeSelectr.gpu = a100"))
+    agent.queue("stuck", queue_file('kubernetes.setup_script = "sleep 3600", setup_timeout = 3s'))
     hungry = agent.submit("--", "python", "-c", "print('growing'); b'x' * (1 << 30)")
     no_image = agent.submit("--image", "127.0.0.1:1/missing:1", "--", "true")
     no_python = agent.submit("--image", BUSYBOX_IMAGE, "--", "sh", "-c", "echo kept >file; no-such-program")
     no_data = agent.submit("--link", agent.write("data/x", "").parent.name, "--", "true")
-    bad_script, typo = (agent.submit("--queue", queue, "--", "true") for queue in ("script", "typo"))
+    bad_script, typo, stuck = (agent.submit("--queue", queue, "--", "true") for queue in ("script", "typo", "stuck"))
 
     assert agent.wait(hungry)["reason"] == "out-of-memory"
     assert agent.log(hungry) == "growing\n"
@@ -234,7 +237,8 @@ def test_each_failure_has_its_reason(agent):
     assert ended["reason"] == "image-pull-failed" and "missing:1" in ended["message"]
     ended = agent.wait(no_python)
     assert (ended["exit_code"], [Path(file).name for file in ended["outputs"]]) == (127, ["file"])
-    for task, words in ((no_data, "data is not in the pod"), (bad_script, "preparing"), (typo, "nodeSelectr")):
+    said = {no_data: "data is not in the pod", bad_script: "preparing", typo: "nodeSelectr", stuck: "setup_timeout"}
+    for task, words in said.items():
         assert agent.wait(task)["reason"] == "setup-failed"
         log = agent("logs", task)
         assert words in log.stderr and "unreachable" not in log.stderr and not log.stdout

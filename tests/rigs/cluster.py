@@ -8,10 +8,10 @@ from pathlib import Path
 
 from tests.support.netns import Namespace
 
-# It takes longer than the two seconds that a command's leftovers get, and than the rig's KillWait.
+# It takes longer than the two seconds that a command's leftovers get.
 SAVES_SLOWLY = """\
 import signal, sys, time
-signal.signal(signal.SIGTERM, lambda *_: (time.sleep(4), print("saved"), sys.exit(0)))
+signal.signal(signal.SIGTERM, lambda *_: (time.sleep(3), print("saved"), sys.exit(0)))
 print("ready", flush=True)
 time.sleep(3600)
 """

@@ -23,7 +23,6 @@ SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0
 PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
-KillWait=3
 DefMemPerCPU=100
 GresTypes=gpu
 NodeName=n1 NodeAddr=127.0.0.1 CPUs=8 RealMemory=4000 Gres=gpu:2

@@ -3,7 +3,8 @@
 import re
 
 from task_agent.backend import InvalidSpec
-from task_agent_backends.containers.arguments import FLAGS, Argument, Mount
+from task_agent_backends.containers.arguments import FLAGS, Argument
+from task_agent_backends.containers.values import Mount
 from task_agent_backends.kubernetes.template import Manifest
 
 _PULL_POLICIES = {"always": "Always", "missing": "IfNotPresent", "never": "Never"}
@@ -28,7 +29,7 @@ def translate(argument: Argument, volume: str) -> tuple[Manifest, list[Manifest]
             return {"securityContext": {key: int(number) for key, number in ids if number}}, []
         case "--shm-size", size if size > 0:
             return _mounted(Mount("tmpfs", "", "/dev/shm", options=(f"size={size}",)), volume)
-        case _, Mount() as mount if all(re.fullmatch(r"size=\d+[kmg]?|rw|exec", option) for option in mount.options):
+        case _, Mount() as mount if all(re.fullmatch(r"size=\d+[kmg]?|exec", option) for option in mount.options):
             return _mounted(mount, volume)
     raise InvalidSpec(
         f"the container argument {argument} has no meaning in a pod",

@@ -49,6 +49,10 @@ def failure_to_start(pod: Object, pull_is_late: bool = False) -> Exited | None:
     return None
 
 
+def failed_delivery(record: Record, pod: Object | None, words: str) -> Exited:
+    return from_record(record) or (pod and disruption(pod)) or Exited(None, Reason.SETUP_FAILED, words)
+
+
 def from_record(record: Record) -> Exited | None:
     """None if the cluster may know more."""
     if record.setup_timed_out:

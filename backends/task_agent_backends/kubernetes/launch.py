@@ -1,6 +1,5 @@
 """launch.sh: what the task's container does once the code has arrived."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from shlex import quote
@@ -8,7 +7,7 @@ from shlex import quote
 from task_agent.backend import Job
 from task_agent.envs.notes import key_of
 from task_agent_backends.clusters import exports, line
-from task_agent_backends.containers.control import after_scripts
+from task_agent_backends.containers.control import script_files
 from task_agent_backends.containers.surroundings import join_paths
 from task_agent_backends.kubernetes.manifests import BUNDLE, CACHE, CONTROL, UV
 
@@ -26,8 +25,6 @@ _need() {{
 
 def launch_script(job: Job, given: dict[str, str], scripts: Sequence[str], bundle: Path, cached: bool) -> str:
     """`given` are the variables among the container's arguments. The setup scripts are put into `bundle`."""
-    for number, script in enumerate(scripts, 1):
-        (bundle / f"setup-{number}.sh").write_bytes(os.fsencode(script))
     variables = job.environment | given | ({"TASK_AGENT_ENV_CACHE": CACHE} if cached else {})
     variables.pop("PYTHONPATH", None)
     python_path = join_paths(job.environment.get("PYTHONPATH"), given.get("PYTHONPATH"))
@@ -42,12 +39,14 @@ def launch_script(job: Job, given: dict[str, str], scripts: Sequence[str], bundl
     sleep 0.01 # file times tick slowly, and what the task writes must be newer
     exec >{CONTROL}/output 2>&1
     exec {line(*job.spec.command.argv("python"))}"""
+    for name, text in script_files(BUNDLE, job.cwd, scripts, body).items():
+        (bundle / name).write_bytes(text)
     return "".join(
         [
             exports(variables),
             f'export PYTHONPATH={quote(python_path)}"${{PYTHONPATH:+:$PYTHONPATH}}"\n' if python_path else "",
             _PRELUDE,
             *(line("_need", path) for path in (*job.spec.linked, *in_place)),
-            after_scripts(BUNDLE, job.cwd, body),
+            line(".", f"{BUNDLE}/run.sh"),
         ]
     )

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from task_agent.backend import Exited, Lost, Pending, PrepareFailed, Reason, Running, Status
+from task_agent.backend import BackendUnavailable, Exited, Lost, Pending, PrepareFailed, Reason, Running, Status
 from task_agent.host.attempt_folder import AttemptFolder
 from task_agent.host.files import append
 from task_agent.model.attempt import Facts
@@ -53,18 +53,15 @@ class Tracker:
         if not self.record.result and (pods := self._watcher.pods_of(self.record.job)) is not None:
             own = (pod for pod in pods if self.record.pod in ("", pod.metadata.name))
             self._seen = min(own, key=lambda pod: pod.over, default=None)
-            try:
-                next(self._story, None)
+            next(self._story, None)
+            with suppress(OSError, BackendUnavailable):  # their turn comes again
                 self._do_chores()
-            except Exception as error:
-                self._story = self._live()  # goes on from the record
-                if not isinstance(error, OSError):
-                    raise
-                return Pending(f"its record cannot be written: {error.strerror}")
         record, why = self.record, self._watcher.trouble or self._why
+        if record.result:
+            return record.result
         if record.facts and not why:
-            return record.result or Running(record.facts)
-        return record.result or Pending(why or _ACTIVITIES.get(record.stage, "waiting for its pod"))
+            return Running(record.facts)
+        return Pending(why or _ACTIVITIES.get(record.stage, "waiting for its pod"))
 
     def stop(self, kill: bool) -> None:
         if self.record.result or self.record.stage > Stage.TASK:
@@ -76,23 +73,19 @@ class Tracker:
             self._signalling = self._pod().tell("signal", name)
 
     def _live(self) -> Waiting[None]:
-        ending: Exited | Lost | None = None
-        if self.record.stage is Stage.WAITING:
-            ending = yield from self._await_start()
-        if not ending:
+        while not self.record.result:
             try:
-                with suppress(_OutOfReach):
-                    yield from self._work()
-                ending = yield from self._await_verdict()
-            except PrepareFailed as error:
-                ending = (self._seen and endings.disruption(self._seen)) or Exited(
-                    None, Reason.SETUP_FAILED, error.message
-                )
-        self._end(ending)
+                self._end((yield from self._await_start()) or (yield from self._run()))
+            except Exception as error:  # as on a full disk: the story goes on from its record
+                self._why = f"its pod cannot be followed just now: {error}"
+                yield
+                self._why = ""
 
     def _await_start(self) -> Waiting[Exited | None]:
         """Gives an ending if the pod never runs."""
         record, watcher = self.record, self._watcher
+        if record.stage > Stage.WAITING:
+            return None
         explained_at = pulled_well_at = time.monotonic()
         while not (self._seen and self._seen.runs(record.container, SIDECAR)):
             pod, now = self._seen, time.monotonic()
@@ -116,6 +109,14 @@ class Tracker:
         start, deadline = log.stat().st_size if log.exists() else 0, time.time() + record.setup_timeout_s
         self._save(stage=Stage.DELIVERING, pod=self._seen.metadata.name, setup_log_start=start, setup_deadline=deadline)
         return None
+
+    def _run(self) -> Waiting[Exited | Lost]:
+        try:
+            with suppress(_OutOfReach):
+                yield from self._work()
+        except PrepareFailed as error:
+            return endings.failed_delivery(self.record, self._seen, error.message)
+        return (yield from self._await_verdict())
 
     def _work(self) -> Waiting[None]:
         if self.record.stage is Stage.DELIVERING:
@@ -203,10 +204,9 @@ class Tracker:
         if self._signal == "KILL" and now - self._signalled_at > _KILL_PATIENCE_S:  # as when its node does not answer
             self._signalled_at = now
             self._watcher.delete_job(record.job)
-        with suppress(FileNotFoundError):
-            if (gap := self._folder.log_gap.read_text()) != self._freed:
-                self._freed = gap
-                self._pod().tell("trim", *gap.split())
+        if self._folder.log_gap.exists() and (gap := self._folder.log_gap.read_text()) != self._freed:
+            self._freed = gap
+            self._pod().tell("trim", *gap.split())
 
     def _ended(self, container: str = "") -> bool:
         """The pod, or that container of it."""

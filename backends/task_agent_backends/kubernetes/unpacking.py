@@ -3,6 +3,7 @@
 import filecmp
 import os
 import shutil
+import subprocess
 import tarfile
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,14 +18,17 @@ from task_agent_backends.kubernetes.api import Exec
 
 def unpack(call: Exec, folders: Sequence[Path], attempt: AttemptFolder) -> list[str]:
     """Reads the output of pod.sh's `collect`, and returns what went wrong. The pod is not trusted."""
-    problems = []
+    problems, wrote = [], False
     # No archive, or half of one: the call's exit code tells which.
     with suppress(tarfile.ReadError), tarfile.open(fileobj=cast(IO[bytes], call), mode="r|") as archive:
         for member in archive:
+            wrote |= member.isfile()
             try:
                 _put(archive, member, folders, attempt)
             except (InvalidSpec, IsADirectoryError, NotADirectoryError, FileExistsError) as error:
                 problems.append(f"/{member.name} was not brought back: {error}".splitlines()[0])
+    if wrote:  # the pod's copy is about to go; an fsync for each of many small files would take minutes
+        subprocess.run(["sync", "-f", attempt.path], check=False)
     return problems
 
 
@@ -59,9 +63,10 @@ def _put(archive: tarfile.TarFile, member: tarfile.TarInfo, folders: Sequence[Pa
             with open(new, "xb") as file:
                 shutil.copyfileobj(contents, file)
                 file.flush()
-                if path.is_file() and not path.is_symlink() and filecmp.cmp(new, path, shallow=False):
-                    return
-                os.fsync(file.fileno())  # the pod's copy is about to go
+                if path.is_file() and not path.is_symlink():
+                    if filecmp.cmp(new, path, shallow=False):
+                        return
+                    os.fsync(file.fileno())  # or a power loss could leave neither of them
             new.chmod(member.mode & 0o777 | 0o600)
             os.utime(new, (member.mtime, member.mtime))
         else:

@@ -86,7 +86,7 @@ def test_a_task_on_a_silent_node_ends_only_with_its_pod(attempt):
 def test_it_goes_on_once_its_record_can_be_written_again(attempt):
     attempt.folder.scratch.rmdir()
     attempt.calls[-1][1].set_result(b"3 itself")
-    assert "cannot be written" in attempt.after(1).why
+    assert "cannot be followed" in attempt.after(1).why
     attempt.folder.scratch.mkdir()
     for result in (b"3 itself", []):
         attempt.after(1)
