@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from task_agent.model.errors import InvalidSpec
 from task_agent_backends.containers import values
-from task_agent_backends.containers.values import Mount as Mount
 
 
 class Flag(NamedTuple):

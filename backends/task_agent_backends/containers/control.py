@@ -17,12 +17,12 @@ _INIT = Path(__file__).with_name("init.sh").read_bytes()
 # The scripts are sourced, so that what they export stays. One that ends its shell with `exit 0` is followed by the
 # rest in a new one, since no shell runs an EXIT trap twice. With -p, bash does not read BASH_ENV again.
 _RUN = """\
-_step=${{_resume:-0}} _folder={inside}
+_step=${{_resume:-0}} _agent_scripts={inside}
 unset _resume
-while _step=$((_step + 1)); cd {cwd} || exit; [ -e "$_folder/setup-$_step.sh" ]; do
-    trap '[ $? = 0 ] && export _resume=$_step && exec "${{BASH:-/bin/sh}}" ${{BASH:+-p}} "$_folder/run.sh"' EXIT
+while _step=$((_step + 1)); cd {cwd} || exit; [ -e "$_agent_scripts/setup-$_step.sh" ]; do
+    trap '[ $? = 0 ] && export _resume=$_step && exec "${{BASH:-/bin/sh}}" ${{BASH:+-p}} "$_agent_scripts/run.sh"' EXIT
     set -e
-    . "$_folder/setup-$_step.sh"
+    . "$_agent_scripts/setup-$_step.sh"
     {{ set +eux; }} 2>/dev/null
 done
 trap - EXIT
@@ -90,27 +90,6 @@ def script_files(folder: str, cwd: Path | str, scripts: Sequence[str], body: str
     files = {f"setup-{number}.sh": script for number, script in enumerate(scripts, 1)}
     files["run.sh"] = _RUN.format(inside=shlex.quote(folder), cwd=shlex.quote(str(cwd)), body=body)
     return {name: os.fsencode(text) for name, text in files.items()}
-
-
-_IN_ONE_SHELL = """\
-_proceed() {{
-    while _step=$((_step + 1)); cd {cwd} || exit; [ -e {inside}/setup-$_step.sh ]; do
-        set -e
-        . {inside}/setup-$_step.sh
-        {{ set +eux; }} 2>/dev/null
-    done
-    trap - EXIT
-{body}
-}}
-_step=0
-trap '[ $? = 0 ] && _proceed' EXIT
-_proceed
-"""
-
-
-def after_scripts(folder: str, cwd: Path | str, body: str) -> str:
-    """Shell code that sources the folder's setup-1.sh, setup-2.sh and so on, and then runs `body`."""
-    return _IN_ONE_SHELL.format(inside=shlex.quote(folder), cwd=shlex.quote(str(cwd)), body=body)
 
 
 def command(shell: str = "/bin/sh", entrypoint: Sequence[str] = ()) -> list[str]:
