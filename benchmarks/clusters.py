@@ -26,9 +26,9 @@ class OnSlurm(Slurm):
         agent.env.update(self.env)
         return "backend = slurm\n"
 
-    def empty_job(self):
+    def empty_job(self, first=":"):
         file = self.folder / "ran"
-        self.run("sbatch", "--output=/dev/null", f"--wrap=touch {file}")
+        self.run("sbatch", f"--output={self.folder}/output", f"--wrap={first}; touch {file}")
         while not file.exists():
             time.sleep(0.005)
         file.unlink()
@@ -37,6 +37,9 @@ class OnSlurm(Slurm):
         submit = "sbatch --gres=gpu:1 --output=/dev/null --wrap='sleep 3600'"
         self.run("sh", "-ec", f"for _ in $(seq {count}); do {submit}; done")
         wait_for(lambda: "None" not in self.jobs("%r", states="pending"), "Slurm's reasons")
+
+    def time_loud(self):
+        return timed(lambda: self.empty_job(LOUD))
 
     def clear(self):
         self.run("scancel", "--user=root")
@@ -66,6 +69,13 @@ class OnKubernetes(Kubernetes):
         self.create(count, command=["sleep", "3600"], resources={"limits": {"nvidia.com/gpu": 1}})
         judged = ("get", "pods", "--output=jsonpath={.items[*].status.conditions[0].type}")
         wait_for(lambda: len(self.kubectl(*judged).split()) == count, "the scheduler's reasons", timeout_s=600)
+
+    def time_loud(self):
+        """In a pod that is running already."""
+        job = self.create(1, command=["sleep", "3600"])
+        self.kubectl("wait", "--for=jsonpath={.status.ready}=1", job)
+        command = [self.tools / "kubectl", "--namespace", NAMESPACE, "exec", job, "--", "sh", "-c", LOUD]
+        return timed(lambda: self.run("sh", "-c", 'exec "$@" >"$0"', self.folder / "loud", *command))
 
     def clear(self):
         self.kubectl("delete", "--raw", f"/apis/batch/v1/namespaces/{NAMESPACE}/jobs?propagationPolicy=Background")
@@ -141,8 +151,9 @@ def large_work(cluster, agent):
         agent("rm", task)
         return took_s
 
-    loud = [run("sh", "-c", LOUD) for _ in range(runs(3))]
-    report(f"{cluster.title}: a task that prints 500 MB, until its log is whole", {"submit, then wait": loud})
+    pairs = [(run("sh", "-c", LOUD), cluster.time_loud()) for _ in range(runs(3))]
+    samples = dict(zip(("submit, then wait", "the cluster's own client"), zip(*pairs, strict=True), strict=True))
+    report(f"{cluster.title}: a task that prints 500 MB, until its log is whole", samples)
     make_repository(agent.project, FILES, file_bytes=1000)
     (agent.project / "requirements.txt").unlink()
     run("test", "-e", "train.py")

@@ -33,9 +33,9 @@ class Kubernetes(Cluster):
         needs("containerd", "ctr", "runc", "busybox", "openssl", "/usr/lib/cni/bridge", root=True)
         # Later kubelets refuse a machine with cgroup v1.
         programs = [f"kubernetes-{part}=1.34" for part in ("server", "node", "client")]
-        self._tools = conda_tools("kubernetes", *programs, "etcd") / "bin"
+        self.tools = conda_tools("kubernetes", *programs, "etcd") / "bin"
         images = cached("kubernetes-images", IMAGES, _build_images) / "images.tar"
-        super().__init__("kubernetes.sh", TOOLS=str(self._tools), IMAGES=str(images))
+        super().__init__("kubernetes.sh", TOOLS=str(self.tools), IMAGES=str(images))
         self.env = {"KUBECONFIG": str(self.folder / "admin.conf"), "HOME": str(self.folder)}
         self.kubectl("apply", "--filename", MANIFESTS / "access.yaml")
         login = yaml.safe_load((self.folder / "admin.conf").read_text())
@@ -46,7 +46,7 @@ class Kubernetes(Cluster):
         self.kubectl("wait", "--for=create", "serviceaccount/default", "--timeout=120s")
 
     def kubectl(self, *args, stdin=None):
-        return self.run(self._tools / "kubectl", "--namespace", NAMESPACE, *args, stdin=stdin)
+        return self.run(self.tools / "kubectl", "--namespace", NAMESPACE, *args, stdin=stdin)
 
     def get(self, kind, *args):
         return json.loads(self.kubectl("get", kind, "--output=json", *args))["items"]
