@@ -4,6 +4,7 @@
 marker=$3
 cause=itself
 command=
+continued=
 killed=
 
 signal_command() { [ -n "$command" ] && kill -s "$1" -- "-$command" 2>/dev/null; }
@@ -29,7 +30,7 @@ signal_leftovers() {
 }
 
 # Slurm sends these two, in this order, to every process of a job that it ends. SIGCONT also ends a suspension.
-trap '[ $cause = itself ] && cause=unsure' CONT
+trap 'continued=yes; [ $cause = itself ] && cause=unsure' CONT
 trap 'cause=slurm' TERM
 trap 'cause=agent; stop_command' VTALRM
 trap 'cause=agent killed=yes; signal_command KILL' PROF
@@ -55,7 +56,8 @@ if [ $cause = itself ]; then
     wait $command
     code=$?
     # After a stop, the command's children have the rest of the grace. Whatever else is left gets two seconds.
-    while [[ $cause =~ agent|slurm && ! $killed ]] && signal_command 0; do sleep 0.1; done
+    # A SIGTERM alone is no stop: it may have reached only this script, and no SIGKILL follows.
+    while [[ ($cause = agent || ($cause = slurm && $continued)) && ! $killed ]] && signal_command 0; do sleep 0.1; done
     if signal_leftovers TERM; then
         for _ in {1..20}; do signal_leftovers 0 && sleep 0.1; done
     fi

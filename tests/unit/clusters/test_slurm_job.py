@@ -1,0 +1,52 @@
+"""The batch script, which needs no Slurm to run a command."""
+
+import os
+import signal
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from task_agent_backends.slurm.backend import JOB_SCRIPT
+from tests.support.waiting import wait_for
+
+
+@pytest.fixture
+def start(tmp_path):
+    jobs = []
+
+    def start(commands):
+        (tmp_path / "job.ticket").touch()
+        (tmp_path / "launch.sh").write_text(f"echo $$ >group\n{commands}")
+        jobs.append(subprocess.Popen(["bash", JOB_SCRIPT, tmp_path, "job", f"MARK={tmp_path}", tmp_path / "log"]))
+        wait_for((tmp_path / "ready").exists)
+        return jobs[0]
+
+    yield start
+    with suppress(ProcessLookupError):
+        os.killpg(int((tmp_path / "group").read_text()), signal.SIGKILL)
+    jobs[0].wait()
+
+
+def send(job, number):
+    """Waits until it sleeps again, since bash may drop one of two signals that arrive together."""
+    job.send_signal(number)
+    wait_for(lambda: ") S " in Path(f"/proc/{job.pid}/stat").read_text())
+
+
+def test_a_sigterm_to_the_batch_script_alone_does_not_make_it_wait_for_leftovers(start, tmp_path):
+    job = start("sleep 600 & touch ready; until [ -e go ]; do sleep 0.01; done")
+    send(job, signal.SIGTERM)
+    (tmp_path / "go").touch()
+    assert job.wait(30) == 0
+
+
+def test_when_slurm_ends_the_job_a_child_keeps_its_grace(start, tmp_path):
+    job = start("(trap '' TERM; touch ready; while [ -e /proc/$$ ]; do sleep 0.01; done; sleep 3; echo saved) & wait")
+    for number in (signal.SIGCONT, signal.SIGTERM):
+        send(job, number)
+        os.killpg(int((tmp_path / "group").read_text()), number)
+    job.wait(30)
+    assert (tmp_path / "log").read_text() == "saved\n"
+    assert (tmp_path / "exit").read_text() == "143 slurm\n"
