@@ -26,7 +26,7 @@ def footprint(processes: list[psutil.Process]) -> tuple[float, float]:
 
 
 def idle(root: Path) -> None:
-    """The GPUs are declared, not real."""
+    """Just after a task on each GPU, while the server is still polled fast. The GPUs are declared, not real."""
     gpus, figures = [str(number) for number in range(8)], {}
     with isolated_server() as server:
         with Agent(root / "ours") as agent:
@@ -48,8 +48,8 @@ def idle(root: Path) -> None:
         finally:
             for daemon in daemons:
                 daemon.kill()
-    report("Idle with 8 GPU groups: memory (PSS)", {name: [each[0]] for name, each in figures.items()}, "MiB")
-    report("Idle with 8 GPU groups: CPU", {name: [each[1]] for name, each in figures.items()}, "%")
+    report("8 GPU groups, just after work: memory (PSS)", {name: [each[0]] for name, each in figures.items()}, "MiB")
+    report("8 GPU groups, just after work: CPU", {name: [each[1]] for name, each in figures.items()}, "%")
 
 
 def many_workers(root: Path) -> None:
