@@ -210,6 +210,8 @@ def test_an_abort_callback_leaves_forks_and_a_later_handler_as_they_were(site):
         while not stopping:
             time.sleep(0.1)
         time.sleep(3)
+        import psutil
+        print("the reporter is", *{"gone" if p.status() == "zombie" else "there" for p in psutil.Process().children()})
         print("finished the step")
     """
     callback = "task.register_abort_callback(lambda: print('called back'))\n"
@@ -218,7 +220,7 @@ def test_an_abort_callback_leaves_forks_and_a_later_handler_as_they_were(site):
     site.agent("abort", task)
     site.agent.wait(task)
     lines = site.agent.log(task).splitlines()
-    assert {"the fork ended with -15", "called back", "finished the step"} <= {*lines}
+    assert {"the fork ended with -15", "called back", "the reporter is there", "finished the step"} <= {*lines}
 
 
 def start_pipeline(site):

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 _signal = __import__("_signal")  # `signal` calls it
 _install = _signal.signal
+_forked_from: "list[int]" = []
 
 
 def _caller() -> str:
@@ -59,10 +60,27 @@ class _CallbackFirst:
             os.kill(os.getpid(), _signal.SIGTERM)
 
 
+def _end_with_script(number: int, frame: object) -> None:
+    """SIGTERM's handler in the SDK's reporter. Were that to die first, the script's next flush could wait for ever."""
+    from threading import Thread
+    from time import sleep
+
+    def wait() -> None:
+        while os.getppid() == _forked_from[0]:
+            sleep(0.05)
+        os._exit(0)
+
+    Thread(target=wait, daemon=True).start()
+
+
+def _before_fork() -> None:
+    _forked_from[:] = [os.getpid()]
+
+
 def _after_fork() -> None:
     handler = _signal.getsignal(_signal.SIGTERM)
-    if _caller() == "clearml.utilities.process.mp":  # the SDK's reporter, where a handler would save a stale checkpoint
-        _install(_signal.SIGTERM, _signal.SIG_DFL)
+    if _caller() == "clearml.utilities.process.mp":  # the reporter, where the script's would save a stale checkpoint
+        _install(_signal.SIGTERM, _end_with_script)
     elif isinstance(handler, _CallbackFirst):  # with which `Pool.terminate` could not end a fork that is busy in C
         _install(_signal.SIGTERM, handler.before)
 
@@ -140,5 +158,5 @@ if __name__ == "sitecustomize":
     vars(_signal)["signal"] = _install_unless_for_sdk
     sys.meta_path.insert(0, _OnImport())
     if hasattr(os, "register_at_fork"):  # Python 3.7
-        os.register_at_fork(after_in_child=_after_fork)
+        os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
     _run_the_next()
