@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 
 from task_agent.host.files import write_whole
+from task_agent.host.locks import try_lock
 from task_agent.host.paths import Paths
 
 
@@ -74,11 +75,7 @@ def live_marks(paths: Paths) -> list[Mark]:
 def _live_mark(file: Path) -> Mark | None:
     with file.open("rb") as opened:
         mark = msgspec.json.decode(opened.read(), type=Mark)
-        try:
-            fcntl.flock(opened, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return mark
-    return None if mark.held else mark
+        return None if mark.held and try_lock(opened.fileno(), shared=True) else mark
 
 
 def _folder(paths: Paths) -> Path:

@@ -1,14 +1,14 @@
 """Getting an image onto this machine."""
 
 import os
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from typing import Any
 
 from task_agent.backend import PrepareFailed, Reason
 from task_agent.host.setup import Setup
+from task_agent.host.threads import in_background
 from task_agent_backends.containers.engine import Engine, Image, Refused
 
 PROGRESS_EVERY_S = 5.0
@@ -20,15 +20,7 @@ class PullFailed(PrepareFailed):
 
 def cancellable(setup: Setup, call: Callable[[], object], timeout_s: float = float("inf")) -> bool:
     """Makes a call that blocks on the engine, and says whether it ended in time. It is left behind on a cancel."""
-    done: Future[object] = Future()
-
-    def run() -> None:
-        try:
-            done.set_result(call())
-        except BaseException as error:
-            done.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
+    done = in_background(call)
     deadline = time.monotonic() + timeout_s
     while not wait([done], 0.05).done:
         setup.check()
