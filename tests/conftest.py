@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -11,6 +12,17 @@ pytest_plugins = ["tests.rigs.clearml"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=["too_slow"])
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    """Give the programs that tests start the default handling of a terminal's signals.
+
+    A background job starts with SIGINT and SIGQUIT ignored, and nohup ignores SIGHUP. Children inherit that, but not
+    a handler. With one that does nothing, pytest itself stays as deaf as it was started.
+    """
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture

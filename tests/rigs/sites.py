@@ -14,6 +14,7 @@ from tests.rigs.clearml import Clearml
 from tests.rigs.clearml_server import StandIn
 from tests.rigs.engines import AS_USER, UID, Docker, Podman, RootlessPodman
 from tests.support.agent import Agent
+from tests.support.installing import command_for
 from tests.support.netns import entered
 from tests.support.waiting import wait_for
 
@@ -65,11 +66,13 @@ class Site:
 @contextmanager
 def open_site(kind):
     root = Path(tempfile.mkdtemp(prefix="site-"))  # pytest's own folders are closed to other users
+    programs = root.with_name(f"{root.name}-venv")  # beside it, since everything in it is given to the user
     try:
         with ENGINES[kind]() as engine, Agent(root, engine.namespace.prefix) as agent:
             site = Site(kind, engine, agent)
             if site.uid:
                 agent.prefix += AS_USER
+                agent.command = command_for(AS_USER, programs)
             agent.configure(gpus=["0", "1"])
             agent.queue("default", site.section())
             for path in (root, *walk(root)):
@@ -78,6 +81,7 @@ def open_site(kind):
             yield site
     finally:
         remove_tree(root)
+        remove_tree(programs)
 
 
 @pytest.fixture(scope="module")
