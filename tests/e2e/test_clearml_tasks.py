@@ -83,7 +83,8 @@ def test_repositories_and_what_is_written_back(agent, clearml):
 
     script, line = run(branch="main")
     assert (line, script["version_num"]) == ("got 2.0 2", last)
-    assert script["requirements"] == {"pip": ["helper==1.0", "toy==2.0"], "org_pip": "toy >= 1"}
+    assert script["requirements"]["pip"] == ["helper==1.0", "toy==2.0"]
+    assert script["requirements"]["org_pip"] == "toy >= 1"
     again, line = run(tag="v1", requirements=script["requirements"])
     assert (line, again["version_num"], again["requirements"]) == ("got 2.0 1", first, script["requirements"])
     patch = (

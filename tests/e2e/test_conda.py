@@ -15,7 +15,7 @@ from task_agent.host.paths import Paths
 from task_agent.model.attempt import Gpu
 from task_agent.model.logs import Part
 from task_agent.model.settings import QueueSettings
-from task_agent.model.task import Container, Requirements
+from task_agent.model.task import Container, Provenance, Requirements
 from tests.rigs.conda import Channel
 from tests.rigs.git import PASSWORD, USER, HttpServer
 from tests.support.rigs import conda_tools, needs
@@ -136,7 +136,10 @@ def test_a_servers_conda_list_is_frozen_and_its_original_can_be_asked_for(agent,
     assert run(frozen) == frozen
     stand_in.serve(agent, f"{queue}, packages.source = original")
     agent("reload")
-    assert run({**frozen, "conda": ["absent==1"]}) == frozen
+    assert run({"conda": ["absent==1"], "org_conda": frozen["org_conda"], "pip": "from-pip"}) == frozen
+    edited = {"binary": "python3.12", "requirements": {**frozen, "conda": ["tool==9"]}}
+    failed = stand_in.wait(stand_in.submit(REPORT, edited))
+    assert (failed["status"], failed["script"]["requirements"]) == ("failed", edited["requirements"])
 
 
 def test_clearmls_lists(run):
@@ -170,6 +173,14 @@ def test_a_list_that_was_frozen_elsewhere_gives_way_loudly(run):
         assert ("cannot be installed here\n" not in run.log) == reused
     assert run(python="3.12", conda_list="shared == 2.0", recorded="shared == 2.0")["shared"] == "2.0"
     assert run.job.setup.facts.substitutions[0].endswith("its pip list was used")
+
+
+def test_a_conda_list_gives_way_only_as_far_as_nothing_asked_for_is_lost(run):
+    presumed = {"python": "3.12", "conda_original": "tool", "conda_provenance": Provenance.PRESUMED_FROZEN}
+    assert run(conda_list="tool==1.0\nlibcxx-of-a-mac==1", **presumed)["programs"] == ["tool 1.0"]
+    assert run.job.setup.facts.substitutions[0].endswith("the task's original conda list was used")
+    with pytest.raises(PrepareFailed, match="cannot satisfy the conda packages"):
+        run("dependencies: [tool]", conda_list="tool==9", recorded="shared", **presumed)
 
 
 def test_failures_say_whose_they_are(run, tmp_path):

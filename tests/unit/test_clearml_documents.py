@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from task_agent.config.clearml.options import ClearmlOptions
 from task_agent.model.errors import InvalidSpec
-from task_agent.model.task import Command, Container, InPlace, Repository, Requirements
+from task_agent.model.task import Command, Container, InPlace, Provenance, Repository, Requirements
 from task_agent.sources.clearml.documents import OVERSIZED, read_document
 from task_agent.sources.clearml.inside import launch
 
@@ -68,7 +68,9 @@ def test_python_path_holds_the_working_folder_and_the_scripts():
 def test_requirements_containers_and_variables():
     lists = {"pip": ["a==1", "b==2"], "org_pip": "# comment\n", "conda": " \n"}
     spec = read(binary="/usr/bin/python3.12", requirements=lists)
-    assert spec.requirements == Requirements(python="3.12", recorded="a==1\nb==2", original="# comment\n")
+    assert spec.requirements == Requirements(
+        python="3.12", recorded="a==1\nb==2", original="# comment\n", provenance=Provenance.PRESUMED_FROZEN
+    )
     assert read(binary="python3", requirements={"pip": ""}).requirements == Requirements()
     task = {"container": {"image": "python:3.11 ", "arguments": "-e 'A=b c'", "setup_shell_script": "a\nb"}}
     assert read(task).container == Container("python:3.11", ("-e", "A=b c"), "a\nb")

@@ -15,8 +15,8 @@ def bundle(job: Job, into: Path, image: bool, gpus: bool) -> bool:
     setup, planned = job.setup, planning.plan(job)
     need, own_packages = versions.required(job, planned.python), interpreters.own_packages_count(job, image)
     wishes = versions.requests(job, need)
-    for words in (*planned.remarks, planned.words):
-        setup.say(words)
+    planned.announce(setup)
+    setup.say(planned.words)
     write_program(into)
     first, *reserve = planned.plans
     plans = [git_requirements.with_commits(job, first, []), *reserve]
@@ -32,6 +32,7 @@ def bundle(job: Job, into: Path, image: bool, gpus: bool) -> bool:
         "on_own_packages": own_packages,
         "key": key,
         "plans": plans,
+        "indexes": [planning.own_indexes(job, plan) for plan in plans],
         "origins": origins,
         "method": method,
     }

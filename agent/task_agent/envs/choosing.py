@@ -10,12 +10,14 @@ from task_agent.backend import Job
 from task_agent.envs.lock_files import LOCKS, read_lock
 from task_agent.envs.portable.orders import bare, name_of
 from task_agent.envs.projects import read_inline, read_pyproject, workspace_root
+from task_agent.envs.recorded import read_recorded
 from task_agent.envs.requirements import Reader, Wanted, parse, read_text
 from task_agent.host.files import inside
 from task_agent.model.errors import InvalidSpec, TaskAgentError
+from task_agent.model.task import Provenance
 
 _FILES = (*LOCKS, "requirements.txt", "pyproject.toml")
-_REPEATED_BY_SDK = ("clearml", "trains", "nbconvert", "ipython")
+FIXED_SOURCES = (*_FILES, "script")
 _INLINE = re.compile(r"^# /// script\s*$((?:\n#(?: .*)?)*?)\n# ///\s*$", re.MULTILINE)
 
 
@@ -24,7 +26,7 @@ def choose(job: Job) -> list[Wanted]:
     asked, source = job.spec.requirements, job.queue.packages.source
     if source == "none":
         return []
-    if source in (*_FILES, "script"):
+    if source in FIXED_SOURCES:
         if wanted := _inline(job) if source == "script" else _from_files(job, (source,)):
             return [wanted]
         hint = "add it to the task's code, or change packages.source for the queue"
@@ -33,17 +35,10 @@ def choose(job: Job) -> list[Wanted]:
         return [_from_options(job)]
     if source == "project" and (wanted := _from_files(job, (*LOCKS, "pyproject.toml"))):
         return [wanted]
-    recorded, original = (asked.recorded or "").strip(), (asked.original or "").strip()
-    if source == "original" and original:
-        return [_recorded(job, original, "the task's original list")]
-    if source != "repository" and recorded:
-        lists = [_recorded(job, recorded, "the task's recorded list")]
-        if original and original != recorded:
-            # An agent froze it, so these versions have run together, whatever they say of each other.
-            lists[0].complete = True
-            with suppress(InvalidSpec):  # what is only kept in reserve must not fail the task
-                lists.append(_recorded(job, original, "the task's original list"))
-        return lists
+    if source == "original" and asked.original:
+        return [_original(job)]
+    if source != "repository" and asked.recorded and asked.recorded.strip():
+        return _recorded_and_reserve(job)
     wanted = _inline(job) or _from_files(job, _FILES) or (None if asked.activated else _from_setuptools(job))
     return [wanted] if wanted else []
 
@@ -76,12 +71,32 @@ def _from_options(job: Job) -> Wanted:
     return wanted
 
 
-def _recorded(job: Job, text: str, source: str) -> Wanted:
-    wanted = parse(text, source, job.root, job.setup.environment)
-    last = {name_of(line): line for line in wanted.lines}
-    wanted.lines = [
-        line for line in wanted.lines if name_of(line) not in _REPEATED_BY_SDK or line == last[name_of(line)]
-    ]
+def _recorded_and_reserve(job: Job) -> list[Wanted]:
+    """Return the task's recorded list and, if an agent froze that, the original to fall back to."""
+    asked = job.spec.requirements
+    from_conda = asked.conda or ("" if asked.provenance is Provenance.EDITED else None)
+    wanted = _with_hints(job, read_recorded(job, asked.recorded or "", "the task's recorded list", from_conda))
+    # Only then are these versions known to have run together, whatever they say of each other.
+    wanted.complete = wanted.fall_back_always = asked.provenance is Provenance.FROZEN
+    if not (asked.provenance.is_freeze and asked.original):
+        return [wanted]
+    try:
+        original = _original(job)
+    except InvalidSpec:  # what is only kept in reserve must not fail the task
+        return [wanted]
+    if asked.provenance is Provenance.PRESUMED_FROZEN and not wanted.local:
+        # Poetry and older pips freeze the repository's own package as a bare pin, which must not go to an index.
+        wanted.local = original.local
+    return [wanted, original]
+
+
+def _original(job: Job) -> Wanted:
+    asked = job.spec.requirements
+    return _with_hints(job, read_recorded(job, asked.original or "", "the task's original list", asked.conda_original))
+
+
+def _with_hints(job: Job, wanted: Wanted) -> Wanted:
+    named = set(map(name_of, wanted.lines))
     # It may name only what the script imports. The repository knows which versions of the rest go with those.
     with suppress(TaskAgentError):
         if own := _from_files(job, _FILES):
@@ -90,7 +105,7 @@ def _recorded(job: Job, text: str, source: str) -> Wanted:
                 for line in own.lines + own.constraints + own.hints
                 if "@" not in line
             )
-            wanted.hints = [pin for pin in pins if name_of(pin) not in {*last, "", pin}]
+            wanted.hints = [pin for pin in pins if name_of(pin) not in {*named, "", pin}]
     return wanted
 
 
@@ -148,7 +163,8 @@ def _over(wanted: Wanted, other: Wanted, source: str) -> Wanted:
     named = set(map(name_of, other.lines)) - {""}
     for lines in (wanted.lines, wanted.constraints, wanted.overrides):
         lines[:] = [line for line in lines if name_of(line) not in named]
-    for field in ("lines", "local", "options", "constraints", "optional", "remarks"):
+    for field in ("lines", "local", "options", "constraints", "optional", "remarks", "substitutions"):
         getattr(wanted, field).extend(getattr(other, field))
-    wanted.source = source
+    # A lock's pins would override what the added packages need.
+    wanted.source, wanted.complete = source, wanted.complete and not (other.lines or other.local)
     return wanted

@@ -12,7 +12,7 @@ from task_agent.backend import Job
 from task_agent.cache.uv import uv_path
 from task_agent.envs.lines import Table, git_url, located, with_markers
 from task_agent.envs.notes import key_of, remembered
-from task_agent.envs.portable.orders import canonical, name_of
+from task_agent.envs.portable.orders import bare, canonical, name_of
 from task_agent.envs.projects import Project, load, reading
 from task_agent.envs.requirements import Wanted
 
@@ -50,6 +50,8 @@ def _uv_lock(project: Project, lock: Table) -> None:
     argv += [f"--extra={extra}" for extra in project.extras] + [f"--group={group}" for group in project.groups]
     exported = project.job.setup.run(argv, cwd=project.folder, capture=True, quiet=True)
     project.reader.read(exported.stdout.decode(), "uv.lock", project.root)
+    overridden = set(map(name_of, project.overrides))
+    project.wanted.overrides += [bare(line) for line in project.wanted.lines if name_of(line) in overridden]
     project.add_indexes([package["source"].get("registry", "") for package in lock.get("package", [])])
     project.wanted.complete, project.wanted.python = True, str(lock.get("requires-python", ""))
 

@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from task_agent.backend import Job
-from task_agent.envs.choosing import choose
+from task_agent.envs.choosing import FIXED_SOURCES, choose
 from task_agent.envs.git_requirements import repository_name
 from task_agent.envs.machine import driver_cuda
+from task_agent.envs.path_requirements import PROJECT_FILES
+from task_agent.envs.portable.dists import without_login
 from task_agent.envs.portable.orders import Method, Plan, bare, canonical, name_of, path_of
-from task_agent.envs.requirements import PROJECT_FILES, Wanted, parse
+from task_agent.envs.requirements import Wanted, parse
+from task_agent.host.setup import Setup
 from task_agent.model.secrets import secrets_in
 
 # Git references are resolved for every task. Any other URL, such as that of main.zip, may hold something new.
@@ -24,6 +27,14 @@ class Planned(NamedTuple):
     python: str  # a specifier
     plans: list[Plan]  # the second, if any, is to fall back to
     remarks: list[str]
+    substitutions: list[str]
+
+    def announce(self, setup: Setup) -> None:
+        """Log the remarks, and record the substitutions."""
+        for remark in self.remarks:
+            setup.say(remark)
+        for substitution in self.substitutions:
+            setup.substituted(substitution)
 
     @property
     def words(self) -> str:
@@ -49,7 +60,15 @@ def plan(job: Job, wanted: Wanted | None = None) -> Planned:
     urls = [line for one in plans for line in one.options + one.lines + one.late + one.optional if "://" in line]
     if secrets := set(secrets_in(urls)):
         job.setup.secret(*secrets)
-    return Planned(first.source, first.python, plans, first.remarks)
+    return Planned(first.source, first.python, plans, first.remarks, first.substitutions + _overruled(job))
+
+
+def _overruled(job: Job) -> list[str]:
+    """Return the substitution, if any, of a queue that takes its list from one place whatever the task asks for."""
+    asked, source = job.spec.requirements, job.queue.packages.source
+    if source in ("none", *FIXED_SOURCES) and (asked.packages or asked.file not in (None, source)):
+        return [f"--package and --requirements are not used, as the queue has packages.source = {source}"]
+    return []
 
 
 def method(job: Job, gpus: bool, here: bool = True) -> Method:
@@ -78,13 +97,13 @@ def _plan(job: Job, wanted: Wanted) -> Plan:
 
     added = read((*settings.add, *job.spec.requirements.extra), "packages.add")
     named = set(map(name_of, wanted.lines)) - {""}
-    lines = wanted.lines + [line for line in added.lines if name_of(line) not in named]
+    new = [line for line in added.lines if name_of(line) not in named and line not in wanted.lines]
     replaced = {
         canonical(name): line
         for name, text in settings.replace.items()
         for line in read((text,), "packages.replace").lines
     }
-    lines = [replaced.get(name_of(line), line) for line in lines]
+    lines = [replaced.get(name_of(line), line) for line in wanted.lines + new]
     constraints = [line for line in wanted.constraints + added.constraints if name_of(line) not in replaced]
     dropped = sorted(
         {*map(canonical, settings.drop), *(name for name, line in replaced.items() if name != name_of(line))}
@@ -104,7 +123,8 @@ def _plan(job: Job, wanted: Wanted) -> Plan:
         local=list(dict.fromkeys(wanted.local + added.local)),
         dropped=dropped,
         replaced=replaced,
-        complete=wanted.complete,
+        complete=wanted.complete and not new,  # its pins would override what the new packages need
+        fall_back_always=wanted.fall_back_always,
     )
 
 
@@ -113,6 +133,11 @@ def queue_options(job: Job) -> list[str]:
     options = [f"--index-url {settings.index_url}"] if settings.index_url else []
     options += [f"--extra-index-url {url}" for url in settings.extra_index_urls]
     return options + [f"--find-links {os.path.expanduser(link)}" for link in settings.find_links]
+
+
+def own_indexes(job: Job, plan: Plan) -> list[str]:
+    """Return the list's own index options. A frozen list without them would ask the public index for private names."""
+    return [without_login(option) for option in plan.options if option not in queue_options(job)]
 
 
 def _known_as(line: str) -> str:

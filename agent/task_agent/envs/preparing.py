@@ -8,7 +8,6 @@ from task_agent.backend import Job
 from task_agent.envs import bytecode, interpreters, planning
 from task_agent.envs.installation import Installation
 from task_agent.envs.portable import venvs
-from task_agent.envs.portable.dists import without_login
 from task_agent.envs.program import NoPython
 from task_agent.envs.requirements import Wanted
 from task_agent.envs.runner import Mount, Runner
@@ -52,8 +51,7 @@ def prepare(
     heading = (
         f"Python {python.version} of {python.prefix}, {source}" if foundation else f"Python {python.version}, {source}"
     )
-    for remark in planned.remarks:
-        setup.say(remark)
+    planned.announce(setup)
     image_may_do = bool(runner) and found.own_packages and not mounts
     if image_may_do and planned.empty:
         setup.say(f"{heading}: using the image as it is")
@@ -65,8 +63,7 @@ def prepare(
     plan, layer = installation.plans[built.plan], setup.folder.layer
     for substitution in built.substitutions:
         setup.substituted(substitution)
-    indexes = [without_login(option) for option in plan.options if option not in planning.queue_options(job)]
-    packages = (*indexes, *built.packages, *plan.local)
+    packages = (*planning.own_indexes(job, plan), *built.packages, *plan.local)
     setup.record(python=python.version, packages=packages, environment_reused=base.reused)
     if image_may_do and built.empty and not plan.for_layer:
         return Environment(python.started_as)

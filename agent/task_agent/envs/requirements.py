@@ -7,16 +7,15 @@ import shlex
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 from msgspec import Struct
 from packaging.requirements import InvalidRequirement, Requirement
 
 from task_agent.envs.lines import with_markers
-from task_agent.envs.portable.orders import canonical, name_of
+from task_agent.envs.path_requirements import in_own_checkout, is_conda_build, locate, path_in
+from task_agent.envs.portable.orders import canonical
 from task_agent.model.errors import InvalidSpec
 
-PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 _SHORT = {"-r": "--requirement", "-c": "--constraint", "-e": "--editable", "-i": "--index-url", "-f": "--find-links"}
 _INDEX_OPTIONS = (
     "--index-url",
@@ -28,15 +27,17 @@ _INDEX_OPTIONS = (
     "--only-binary",
     "--pre",
 )
+_PATH_OPTIONS = ("--requirement", "--constraint", "--find-links")
 _OPTION = re.compile(r"(--[\w-]+|-\w)[=\s]*(.*)")
 _URL = re.compile(r"(?:([\w.-]+)\s*(\[[^]]*\])?\s*@\s*)?((?:[a-z+]+://|git\+git@|file:)\S+?);?(?:\s+;?\s*(.*))?")
-_BEFORE_PATH = re.compile(r"^[\w.-]+\s*(\[[^]]*\])?\s*@\s*(?=[./])")  # uv takes `name @ ./folder`
+_NAMED_PATH = re.compile(r"([\w.-]+)\s*(\[[^]]*\])?\s*@\s*(?![\w+@.-]+:)([^\s;][^;]*)(?:;(.*))?")
+_ARCHIVE = r"(?:whl|zip|egg|tar(?:\.\w+)?|t[gbxl]z)"
 _PATH = re.compile(
-    r"((?:[.~]|[^\s=<>!@;\[]*/|\S+\.(?=(?:whl|tar\.gz|zip)(?:$|[\s;\[])))[^;\[]*)(\[[^]]*\])?\s*(?:;\s*(.*))?"
+    rf"((?:[.~]|[^\s=<>!@;\[]*/|[^\s=<>!@;\[]+\.(?={_ARCHIVE}\s*(?:$|[;\[])))[^;\[]*)(\[[^]]*\])?\s*(?:;\s*(.*))?"
 )
 _OLD_SPECIFIER = re.compile(r"[\w.-]+(\[[^]]*\])?(\s*,?\s*([<>]=?|[=!~]=)\s*[\w.*+-]+)+")
 _PHANTOM = re.compile(r"pkg[-_]resources *== *0\.0\.0")
-_CONDA_ONLY = {"python", "cudatoolkit", "cpuonly", "pytorch-cuda", "pytorch-mutex"}
+UNDECODABLE = "\ufffd"
 
 
 class Wanted(Struct):
@@ -53,10 +54,12 @@ class Wanted(Struct):
     complete: bool = False  # it pins every dependency
     python: str = ""  # a specifier
     remarks: list[str] = []  # for the log
+    substitutions: list[str] = []  # how the lines differ from what the source says
+    fall_back_always: bool = False  # on any refusal; else only for an obstacle of the machine that froze it
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or what its byte-order mark says."""
+    """Read UTF-8, or what a byte-order mark says. Other bytes become UNDECODABLE, which only a comment may hold."""
     with path.open("rb") as file:
         return path.read_text(json.detect_encoding(file.read(4)), errors="replace")
 
@@ -89,19 +92,14 @@ class Reader:
             self._reading.pop()
 
     def read(self, text: str, name: str, folder: Path, constraints: bool = False) -> None:
-        from_conda = False
         for number, line in _logical_lines(text):
-            if heading := re.fullmatch(r"# *(conda|pip) packages", line, re.IGNORECASE):
-                from_conda = heading[1].lower() == "conda"
             line = re.sub(r"(^|\s+)#.*", "", line)
             line = re.sub(r"\$\{(\w+)\}", lambda match: self._variables.get(match[1], match[0]), line)
-            if not line or (from_conda and name_of(line) in _CONDA_ONLY):
+            if not line:
                 continue
             if _PHANTOM.fullmatch(line):
                 self.wanted.remarks.append(f"{line} is left out: it is no package, but a slip of Debian's pip freeze")
                 continue
-            if from_conda:
-                self.wanted.optional.append(name_of(line))
             try:
                 self.add(line, folder, constraints)
             except (ValueError, OSError) as error:
@@ -111,6 +109,8 @@ class Reader:
 
     def add(self, line: str, folder: Path, constraints: bool = False) -> None:
         """Raises ValueError for what is not a requirement."""
+        if UNDECODABLE in line:
+            raise ValueError("it is not UTF-8; save the file in that encoding")
         lines = self.wanted.constraints if constraints else self.wanted.lines
         if not (match := _OPTION.fullmatch(line)):
             lines += self._requirement(line, folder, "")
@@ -123,11 +123,13 @@ class Reader:
             value = value[: another.start()]
             self.add(another[0].strip(), folder)
         value = shlex.split(value)[0] if value.startswith(("'", '"')) else value
+        # `-r file:requirements.txt` is how many an environment.yml names its pip list.
+        value = path_in(value) if value.startswith("file:") and option in _PATH_OPTIONS else value
         if option in ("--requirement", "--constraint") and "://" not in value:
-            # `-r file:requirements.txt` is how many an environment.yml names its pip list.
-            self.read_file(folder / value.removeprefix("file:"), constraints or option == "--constraint")
+            path = in_own_checkout(Path(value), self._root) if os.path.isabs(value) else folder / value
+            self.read_file(path, constraints or option == "--constraint")
         elif option == "--find-links" and "://" not in value:
-            self.wanted.options.append(f"{option} {self._place(value, folder)}")
+            self.wanted.options.append(f"{option} {locate(value, folder, self._root)}")
         elif option in _INDEX_OPTIONS:
             self.wanted.options.append(f"{option} {value}".strip())
         else:
@@ -136,41 +138,49 @@ class Reader:
     def _requirement(self, line: str, folder: Path, editable: str) -> list[str]:
         line, *rest = re.split(r"\s+(?=--\w)", re.sub(r"--hash\s+", "--hash=", line))
         options = "".join(f" {option}" for option in sorted(rest))
-        required = re.findall(r"--hash=(\S+)", options)
-        if match := _URL.fullmatch(_BEFORE_PATH.sub(r"\g<0>file:", line)):
+        fragment = ""
+        if match := _NAMED_PATH.fullmatch(line):  # uv takes `name @ ./folder`
+            name, extras, path, marker = match.groups("")
+        elif match := _URL.fullmatch(line):
             name, extras, url, marker = match.groups("")
+            if url.startswith("git+file:") and self._is_old_checkout(path_in(url).rsplit("@", 1)[0]):
+                url = re.sub(r"@[^#]*", "", url.removeprefix("git+"))
             if not url.startswith("file:"):
                 return [_url_line(name, extras, url, marker) + options]
-            path = unquote(urlsplit(url).path)
-            name = name or _name_in(url)
-        elif match := _PATH.fullmatch(line):
+            name, path, fragment = name or _name_in(url), path_in(url), url.partition("#")[2]
+            extras = extras or _egg_extras(fragment)
+        elif match := _PATH.fullmatch(f"./{line}" if editable and not _PATH.fullmatch(line) else line):
             (path, extras, marker), name = match.groups(""), ""
         else:
             return [normal(line) + options]
-        place = self._place(path.strip(), folder)
+        subdirectory = "".join(re.findall(r"(?:^|&)subdirectory=([^&]*)", fragment))
+        hashes = re.findall(r"--hash=(\S+)", options)
+        place = locate(os.path.join(path.strip(), subdirectory), folder, self._root)
         if (self._root / place).is_dir():
-            if required:
+            if hashes:
                 raise ValueError("a folder has no hash")
             self.wanted.local.append(with_markers(editable + place + extras, marker))
             return []
         if (self._root / place).exists():
-            hashes = required or [found.replace("=", ":") for found in re.findall(r"[#&](sha\d+=\w+)", line)]
+            hashes = hashes or [found.replace("=", ":") for found in re.findall(r"(?:^|&)(sha\d+=\w+)", fragment)]
             self.wanted.local.append(with_markers(place + extras, marker) + "".join(f" --hash={one}" for one in hashes))
             return []
-        if not name or required or place.startswith("."):
+        if hashes or place.startswith(".") or not path.startswith(("/", "~")):
             raise ValueError(f"there is no {place} in the task's code")
-        self.wanted.remarks.append(f"{path} is not on this machine, so {name} comes from the index")
-        return [normal(with_markers(name + extras, marker))]
+        if name and is_conda_build(place):
+            line = (
+                name
+                + extras
+                + "".join(f"=={version}" for version in re.findall(r"/[\w.]+-([^-/]+)-[^/]*\.whl$", place))
+            )
+            self.wanted.substitutions.append(f"{line} is installed by name: {place} is only where conda built it")
+            return [normal(with_markers(line, marker))]
+        # The path may be in the task's image or on its cluster, so whoever installs the list decides.
+        url = Path(locate(path.strip(), folder, self._root)).as_uri() + (f"#{fragment}" if fragment else "")
+        return [_url_line(name, extras, url, marker)]
 
-    def _place(self, path: str, folder: Path) -> str:
-        """pip goes by the folder that it is run from, which is either the file's or the root."""
-        path = os.path.expanduser(path)
-        near, far = (Path(os.path.normpath(start / path)) for start in (folder, self._root))
-        is_project = [any((place / name).exists() for name in PROJECT_FILES) for place in (near, far)]
-        chosen = far if (far.exists() and not near.exists()) or is_project == [False, True] else near
-        if not chosen.is_relative_to(self._root):
-            return str(chosen)
-        return "." if chosen == self._root else f"./{chosen.relative_to(self._root)}"
+    def _is_old_checkout(self, path: str) -> bool:
+        return in_own_checkout(Path(path), self._root) != Path(path)
 
 
 @lru_cache(maxsize=4096)
@@ -202,9 +212,13 @@ def _url_line(name: str, extras: str, url: str, marker: str) -> str:
     address, _, fragment = url.partition("#")
     parts = [part for part in fragment.split("&") if part and not part.startswith("egg=")]
     if not name:
-        name, extras = _name_in(url), "".join(re.findall(r"egg=[^&[]*(\[[^]]*\])", fragment))
+        name, extras = _name_in(url), _egg_extras(fragment)
     url = f"{address}#{'&'.join(parts)}" if parts else address
     return with_markers(f"{canonical(name)}{extras} @ {url}" if name else url, marker)
+
+
+def _egg_extras(fragment: str) -> str:
+    return "".join(re.findall(r"egg=[^&[]*(\[[^]]*\])", fragment))
 
 
 def _name_in(url: str) -> str:

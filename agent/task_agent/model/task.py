@@ -1,5 +1,6 @@
 """What a task asks for: code, an environment and a command."""
 
+from enum import StrEnum
 from typing import Literal
 
 from msgspec import Struct
@@ -54,6 +55,19 @@ class Command(Value, frozen=True):
         return [python, "-u", *([self.launcher] if self.launcher else []), *self.args]
 
 
+class Provenance(StrEnum):
+    """Who last wrote a list that a source stored with a task."""
+
+    WRITTEN = "written"  # a user, or a tool of theirs; no agent has frozen it
+    EDITED = "edited"  # a user, after an agent froze it
+    FROZEN = "frozen"  # this agent, as a digest proves
+    PRESUMED_FROZEN = "presumed-frozen"  # by its form an agent, but nothing proves it
+
+    @property
+    def is_freeze(self) -> bool:
+        return self in (Provenance.FROZEN, Provenance.PRESUMED_FROZEN)
+
+
 class Requirements(Value, frozen=True):
     """What the task says about its environment. The repository's own files are found after the checkout."""
 
@@ -67,6 +81,8 @@ class Requirements(Value, frozen=True):
     conda_export: str | None = None  # a whole exported conda environment, as JSON
     activated: str | None = None  # the interpreter of the submitter's activated environment
     extra: tuple[str, ...] = ()  # added to whichever list wins, unless that names them
+    provenance: Provenance = Provenance.WRITTEN  # of `recorded`
+    conda_provenance: Provenance = Provenance.WRITTEN
 
 
 class Container(Value, frozen=True):

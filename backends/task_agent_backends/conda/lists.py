@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -14,14 +15,14 @@ from packaging.utils import canonicalize_name
 
 from task_agent.backend import InvalidSpec, Job
 from task_agent.envs.choosing import folders
+from task_agent.envs.recorded import split_at_conda_block
 from task_agent.envs.requirements import read_text
 from task_agent.host.files import inside
-from task_agent.model.task import Requirements
+from task_agent.model.task import Provenance, Requirements
 
 _FILES = ("environment.yml", "environment.yaml")
 _SPEC = re.compile(r"(?:[^\s\[]+::)?(\w[\w.-]*)\s*([=<>!~\s\[].*)?")
 _RECORDED_BY_RELEASE = ("python", "cudatoolkit", "cuda-toolkit")  # as 11.3 for 11.3.1
-_CONDA_BLOCK = re.compile(r"^# *conda packages\s*$(.*?)(?=^# *pip packages|\Z)", re.I | re.M | re.S)
 
 
 class _File(msgspec.Struct):
@@ -60,27 +61,69 @@ def choose(job: Job, python: str) -> list[CondaList]:
     if asked.file and asked.file.endswith((".yml", ".yaml")):
         named = inside(job.root, asked.file, "the environment file")
         return [_from_file(job, named, replace(asked, file=None, recorded=None, original=None))]
-    lists = []
     if source == "original":
-        asked = replace(asked, recorded=asked.original or asked.recorded, conda=asked.conda_original)
-    if source in ("auto", "project", "original"):
-        if asked.conda_export:
-            lists.append(_from_export(asked))
-        block = _CONDA_BLOCK.search(asked.recorded or "")
-        if specs := _recorded_specs(asked.conda or (block[1] if block else ""), python):
-            lists.append(CondaList("the task's recorded conda list", _without(asked, specs), specs))
-    path = next(filter(Path.is_file, (folder / name for folder in folders(job) for name in _FILES)), None)
+        asked = _originals(asked)
+    lists = _recorded_lists(asked, python) if source in ("auto", "project", "original") else []
+    path = next(filter(os.path.lexists, (folder / name for folder in folders(job) for name in _FILES)), None)
     if not lists:
         return [_from_file(job, path, asked) if path else nothing]
+    own = None
     if path:
         with suppress(InvalidSpec):  # what is only kept in reserve must not fail the task
             own = _from_file(job, path, asked)
-            # Freezing keeps neither of these.
-            lists = [
-                found._replace(channels=found.channels or own.channels, variables=own.variables) for found in lists
-            ]
-            lists.append(own)
-    return [*lists, nothing] if asked.recorded else lists
+    lists += _reserve(lists[-1], own, asked, python)
+    if own:  # freezing keeps neither of these
+        lists = [found._replace(channels=found.channels or own.channels, variables=own.variables) for found in lists]
+    return lists
+
+
+def _originals(asked: Requirements) -> Requirements:
+    """Return the requirements with each frozen list as it was before."""
+    if asked.original:
+        asked = replace(asked, recorded=asked.original, provenance=Provenance.WRITTEN)
+    return replace(asked, conda=asked.conda_original, conda_provenance=Provenance.WRITTEN)
+
+
+def _recorded_lists(asked: Requirements, python: str) -> list[CondaList]:
+    """Return the task's exported environment and its conda list, as far as it has them."""
+    _, block, _ = split_at_conda_block(asked.recorded or "")
+    # The web UI edits only the pip list, so conda's packages are edited in their block there.
+    block_was_edited = asked.provenance is Provenance.EDITED and block.strip()
+    lists = [_from_export(asked)] if asked.conda_export and not block_was_edited else []
+    if specs := _recorded_specs(block if block_was_edited else asked.conda or block, python):
+        lists.append(CondaList("the task's recorded conda list", _without(asked, specs), specs))
+    return lists
+
+
+def _reserve(recorded: CondaList, own: CondaList | None, asked: Requirements, python: str) -> list[CondaList]:
+    """Return what may stand in for a recorded list that cannot be solved. `own` is the project's file.
+
+    A freeze may lose what nobody asked for, which is its platform's. A list that a user wrote loses nothing: conda's
+    packages give way only if pip is asked for the same.
+    """
+    reserve = []
+    if asked.conda_provenance.is_freeze and asked.provenance is not Provenance.EDITED:
+        specs = _recorded_specs(asked.conda_original or "", python)
+        first = CondaList("the task's original conda list", asked, specs) if specs or not own else own
+        if asked.conda_provenance is Provenance.PRESUMED_FROZEN:  # these versions may be a user's
+            frozen = {name_of(spec): spec for spec in recorded.specs}
+            first = first._replace(specs=tuple(frozen.get(name_of(spec), spec) for spec in first.specs))
+        if first.specs:
+            reserve.append(first._replace(asked=_without(asked, first.specs)))
+        recorded = first
+    if _pip_repeats(asked, recorded.specs):
+        reserve += [own] if own and not reserve else []
+        reserve.append(CondaList("", asked))
+    return reserve
+
+
+def _pip_repeats(asked: Requirements, specs: tuple[str, ...]) -> bool:
+    """Whether the task's pip list asks for each of these packages too, and for no other version."""
+    before, block, after = split_at_conda_block(asked.recorded or "")
+    # Pip may leave out what is in conda's block. After a freeze, `specs` are only those that the user named.
+    lines = (before + ("" if asked.conda_provenance.is_freeze else block) + after).splitlines()
+    needed = (spec for spec in specs if name_of(spec) not in (*_RECORDED_BY_RELEASE, "pip"))
+    return bool(lines) and all(any(_repeats(line, _versions([spec])) for line in lines) for spec in needed)
 
 
 def _from_file(job: Job, path: Path, asked: Requirements) -> CondaList:
@@ -149,20 +192,34 @@ def _recorded_specs(text: str, python: str) -> tuple[str, ...]:
 
 def _without(asked: Requirements, specs: tuple[str, ...]) -> Requirements:
     """The pip list repeats conda's. A line with another version was edited, or means another package, and stays."""
-    versions = {canonicalize_name(name_of(spec)): version_of(spec).lstrip("=").partition("=")[0] for spec in specs}
-    if (pytorch := canonicalize_name("pytorch")) in versions:
-        versions[canonicalize_name("torch")] = versions[pytorch]
+    versions = _versions(specs)
 
-    def repeats(line: str) -> bool:
-        pin = re.fullmatch(r"\s*(\w[\w.-]*)\s*(?:==\s*([^\s+;#]+)[^\s;#]*)?\s*(?:#.*)?", line)
-        version = versions.get(canonicalize_name(pin[1])) if pin else None
-        return pin is not None and version is not None and pin[2] in (None, version)
-
-    def rest(text: str | None) -> str | None:
+    def rest(text: str) -> str:
         # Never empty, which would mean that the task has no list.
-        return text and "\n".join("#" if repeats(line) else line for line in text.splitlines())
+        return "\n".join("#" if _repeats(line, versions) else line for line in text.split("\n"))
 
-    return replace(asked, recorded=rest(asked.recorded), original=rest(asked.original))
+    original = asked.original and rest(asked.original)
+    if asked.recorded and asked.provenance is Provenance.EDITED:
+        # Its pins stay, so that the edit is resolved against them.
+        before, block, after = split_at_conda_block(asked.recorded)
+        return replace(asked, recorded=before + rest(block) + after, original=original)
+    return replace(asked, recorded=asked.recorded and rest(asked.recorded), original=original)
+
+
+def _versions(specs: Iterable[str]) -> dict[str, str]:
+    """Return the version of each spec, by the name that pip knows its package by."""
+    versions: dict[str, str] = {
+        canonicalize_name(name_of(spec)): version_of(spec).lstrip("=").partition("=")[0] for spec in specs
+    }
+    if "pytorch" in versions:
+        versions["torch"] = versions["pytorch"]
+    return versions
+
+
+def _repeats(line: str, versions: dict[str, str]) -> bool:
+    pin = re.fullmatch(r"\s*(\w[\w.-]*)\s*(?:==\s*([^\s+;#]+)[^\s;#]*)?\s*(?:#.*)?", line)
+    version = versions.get(canonicalize_name(pin[1])) if pin else None
+    return pin is not None and version is not None and pin[2] in (None, version)
 
 
 def _requirement(line: str) -> Requirement | None:

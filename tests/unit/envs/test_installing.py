@@ -12,6 +12,7 @@ import pytest
 from task_agent import envs
 from task_agent.host.files import remove_tree
 from task_agent.model.errors import PrepareFailed
+from task_agent.model.task import Provenance
 from tests.rigs.environments import build_sdist, project_files, serve, user_environment, write_files
 from tests.rigs.git import PASSWORD, USER, HttpServer, Repo
 from tests.support.rigs import conda_tools
@@ -202,22 +203,6 @@ def test_a_package_that_was_built_in_a_checkout_names_its_repository(machine):
     frozen = f"dep @ git+{server.url}/dep@{repo.head}#subdirectory=d"
     assert task.sh("pip freeze") == frozen
     assert task.facts.packages == (frozen,)
-
-
-def test_a_frozen_list_gives_way_to_the_original_only_if_it_cannot_be_resolved(machine, web):
-    publish(machine, "main", "toy", requires=["below<1"])
-    publish(machine, "main", "below", "0.5")
-    publish(machine, "main", "below")
-    for _ in range(2):
-        task = machine.prepare(recorded="toy==0.1\nbelow==1.0", original="toy")
-        assert task.version("toy") == "1.0"
-        assert "original list" in task.facts.substitutions[0]
-    conflicting = machine.prepare(recorded="toy==1.0\nbelow==1.0", original="toy")
-    assert (conflicting.version("below"), conflicting.facts.substitutions) == ("1.0", ())
-    with serve(machine.root) as (gone, _):
-        pass
-    with pytest.raises(PrepareFailed, match="check the network"):
-        machine.prepare(recorded=f"-i {gone}\ntoy==0.1", original="toy")
 
 
 def test_the_repositorys_pins_constrain_what_the_recorded_list_omits(machine, toys):
@@ -543,7 +528,12 @@ class TestBundle:
         variables = {"TASK_AGENT_UV": envs.uv_path(), "TASK_AGENT_ENV_CACHE": str(machine.root / "volume")}
         for text in ("# first", "# second"):
             wheel = build_wheel(machine.root, "toy", files={"toy.py": text})
-            job = machine.job({wheel.name: wheel.read_bytes()}, recorded="gone==1", original=f"./{wheel.name}")
+            job = machine.job(
+                {wheel.name: wheel.read_bytes()},
+                recorded="gone==1",
+                original=f"./{wheel.name}",
+                provenance=Provenance.FROZEN,
+            )
             assert Path(self.build(machine, job, **variables)[1].stdout.strip()).read_text() == text
 
     def test_an_images_own_python(self, machine):

@@ -38,7 +38,6 @@ def package_keys(conf: Conf, backend: str, in_image: bool) -> Tree:
         "pip_arguments": conf.words(PM + "extra_pip_install_flags"),
         "index_strategy": conf.switch(PM + "uv_unsafe_best_match") and "unsafe-best-match",
         "build_last": last and list(dict.fromkeys([*PackageSettings().build_last, *last])),
-        "optional": [*conf.items(PM + "priority_optional_packages"), *conf.items(PM + "post_optional_packages")],
         "python_mismatch": conf.switch("agent.ignore_requested_python_version") and "ignore",
         **_selected(conf),
         **_torch(conf),
@@ -48,6 +47,8 @@ def package_keys(conf: Conf, backend: str, in_image: bool) -> Tree:
         packages["cuda_version"] = _cuda_version(conf)
         packages["system_packages"] = conf.switch(PM + "system_site_packages")
     keys: Tree = {"packages": {name: value for name, value in packages.items() if value}}
+    if (optional := _optional(conf)) != PackageSettings().optional:
+        keys["packages"]["optional"] = list(optional)
     if in_image and not conf.switch("CLEARML_AGENT_FORCE_SYSTEM_SITE_PACKAGES", True):
         keys["packages"]["system_packages"] = conf.switch(PM + "system_site_packages")
     if conf.switch(PM + "force_upgrade"):
@@ -65,6 +66,12 @@ def package_keys(conf: Conf, backend: str, in_image: bool) -> Tree:
         if conf.switch(PM + "use_conda_base_env"):
             put(keys, "conda.base", "base")
     return keys
+
+
+def _optional(conf: Conf) -> tuple[str, ...]:
+    key = PM + "priority_optional_packages"
+    first = PackageSettings().optional if conf.value(key) is None else conf.items(key)
+    return (*first, *conf.items(PM + "post_optional_packages"))
 
 
 def _source(conf: Conf) -> str:

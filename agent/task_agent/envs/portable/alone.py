@@ -55,7 +55,7 @@ def build_alone(orders: "dict[str, Any]", bundle: Path, code: str, folder: str, 
             venvs.create_layer(root / "layer", python, base, Exports(*built.exports))
             installer = Installer(root / "layer", python, [str(base / python.site), *builder.below], method, tools)
         install_local(installer, plans[built.plan], plans[built.plan].for_layer)
-    packages = built.packages + plans[built.plan].local
+    packages = orders["indexes"][built.plan] + built.packages + plans[built.plan].local
     _activate(root, Path(installer.python), python.version, packages, other + built.substitutions)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from . import dists, pytorch, venvs
+from .frozen import is_foreign, path_lines, settle_paths, without_met_pins
 from .installer import Installer, Refused
 from .orders import IN_BUNDLE, Built, Exports, Failure, Interpreter, Method, Plan, bare, name_of, path_of, say
 from .tools import Tools
@@ -33,8 +34,8 @@ class Builder:
         number = 0
         try:
             site = self._build(plans[0])
-        except Refused:
-            if len(plans) == 1:
+        except Refused as refusal:
+            if len(plans) == 1 or not (plans[0].fall_back_always or is_foreign(refusal)):
                 raise
             say("WARNING: the frozen list cannot be installed here; trying the task's original list")
             number, self.substitutions = 1, []
@@ -54,6 +55,7 @@ class Builder:
                 dist.remove()
             elif place not in wheels:  # its line stands for it: an index may have another package of that name
                 frozen[name] = dist.frozen()
+        frozen.update(path_lines(plan, dists.installed([site, *self.below])))
         for link in site.glob("*.egg-link") if self.root else ():  # how an old pip installs the repository's packages
             link.unlink()
             (site / "easy-install.pth").write_text("")
@@ -66,7 +68,7 @@ class Builder:
         for line in plan.local:
             _check_hashes(line)
         installer = self._begin()
-        plan = self._keep_own_builds(plan, installer)
+        plan = self._keep_own_builds(settle_paths(plan, installer.below), installer)
         self._install(pytorch.adapt(plan, installer, self.substitutions), installer)
         self._note_vendor_builds(plan, installer)
         torch = dists.installed([installer.site]).get("torch")
@@ -160,6 +162,7 @@ def _check_hashes(line: str) -> None:
 
 def _install_most(plan: Plan, installer: Installer) -> Plan:
     """All that can be installed at once. Each refusal gets the next remedy; the result is the plan that worked."""
+    earlier = None
     while True:
         late = list(map(name_of, plan.late))
         needs = [need for name in late for need in ["setuptools", "wheel", *_BUILD_NEEDS.get(name, [])]]
@@ -180,8 +183,11 @@ def _install_most(plan: Plan, installer: Installer) -> Plan:
             elif plan.hints:
                 say("the repository's pins do not fit the task's list; going on without them")
                 plan = plan._replace(hints=[])
+            elif without_met_pins(plan, installer.below) != plan:
+                plan = without_met_pins(plan, installer.below)
             elif not installer.fall_back_to_pip(plan, refusal):
-                raise
+                raise refusal from earlier
+            earlier = refusal
 
 
 def install_local(installer: Installer, plan: Plan, lines: "list[str]") -> None:

@@ -21,6 +21,7 @@ class Plan(NamedTuple):
     dropped: "list[str]" = []  # names to leave out, even as dependencies
     replaced: "dict[str, str]" = {}  # name -> the line to install instead, if another package needs it
     complete: bool = False  # the lines pin every dependency, so what the packages themselves ask for gives way
+    fall_back_always: bool = False  # to the next plan; else only for an obstacle of the machine that froze this one
 
     @property
     def for_layer(self) -> "list[str]":

@@ -18,21 +18,12 @@ from task_agent.model.errors import InvalidSpec
 from task_agent.model.task import Command, Container, InPlace, Repository, Requirements, TaskSpec
 from task_agent.sources.clearml.api import Json
 from task_agent.sources.clearml.inside.launch import INJECTED
+from task_agent.sources.clearml.package_lists import Lines, PackageLists, read_lists, text_of
 
 MAX_DIFF_BYTES = 32 << 20
 OVERSIZED = "# WARNING! git diff too large"
 EDIT = "correct it in the task's Execution tab, and enqueue the task again"
 _SCRIPT_NAME = re.compile(r"\.(py|ipynb|sh|bash|zsh)$")
-
-Lines = str | list[str]
-
-
-class _Requirements(Struct):
-    pip: Lines = ""
-    org_pip: Lines = ""
-    conda: Lines = ""
-    org_conda: Lines | None = None  # empty if the task had no such list before it was frozen
-    conda_env_json: str | dict[str, Any] = ""
 
 
 class _Script(Struct):
@@ -44,7 +35,7 @@ class _Script(Struct):
     working_dir: str = ""
     entry_point: str = ""
     diff: str = ""
-    requirements: _Requirements = msgspec.field(default_factory=_Requirements)
+    requirements: PackageLists = msgspec.field(default_factory=PackageLists)
 
 
 class _Container(Struct):
@@ -117,7 +108,7 @@ def read_document(
         container=Container(
             container.image.strip(),
             tuple(_split(container.arguments, "container arguments")),
-            _text(container.setup_shell_script) or "",
+            text_of(container.setup_shell_script) or "",
         ),
         environment=_environment(task) if options.task_environment else {},
     )
@@ -178,11 +169,6 @@ def _split(text: Lines, what: str) -> list[str]:
         raise InvalidSpec(f"the task's {what} cannot be split into words: {error}", EDIT) from None
 
 
-def _text(lines: Lines) -> str | None:
-    text = lines if isinstance(lines, str) else "\n".join(lines)
-    return text if text.strip() else None
-
-
 def _diff(task: Json, script: _Script, download: Callable[[str, int], bytes]) -> bytes:
     if not script.diff.startswith(OVERSIZED):
         return script.diff.encode()
@@ -214,17 +200,10 @@ def _require_python(source: bytes) -> None:
                 ) from None
 
 
-def _requirements(lists: _Requirements, binary: str, notebook: bool) -> Requirements:
-    version, export = re.match(r"python(\d+\.\d+)", binary), lists.conda_env_json
-    return Requirements(
-        python=version[1] if version else None,
-        recorded=_text(lists.pip),
-        original=_text(lists.org_pip),
-        conda=_text(lists.conda),
-        conda_original=_text(lists.conda if lists.org_conda is None else lists.org_conda),
-        conda_export=(export if isinstance(export, str) else msgspec.json.encode(export).decode()) if export else None,
-        extra=("nbconvert", "ipython") if notebook else (),
-    )
+def _requirements(lists: PackageLists, binary: str, notebook: bool) -> Requirements:
+    version = re.match(r"python(\d+\.\d+)", binary)
+    extra = ("nbconvert", "ipython") if notebook else ()
+    return msgspec.structs.replace(read_lists(lists), python=version[1] if version else None, extra=extra)
 
 
 def _environment(task: Json) -> dict[str, str]:

@@ -12,6 +12,7 @@ from task_agent.model.task import Repository
 from task_agent.sources.clearml.api import MAX_INTERNAL_ERRORS, Api, InternalError, Rejected, backoff_s
 from task_agent.sources.clearml.claiming import requeue
 from task_agent.sources.clearml.logs import LogShipper
+from task_agent.sources.clearml.package_lists import with_frozen_lists
 from task_agent.sources.clearml.status import claim_of
 from task_agent.sources.clearml.watch import STOP_REQUESTED, Watch
 
@@ -145,14 +146,11 @@ class Reporter:
         if facts.image not in (None, written.image) and not spec.container.image and is_all_it_got:
             container = (api.task(attempt.task, "container") or {}).get("container") or {}
             api.call("tasks.edit", task=attempt.task, force=True, container={**container, "image": facts.image})
-        frozen = {
-            key: list(lines) for key, lines in (("pip", facts.packages), ("conda", facts.conda_packages)) if lines
-        }
-        if frozen and (facts.packages, facts.conda_packages) != (written.packages, written.conda_packages):
+        installed = (facts.packages, facts.conda_packages)
+        if any(installed) and installed != (written.packages, written.conda_packages):
             script = (api.task(attempt.task, "script.requirements") or {}).get("script") or {}
             lists = script.get("requirements") or {}
-            originals = {f"org_{key}": lists.get(key) or "" for key in frozen}  # unless an earlier run has saved them
-            if (new := originals | lists | frozen) != lists:
+            if (new := with_frozen_lists(lists, spec.requirements, facts)) != lists:
                 api.call("tasks.set_requirements", task=attempt.task, requirements=new)
         self._written = facts
 
