@@ -27,6 +27,7 @@ from task_agent.backend import (
     Status,
 )
 from task_agent.backend.contract import OptionsT
+from task_agent.envs import View
 from task_agent.host.files import open_log, sync_folder
 from task_agent.host.locks import try_lock
 from task_agent.host.processes import MARKER, boot_id, inherited_environment, kill_marked
@@ -44,6 +45,7 @@ _CAUSES = {
 class Launch:
     argv: list[str]
     environment: dict[str, str]  # put over the daemon's and the job's
+    view: View | None = None  # from `envs.view_of`
 
 
 class ProcessBackend(Backend[OptionsT, Launch]):
@@ -72,7 +74,8 @@ class ProcessBackend(Backend[OptionsT, Launch]):
             MARKER: str(job.folder.path),
         }
         cgroup = cgroups.create(self._cgroup_name(job.attempt))
-        launch = (prepared.argv, str(job.cwd), environment, job.queue.stop_grace_s, cgroup)
+        view = prepared.view and prepared.view[:]  # marshal takes only a plain tuple
+        launch = (prepared.argv, str(job.cwd), environment, job.queue.stop_grace_s, cgroup, view)
         with open(scratch / "lock", "w") as lock, open(open_log(job.folder.log(Part.TASK)), "ab") as log:
             # Taken here and handed down, so that there is no moment at which a shim lives and the lock is free.
             fcntl.flock(lock, fcntl.LOCK_EX)

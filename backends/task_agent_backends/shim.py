@@ -1,8 +1,9 @@
 """The parent of one attempt's command. It outlives the agent, owns the whole process tree, and records the exit.
 
 Run as `python -I -S shim.py FOLDER LOCK_FD`, with the launch on stdin and the task's log on stdout and stderr. The
-lock shows that it lives. It uses the standard library only, and imports all of that first, so that an upgrade cannot
-pull anything from under it. SIGUSR1 asks the task to stop, SIGUSR2 kills it, and SIGTERM means a shutdown.
+lock shows that it lives. It uses only the standard library and views.py, and imports all of that first, so that an
+upgrade cannot pull anything from under it. SIGUSR1 asks the task to stop, SIGUSR2 kills it, and SIGTERM means a
+shutdown.
 """
 
 import _thread
@@ -13,10 +14,14 @@ import signal
 import sys
 import time
 
+sys.path.append(os.path.dirname(os.path.dirname(__file__)))
+from task_agent_backends import views
+
 PR_SET_CHILD_SUBREAPER = 36
 LEFTOVER_GRACE_S = 2.0  # for what the command left running when it exited by itself
 DRAIN_S = 10.0  # for the last output, if the disk is full or a stranger holds the pipe
 RECORD_BYTES = 128
+View = tuple[list[str], list[str], str, str, bool]  # the arguments of `views.enter`
 SIGNALS = {signal.SIGCHLD, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGHUP, signal.SIGINT}
 
 
@@ -57,7 +62,9 @@ def write_record(descriptor: int, *words: object) -> None:
     os.fsync(descriptor)
 
 
-def become_command(argv: list[str], cwd: str, environment: dict[str, str], cgroup: str, output: int) -> None:
+def become_command(
+    argv: list[str], cwd: str, environment: dict[str, str], cgroup: str, view: View | None, output: int
+) -> None:
     try:
         os.dup2(output, 1)
         os.dup2(output, 2)
@@ -68,6 +75,8 @@ def become_command(argv: list[str], cwd: str, environment: dict[str, str], cgrou
         for number in (signal.SIGPIPE, signal.SIGXFSZ, *SIGNALS):
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        if view:
+            views.enter(*view)
         os.chdir(cwd)
         os.execvpe(argv[0], argv, environment)
     except (OSError, ValueError) as error:
@@ -122,7 +131,7 @@ def watch(command: int, grace_s: float) -> tuple[int, str]:
 def main() -> None:
     folder, lock = sys.argv[1], int(sys.argv[2])
     os.set_inheritable(lock, False)
-    argv, cwd, environment, grace_s, cgroup = marshal.load(sys.stdin.buffer)
+    argv, cwd, environment, grace_s, cgroup, view = marshal.load(sys.stdin.buffer)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     record = os.open(f"{folder}/record", os.O_WRONLY | os.O_CREAT, 0o600)
@@ -136,7 +145,7 @@ def main() -> None:
     pipe, output = os.pipe()
     command = os.fork()
     if command == 0:
-        become_command(argv, cwd, environment, cgroup, output)
+        become_command(argv, cwd, environment, cgroup, view, output)
     os.close(output)
     copying = _thread.allocate_lock()
     copying.acquire()

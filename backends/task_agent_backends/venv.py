@@ -38,7 +38,8 @@ class VenvBackend(ProcessBackend[VenvSettings]):
             job.setup.say("environment.yml counts only on a queue with backend = conda")
         environment = envs.prepare(job, self._foundation())
         path = job.setup.environment.get("PATH", os.defpath)
-        return Launch(job.spec.command.argv(environment.python), environment.variables(path))
+        view = envs.view_of(job, environment.shared)
+        return Launch(job.spec.command.argv(environment.python), environment.variables(path), view)
 
     def destroy(self, attempt: str) -> None:
         super().destroy(attempt)

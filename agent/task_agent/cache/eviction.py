@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from task_agent.cache import uv
-from task_agent.cache.entries import Entry
+from task_agent.cache.entries import Entry, entries_of
 from task_agent.host.files import discard, remove_tree, walk, write_whole
 
 log = logging.getLogger(__name__)
@@ -94,8 +94,7 @@ def _drop_old_notes(cache: Path) -> None:
 
 
 def _entries(cache: Path) -> list[Entry]:
-    """With those of which only the lock is left."""
-    return [Entry(lock.with_suffix("")) for lock in cache.glob("[!.]*/*.lock")]
+    return [entry for kind in cache.glob("[!.]*/") for entry in entries_of(kind)]
 
 
 def _items(cache: Path) -> Iterator[_Item]:
@@ -109,7 +108,7 @@ def _items(cache: Path) -> Iterator[_Item]:
 def _estimate(cache: Path) -> _Estimate:
     try:
         known = msgspec.json.decode((cache / _ESTIMATE).read_bytes(), type=_Estimate)
-    except (OSError, msgspec.DecodeError):
+    except (OSError, ValueError, msgspec.DecodeError):
         known = _Estimate()
     estimate = _Estimate(known.total)
     for item in _items(cache):

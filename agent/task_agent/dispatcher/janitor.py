@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from task_agent.cache.eviction import prune, usage
 from task_agent.dispatcher.core import Dispatcher
+from task_agent.envs import flush
 from task_agent.host.attempt_folder import AttemptFolder
 from task_agent.host.disk import short_of_room
 from task_agent.host.files import discard, remove_tree
@@ -62,6 +63,7 @@ class Janitor:
             self._pruned_at_revision = self._store.revision
             max_size = self._dispatcher.config.agent.cache.max_size
             self._loop.one_at_a_time("cap", lambda: prune(self._paths.cache, max_size))
+        self._loop.one_at_a_time("flush", lambda: flush(self._paths.cache))
 
     def _expire_outputs(self) -> None:
         """`keep_outputs` takes a task's files, and leaves its logs and its record."""

@@ -2,8 +2,20 @@
 
 from task_agent.cache.uv import uv_path
 from task_agent.envs.bundling import bundle
-from task_agent.envs.guarding import release
+from task_agent.envs.guarding import View, flush, release, view_of
 from task_agent.envs.preparing import Environment, prepare, wants_nothing
 from task_agent.envs.runner import Mount, Runner
 
-__all__ = ["Environment", "Mount", "Runner", "bundle", "prepare", "release", "uv_path", "wants_nothing"]
+__all__ = [
+    "Environment",
+    "Mount",
+    "Runner",
+    "View",
+    "bundle",
+    "flush",
+    "prepare",
+    "release",
+    "uv_path",
+    "view_of",
+    "wants_nothing",
+]

@@ -1,47 +1,62 @@
-"""Bytecode for a base: taken from other bases where they have it, and else compiled beside the task."""
+"""Bytecode for what tasks share: taken from other bases where they have it, and else compiled beside the task.
+
+What a task compiles for itself stays in its private view, so no later task would gain from it.
+"""
 
 import itertools
 import os
 import subprocess
 import threading
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from task_agent.backend import Job
+from task_agent.envs.notes import key_of
+from task_agent.envs.portable import fingerprints, sealing
+from task_agent.envs.portable.fingerprints import NOTES, Stamp
 from task_agent.envs.portable.orders import Interpreter
-from task_agent.envs.portable.sealing import NOTES
 from task_agent.envs.runner import Mount, Runner
 from task_agent.host.files import walk, write_whole
 from task_agent.host.locks import try_lock
 from task_agent.host.processes import inherited_environment
 
-_LOCK, _DONE = f"{NOTES}/compiling", f"{NOTES}/compiled"
 _PROGRAM = Path(__file__).with_name("portable") / "compiling.py"
 
 
-def borrow(base: Path, site: str) -> None:
-    """Links the bytecode that other bases have for the very same files."""
-    own = base / site
-    others = [other / site for other in base.parent.iterdir() if other != base and (other / NOTES).is_dir()]
-    others.sort(key=lambda other: not (other.parents[2] / _DONE).exists())
-    for metadata in own.glob("*.dist-info/METADATA"):
-        source = next((other for other in others if _same(metadata, other / metadata.relative_to(own))), None)
-        if not source:
-            continue
-        record = metadata.with_name("RECORD").read_text(errors="replace").splitlines()
-        folders = {os.path.dirname(row.partition(",")[0]) for row in record if ".py," in row}
-        for folder in (f"{folder}/__pycache__" for folder in folders if not folder.startswith("..")):
-            _link_folder(f"{source}/{folder}", f"{own}/{folder}")
+def borrow(base: Path, site: str) -> Iterator[Stamp]:
+    """Link the bytecode that other bases have for the very same files, and yield its stamps."""
+    wanted = {metadata.relative_to(base) for metadata in (base / site).glob("*.dist-info/METADATA")}
+    others = [other for other in base.parent.iterdir() if sealing.sealed_at(other)]
+    others.sort(key=lambda other: (not (other / sealing.COMPILED).exists(), -(sealing.sealed_at(other) or 0)))
+    for other in others:
+        common = {metadata for metadata in wanted if _same(base / metadata, other / metadata)}
+        if common and (fingerprint := fingerprints.load(other)):
+            wanted -= common
+            rows = (row for metadata in common for row in _record(base / metadata) if ".py," in row)
+            folders = {os.path.normpath(f"{site}/{row.partition(',')[0]}/../__pycache__") for row in rows}
+            yield from _link(other, fingerprint, base, folders)
 
 
-def _link_folder(source: str, target: str) -> None:
+def _record(metadata: Path) -> list[str]:
+    return metadata.with_name("RECORD").read_text(errors="replace").splitlines()
+
+
+def _link(source: Path, fingerprint: fingerprints.Fingerprint, target: Path, folders: set[str]) -> Iterator[Stamp]:
     """Python compares each with its source file, so one that belongs to another package's version does no harm."""
-    with suppress(OSError):
-        names = os.listdir(source)
-        os.makedirs(target, exist_ok=True)
-        for name in names:
-            with suppress(FileExistsError):
-                os.link(f"{source}/{name}", f"{target}/{name}")
+    listed = {path: stamp.checksum for path, stamp in fingerprint.stamps.items()} | sealing.read_journal(source)
+    trusted = set(fingerprint.trusted)
+    for folder in folders:
+        with suppress(OSError):
+            os.mkdir(f"{target}/{folder}")
+    for path, checksum in listed.items():
+        if path.rpartition("/")[0] in folders:
+            original, link = f"{source}/{path}", f"{target}/{path}"
+            with suppress(OSError):
+                if Stamp.of(os.lstat(original), checksum) in trusted or fingerprints.checksum(original) == checksum:
+                    os.link(original, link)
+                    yield Stamp.of(os.lstat(link), checksum)
 
 
 def _same(first: Path, second: Path) -> bool:
@@ -50,23 +65,39 @@ def _same(first: Path, second: Path) -> bool:
     return False
 
 
-def compile_beside(job: Job, base: Path, python: Interpreter, runner: Runner | None, mounts: list[Mount]) -> None:
-    """Returns at once. Does nothing if that is done or under way."""
-    if (base / _DONE).exists():
-        return
-    with open(base / _LOCK, "a") as lock:
-        if not try_lock(lock.fileno()):
+@dataclass(frozen=True)
+class Compiler:
+    """Compiles for one task's interpreter, in the background. Each call does nothing if that is done or under way."""
+
+    job: Job
+    python: Interpreter
+    runner: Runner | None
+    mounts: list[Mount]  # that the interpreter needs
+
+    def compile_sealed(self, root: Path, site: Path) -> None:
+        self._start(site, root, root / NOTES / "compiling", root / sealing.COMPILED, sealed=True)
+
+    def compile_users(self, site: Path, base: Path) -> None:
+        """Compile packages of the user's own that lie beneath `base`, which is built anew when they change."""
+        notes, name = base / NOTES, key_of(str(site))
+        self._start(site, base, notes / f"compiling-{name}", notes / f"compiled-{name}", sealed=False)
+
+    def _start(self, site: Path, root: Path, lock: Path, done: Path, sealed: bool) -> None:
+        if done.exists():
             return
-    if not any(entry.name.endswith(".py") for entry in walk(base / python.site)):
-        (base / _DONE).touch()
-        return
-    program = base / NOTES / _PROGRAM.name  # where a container sees it too
-    write_whole(program, _PROGRAM.read_bytes(), 0o644, durable=False)
-    places = [str(base / path) for path in (program, python.site, _LOCK, _DONE)]
-    argv = [python.executable, "-IS", *places, *_scripts(job)]
-    if runner:
-        runner.spawn(argv, [Mount(base, True), Mount(job.root), *mounts])
-    else:
+        with open(lock, "a") as file:
+            if not try_lock(file.fileno()):
+                return
+        if not any(entry.name.endswith(".py") for entry in walk(site)):
+            done.touch()
+            return
+        program = root / NOTES / _PROGRAM.name  # where a container sees it too
+        write_whole(program, _PROGRAM.read_bytes(), 0o644, durable=False)
+        places = [*map(str, (program, site, lock, done)), str(root) if sealed else ""]
+        argv = [self.python.executable, "-IBS", *places, *_scripts(self.job)]
+        if self.runner:
+            others = [mount for mount in self.mounts if mount.path != root]
+            return self.runner.spawn(argv, [Mount(root, True), Mount(self.job.root), *others])
         nowhere = subprocess.DEVNULL
         process = subprocess.Popen(
             argv,

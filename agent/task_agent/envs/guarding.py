@@ -1,91 +1,124 @@
-"""Noticing that a task has changed a base. Root ignores file modes, and an owner can change them.
+"""Keeping what tasks share as it was built.
 
-A link in `<cache>/uses` says that an attempt can write to a base. It stays until the base has been compared with its
-fingerprint, whichever process dies first.
+The first line is a private view, in which a task's writes stay its own. Not every system allows one, and disks fail, so
+a sealed folder is also compared with its fingerprint before each use. A watch makes that free while nothing happens.
 """
 
 import logging
 import os
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
-from task_agent.cache import uv
-from task_agent.cache.entries import Entry, pin_name
-from task_agent.envs.portable import dists, sealing
+from task_agent.backend import Job
+from task_agent.cache.entries import Entry, entries_of
+from task_agent.cache.watches import watch_of
+from task_agent.envs.portable import fingerprints, sealing
+from task_agent.envs.portable.downloads import Downloads
 from task_agent.host.attempt_folder import AttemptFolder
-from task_agent.host.files import remove_tree, walk
+from task_agent.host.files import append, remove_tree
 from task_agent.host.paths import Paths
+from task_agent.model.logs import Part
 
 log = logging.getLogger(__name__)
 
-
-def note_use(cache: Path, entry: Entry, folder: AttemptFolder) -> None:
-    (cache / "uses").mkdir(exist_ok=True)
-    with suppress(FileExistsError):
-        (cache / "uses" / f"{pin_name(folder)}@{entry.path.parent.name}@{entry.path.name}").symlink_to(folder.private)
+CHANGED = f"{fingerprints.NOTES}/changed"  # in a base that was found damaged: the first few paths
+_BASES, _DOWNLOADS = ("envs", "conda"), ("uv", "packages")  # kinds of cache entries
 
 
-def release(paths: Paths, folder: AttemptFolder) -> None:
-    """After an attempt: checks the bases that it could write to, and lets go of them. Safe to repeat."""
-    for use in (paths.cache / "uses").glob(f"{pin_name(folder)}@*"):
-        entry = _settle(paths.cache, use)
-        if not sealing.sealed_at(entry.path):
-            entry.unpin(folder)
-            retire(entry)
+class View(NamedTuple):
+    """The arguments of `task_agent_backends.views.enter`."""
+
+    writable: list[str]
+    read_only: list[str]
+    changes: str
+    work: str
+    forced: bool
 
 
-def suspects(cache: Path, own: AttemptFolder) -> set[Path]:
-    """The bases that a running task may have changed. Those of tasks that ended unchecked are checked now."""
-    found = set()
-    for use in (cache / "uses").glob("*"):
-        if not use.exists():
-            _settle(cache, use)
-        elif os.geteuid() == 0 and not use.name.startswith(f"{pin_name(own)}@"):
-            found.add(_used(cache, use).path)
-    return found
+def view_of(job: Job, shared: Iterable[Path]) -> View | None:
+    """The view for a task that runs on these folders. What it changes in them is kept with its layer."""
+    setting, cache = job.queue.packages.private_view, job.setup.paths.cache
+    if setting == "never":
+        return None
+    read_only = [str(cache / kind) for kind in (*_BASES, *_DOWNLOADS, "python")]
+    changes, work = job.folder.layer / ".changes", job.folder.scratch / "view"
+    return View(list(dict.fromkeys(map(str, shared))), read_only, str(changes), str(work), setting == "always")
 
 
-def check(cache: Path, base: Path) -> None:
-    """Retires it if it has changed, along with whatever shares the changed files."""
-    try:
-        changed = sealing.changes(base) if sealing.sealed_at(base) else []
-    except (OSError, ValueError):  # with no fingerprint to go by, every file is in doubt
-        changed = [os.path.relpath(entry.path, base) for entry in walk(base)]
-    # A file that was written in place is also the installer's cached copy, and that of other bases.
-    if shared := {str(base / path) for path in changed if _is_shared(base / path)}:
-        owners = dists.installed(base.glob("lib/*/site-packages")).values()
-        if names := [dist.name for dist in owners if shared.intersection(dist.files())]:
-            for tag in cache.glob("uv/*/CACHEDIR.TAG"):
-                uv.forget(tag.parent, names)
-        for other in base.parent.iterdir():
-            with suppress(OSError, ValueError):
-                if other != base and sealing.sealed_at(other) and sealing.changes(other):
-                    retire(Entry(other))
-    if changed:
-        log.warning("%s was changed, and will be built anew: %s", base, ", ".join(changed[:5]))
-        sealing.retire(base)  # last, so that a crash before this has it all done again
+def changes(root: Path, written_elsewhere: bool = False) -> list[str]:
+    """Return the paths that differ in a sealed folder. `written_elsewhere` says that another machine has used it."""
+    with watch_of(root) as watch:
+        touched = None if written_elsewhere else watch.changes()
+        if touched is not None and (not touched or sealing.is_journalled(root, touched)):
+            watch.add((path, (root / path).is_dir()) for path in touched)
+            return []
+        # Watched first, so that what happens during the check is heard of next time.
+        entries = fingerprints.walk(root, sealing.is_exempt)
+        watch.start((path, entry.is_dir(follow_symlinks=False)) for path, entry in entries)
+        changed = sealing.check(root)
+        if changed:
+            watch.stop()
+        return changed
+
+
+def verify(cache: Path, base: Path, written_elsewhere: bool = False) -> bool:
+    """Return whether the base is sealed and unchanged. Retire it if it has changed."""
+    if not sealing.sealed_at(base):
+        return False
+    changed = changes(base, written_elsewhere)
+    if not changed:
+        return True
+    names = ", ".join(changed[:5])
+    log.warning("%s was changed, and will be built anew: %s", base, names)
+    sealing.retire(base)
+    with suppress(OSError):
+        if changed != [fingerprints.NOTES]:  # a lost fingerprint says nothing against the packages
+            (base / CHANGED).write_bytes(os.fsencode(names))
+        _repair_downloads(cache)
+    return False
+
+
+def release(paths: Paths, folder: AttemptFolder, ran_elsewhere: bool = False) -> None:
+    """After an attempt: check its bases, and delete those that are retired. Safe to repeat."""
+    for entry in _entries(paths.cache, _BASES):
+        if not entry.is_pinned_by(folder) or verify(paths.cache, entry.path, ran_elsewhere):
+            continue
+        if names := fingerprints.read_or_empty(entry.path / CHANGED):
+            warning = b"task-agent: WARNING: files of the shared environment changed while this task used it: "
+            with suppress(OSError):
+                append(folder.log(Part.CLOSING), warning + names + b"\n")
+        entry.unpin(folder)
+        _delete_if_idle(entry)
 
 
 def retire(entry: Entry) -> None:
     """It is never handed out again, and is deleted now unless it is in use."""
     sealing.retire(entry.path)
-    with suppress(FileNotFoundError), entry.if_idle() as idle:  # the cache may have been emptied by hand
+    _delete_if_idle(entry)
+
+
+def flush(cache: Path) -> None:
+    """Write new bases and downloads to disk, so that they need not be read again after a reboot."""
+    for root in (*(entry.path for entry in _entries(cache, (*_BASES, *_DOWNLOADS))), *cache.glob("python/*/*/")):
+        fingerprints.flush(root)
+
+
+def _delete_if_idle(entry: Entry) -> None:
+    with entry.if_idle() as idle:
         if idle and not sealing.sealed_at(entry.path):  # it may have been built anew meanwhile
             remove_tree(entry.path)
 
 
-def _used(cache: Path, use: Path) -> Entry:
-    return Entry.of(cache, *use.name.split("@")[1:])
+def _repair_downloads(cache: Path) -> None:
+    """A file that was written in place is also the installer's copy. A cache that is in use is checked by its user."""
+    for entry in _entries(cache, _DOWNLOADS):
+        with entry.if_idle() as idle:
+            if idle and entry.path.is_dir():
+                Downloads(entry.path, log.warning).repair()
 
 
-def _settle(cache: Path, use: Path) -> Entry:
-    entry = _used(cache, use)
-    check(cache, entry.path)
-    use.unlink(missing_ok=True)
-    return entry
-
-
-def _is_shared(path: Path) -> bool:
-    with suppress(OSError):
-        return not path.is_dir() and path.lstat().st_nlink > 1
-    return False
+def _entries(cache: Path, kinds: Iterable[str]) -> Iterator[Entry]:
+    for kind in kinds:
+        yield from entries_of(cache / kind)

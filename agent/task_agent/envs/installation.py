@@ -2,7 +2,6 @@
 
 import os
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -15,8 +14,10 @@ from task_agent.envs import bases, bytecode, git_requirements, machine, planning
 from task_agent.envs.interpreters import Found
 from task_agent.envs.notes import key_of
 from task_agent.envs.planning import Planned
+from task_agent.envs.portable import sealing
+from task_agent.envs.portable.fingerprints import Stamp
 from task_agent.envs.portable.orders import Built, Plan
-from task_agent.envs.program import NoNetwork, Program, program, spare_pip
+from task_agent.envs.program import NoNetwork, Program, downloads_in, program, spare_pip
 from task_agent.envs.runner import Mount, Runner
 
 _BUILD_VARIABLES = re.compile(
@@ -29,15 +30,6 @@ _NOT_FOR_UV = re.compile(r"https?://[^/]*@|git://")
 _MANIFEST = "manifest.json"
 
 
-class _Manifest(msgspec.Struct):
-    built: Built
-    site_changed_at: int
-
-
-def _manifest(base: Path) -> _Manifest:
-    return msgspec.json.decode((base / _MANIFEST).read_bytes(), type=_Manifest)
-
-
 class Installation:
     def __init__(self, job: Job, runner: Runner | None, found: Found, planned: Planned, gpus: bool) -> None:
         self._job, self._runner, self._found, self._planned = job, runner, found, planned
@@ -47,6 +39,8 @@ class Installation:
             self._method = self._method._replace(defaults=machine.index_settings(job.setup.environment, folders=True))
         self._variables = job.environment if runner else job.setup.environment
         self._build_variables = self._matching(_BUILD_VARIABLES)
+        # Wheels that were built from source fit only the system and the variables that they were built with.
+        self._cache = Entry.of(job.setup.paths.cache, "uv", key_of(runner and runner.identity, self._build_variables))
         first, *reserve = planned.plans
         present = found.python.packages if found.own_packages else []
         self.plans = [git_requirements.with_commits(job, first, present), *reserve]
@@ -54,31 +48,31 @@ class Installation:
     def base(self, heading: str) -> tuple[bases.Base, Built]:
         job, site = self._job, self._python.site
 
-        def whole(path: Path) -> bool:
-            with suppress(OSError, msgspec.DecodeError):
-                return _manifest(path).site_changed_at == (path / site).stat().st_mtime_ns
-            return False
-
-        def build(path: Path) -> None:
+        def build(path: Path) -> list[Stamp]:
             job.setup.say(f"{heading}: building the environment")
             path.mkdir()
-            built = self._fill_base(path)
-            bytecode.borrow(path, site)
-            (path / site / "__pycache__").mkdir(exist_ok=True)
-            manifest = _Manifest(built, (path / site).stat().st_mtime_ns)
-            (path / _MANIFEST).write_bytes(msgspec.json.encode(manifest))
+            with downloads_in(job.setup, self._cache, "the package cache", shared=True) as downloads:
+                built = downloads.install(lambda: self._fill_base(path))
+            (path / _MANIFEST).write_bytes(msgspec.json.encode(built))
+            return [*downloads.stamps.values(), *bytecode.borrow(path, site)]
 
         refresh_s = job.queue.packages.refresh_s if self._planned.moves else None
-        base = bases.obtain(job.setup, "envs", self._key(), build, refresh_s, whole, exposed=not self._runner)
+        base = bases.obtain(job.setup, "envs", self._key(), build, refresh_s)
         if base.reused:
             job.setup.say(f"{heading}: reusing the environment")
-        return base, _manifest(base.path).built
+        return base, msgspec.json.decode((base.path / _MANIFEST).read_bytes(), type=Built)
 
     def fill_layer(self, layer: Path, base: Path, plan: Plan) -> None:
         self._job.setup.say(f"installing the repository's own packages: {', '.join(plan.for_layer)}")
         below = [str(base / self._python.site), *(self._python.sites if self._found.own_packages else [])]
-        with program(self._job, self._runner) as run:
-            self._install(run, "local", layer, {"plan": plan, "below": below}, [Mount(base)])
+        with (
+            program(self._job, self._runner) as run,
+            downloads_in(self._job.setup, self._cache, "the package cache", shared=True) as downloads,
+        ):
+            orders = {"plan": plan, "below": below}
+            downloads.install_quickly(
+                lambda: self._install(run, "local", layer, orders, [Mount(base)]), builds=len(plan.for_layer)
+            )
 
     def _key(self) -> str:
         place = self._runner and self._runner.identity, self._found.identity
@@ -99,7 +93,9 @@ class Installation:
             orders = {"plans": plans, "origins": origins, "on_own_packages": self._found.own_packages}
             # No hard link leads from one of a container's mounts to another.
             orders |= {"spare_pip": str(pip or ""), "link_mode": "copy" if self._runner else "hardlink"}
-            return msgspec.convert(self._install(run, "base", path, orders, [Mount(pip)] if pip else []), Built)
+            built = self._install(run, "base", path, orders, [Mount(pip)] if pip else [])
+            sealing.make_read_only(path, folders=False)  # before the cache, which shares the files, records their times
+            return msgspec.convert(built, Built)
 
         with program(self._job, self._runner) as run:
             if not (self._runner or any(map(_NOT_FOR_UV.match, urls))):
@@ -111,18 +107,13 @@ class Installation:
             return fill(run, *git_requirements.checked_out(self._job, self.plans, run.folder))
 
     def _install(self, run: Program, verb: str, root: Path, orders: dict[str, Any], mounts: list[Mount]) -> Any:
-        job, runner = self._job, self._runner
-        # Wheels that were built from source fit only the system and the variables that they were built with.
-        cache = Entry.of(job.setup.paths.cache, "uv", key_of(runner and runner.identity, self._build_variables))
+        job, cache = self._job, self._cache
         variables = {"TASK_AGENT_PYTHON": self._python.executable, "UV_CACHE_DIR": str(cache.path)}
         variables["PIP_CACHE_DIR"] = str(cache.path / "pip")
         writable = [Mount(path, True) for path in (root, job.root, cache.path)]
         mounts = [*mounts, *self._found.mounts(job), *writable, *self._wheel_folders()]
         orders = {**orders, "root": str(root), "code": str(job.root), "python": self._python, "method": self._method}
-        with job.setup.lock(cache.lock, "the package cache", shared=True):
-            cache.path.mkdir(exist_ok=True)
-            cache.touch()
-            return run.call(verb, orders, variables, mounts)
+        return run.call(verb, orders, variables, mounts)
 
     def _wheel_folders(self) -> list[Mount]:
         """Those of the queue and the machine. A task's own list cannot have a folder mounted."""

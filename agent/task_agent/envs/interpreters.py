@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from task_agent.backend import Job
-from task_agent.cache.entries import Entry
+from task_agent.envs import python_store
 from task_agent.envs.notes import key_of, remembered
 from task_agent.envs.planning import Planned
 from task_agent.envs.portable.orders import Interpreter
@@ -35,7 +35,7 @@ class Found(Struct):
 
     def mounts(self, job: Job) -> list[Mount]:
         """The interpreter's folder, if uv provided it."""
-        home = Path(self.python.executable).parent.parent
+        home = python_store.home_of(self.python)
         return [Mount(home)] if home.is_relative_to(job.setup.paths.cache / "python") else []
 
 
@@ -80,7 +80,7 @@ def _found(job: Job, runner: Runner | None, planned: Planned | None, wishes: lis
     """Asks a process only the first time, or after a change."""
     setup, own_packages = job.setup, bool(given) or own_packages_count(job, bool(runner))
     first = str(given or _default(job, runner, own_packages))
-    store = Entry.of(setup.paths.cache, "python", "containers" if runner else "host")
+    store = python_store.entry(setup, for_containers=bool(runner))
 
     def stamps(python: Interpreter) -> list[int]:
         paths = [python.executable, *(python.sites if own_packages else [])]
@@ -89,7 +89,7 @@ def _found(job: Job, runner: Runner | None, planned: Planned | None, wishes: lis
     def probe() -> Found:
         variables = {"TASK_AGENT_PYTHON": first, "UV_PYTHON_INSTALL_DIR": str(store.path)}
         with setup.lock(store.lock, "the cache of interpreters", shared=True), program(job, runner) as run:
-            store.path.mkdir(exist_ok=True)
+            python_store.drop_unsound(setup, store)
             if given:
                 (run.folder / "only").touch()
             orders = order(job, None if given else planned, wishes, run.folder)
@@ -100,11 +100,12 @@ def _found(job: Job, runner: Runner | None, planned: Planned | None, wishes: lis
                     raise
                 hint = "correct the path, or let the agent's user read that environment"
                 raise PrepareFailed(f"the agent cannot run {given} as Python 3.6 or later", hint) from error
+            python_store.seal(setup, store, python)
         return Found(python, own_packages, stamps(python), time.time())
 
     def holds(found: Found) -> bool:
         settled = fits(found.python.version, wishes[0]) or time.time() - found.found_at < _LOOK_AGAIN_S
-        return settled and found.stamps == stamps(found.python)
+        return settled and found.stamps == stamps(found.python) and python_store.is_sound(store, found.python)
 
     # The first is resolved, since an environment may be made anew on another interpreter.
     place = (

@@ -1,6 +1,7 @@
 """Small answers that took a process to find out. Any of them may be deleted at any time."""
 
 import hashlib
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
@@ -24,8 +25,11 @@ def remembered(setup: Setup, key: str, kind: type[T], find: Callable[[], T], hol
     path = setup.paths.cache / "notes" / key
 
     def noted() -> T | None:
-        with suppress(FileNotFoundError, msgspec.DecodeError):
-            answer = msgspec.json.decode(path.read_bytes(), type=kind)
+        with suppress(OSError, msgspec.DecodeError):
+            checksum, _, text = path.read_bytes().partition(b"\n")
+            if checksum != b"%d" % zlib.crc32(text):
+                return None
+            answer = msgspec.json.decode(text, type=kind)
             return answer if holds(answer) else None
         return None
 
@@ -33,5 +37,6 @@ def remembered(setup: Setup, key: str, kind: type[T], find: Callable[[], T], hol
         with setup.lock(path.with_suffix(".lock"), "another task, which is finding out the same"):
             if (answer := noted()) is None:
                 answer = find()
-                write_whole(path, msgspec.json.encode(answer), durable=False)
+                text = msgspec.json.encode(answer)
+                write_whole(path, b"%d\n%s" % (zlib.crc32(text), text), durable=False)
     return answer

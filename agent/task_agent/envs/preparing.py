@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from task_agent.backend import Job
-from task_agent.envs import bytecode, interpreters, planning
+from task_agent.envs import bytecode, interpreters, planning, python_store
 from task_agent.envs.installation import Installation
-from task_agent.envs.portable import venvs
+from task_agent.envs.portable import sealing, venvs
 from task_agent.envs.program import NoPython
 from task_agent.envs.requirements import Wanted
 from task_agent.envs.runner import Mount, Runner
@@ -19,6 +19,7 @@ class Environment(NamedTuple):
     programs: tuple[str, ...] = ()  # folders for PATH
     layer: Path | None = None
     mounts: tuple[Mount, ...] = ()
+    shared: tuple[Path, ...] = ()  # the folders beneath the layer, which other tasks use too; the base is the first
 
     def variables(self, path: str) -> dict[str, str]:
         variables = {"PATH": os.pathsep.join([*self.programs, path])}
@@ -71,6 +72,25 @@ def prepare(
     venvs.create_layer(layer, python, base.path, built.exports)
     if plan.for_layer:
         installation.fill_layer(layer, base.path, plan)
-    bytecode.compile_beside(job, base.path, python, runner, mounts)
+    shared = _share(bytecode.Compiler(job, python, runner, found.mounts(job)), base.path, found)
     programs = (f"{layer}/bin", f"{python.prefix}/bin") if foundation else (f"{layer}/bin",)
-    return Environment(str(layer / "bin/python"), programs, layer, (*mounts, Mount(base.path), Mount(layer, True)))
+    mounts += [Mount(base.path), Mount(layer, True)]
+    return Environment(str(layer / "bin/python"), programs, layer, tuple(mounts), tuple(shared))
+
+
+def _share(compiler: bytecode.Compiler, base: Path, found: interpreters.Found) -> list[Path]:
+    """Return the folders that the task shares with others, and have their bytecode compiled."""
+    python, cache = found.python, compiler.job.setup.paths.cache
+    home, prefix, shared = python_store.home_of(python), Path(python.prefix), [base]
+    compiler.compile_sealed(base, base / python.site)
+    if home.is_relative_to(cache) and sealing.sealed_at(home):  # a downloaded interpreter, or a conda environment
+        compiler.compile_sealed(home, (home / python.site).parent)
+        shared.append(home)
+    # Not the system's own packages, where a view would leave its package manager with a false record.
+    is_environment = (prefix / "pyvenv.cfg").exists() or (prefix / "conda-meta").exists()
+    if found.own_packages and is_environment and not compiler.runner and prefix not in shared:
+        # Nor all of the prefix, which may hold the user's project.
+        library = (prefix / python.site).parent
+        compiler.compile_users(library, base)
+        shared += [library, prefix / "bin"]
+    return shared

@@ -9,10 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from task_agent.backend import Job
+from task_agent.cache.entries import Entry
 from task_agent.cache.uv import uv_path
 from task_agent.envs import machine
+from task_agent.envs.portable.downloads import Downloads
 from task_agent.envs.runner import Mount, Runner
 from task_agent.host.files import remove_tree
+from task_agent.host.setup import Setup
 from task_agent.model.errors import PrepareFailed
 
 _SOURCE = Path(__file__).with_name("portable")
@@ -69,6 +72,14 @@ class Program:
         if isinstance(answer, dict):
             raise (NoNetwork if answer["network"] else PrepareFailed)(answer["error"], answer["hint"])
         return answer
+
+
+@contextmanager
+def downloads_in(setup: Setup, entry: Entry, waiting_for: str, shared: bool) -> Iterator[Downloads]:
+    """Hold the entry that is an installer's cache."""
+    with setup.lock(entry.lock, waiting_for, shared):
+        entry.touch()
+        yield Downloads(entry.path, setup.say, setup.check)
 
 
 @contextmanager

@@ -36,6 +36,7 @@ class PackageSettings(Section, frozen=True):
     python_mismatch: Literal["fail", "fallback", "ignore"] = "fail"  # fallback: if it is missing; ignore: always
     python_downloads: bool = True
     system_packages: bool | None = None  # the interpreter's own packages count; None: in an image only
+    private_view: Literal["auto", "always", "never"] = "auto"  # always: also where a user namespace takes rights away
 
     installer: Literal["auto", "uv", "pip"] = "auto"
     index_url: str = ""

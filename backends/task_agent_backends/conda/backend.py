@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -11,6 +12,7 @@ from task_agent import envs
 from task_agent.backend import BackendContext, Check, Job, PrepareFailed
 from task_agent.envs import bases, planning, versions
 from task_agent.envs.notes import key_of
+from task_agent.envs.portable.fingerprints import Stamp
 from task_agent.envs.portable.orders import name_of as pip_name_of
 from task_agent.envs.portable.sealing import FONT_CACHE
 from task_agent.envs.requirements import Wanted, parse
@@ -59,7 +61,8 @@ class CondaBackend(ProcessBackend[CondaOptions]):
         job, wanted = _for_pip(job, chosen)
         environment = envs.prepare(job, prefix / "bin/python", wanted=wanted)
         setup.record(environment_reused=reused and setup.facts.environment_reused)
-        return Launch(job.spec.command.argv(environment.python), variables | environment.variables(variables["PATH"]))
+        variables |= environment.variables(variables["PATH"])
+        return Launch(job.spec.command.argv(environment.python), variables, envs.view_of(job, environment.shared))
 
     def destroy(self, attempt: str) -> None:
         super().destroy(attempt)
@@ -79,12 +82,12 @@ class CondaBackend(ProcessBackend[CondaOptions]):
         cuda = planning.method(job, gpus=True).cuda_version if job.gpus else ""
         variables.setdefault("CONDA_OVERRIDE_CUDA", cuda)
 
-        def build(path: Path) -> None:
+        def build(path: Path) -> Iterable[Stamp]:
             tool = Tool(self.options, setup, variables)
             for number, candidate in enumerate(candidates):
                 setup.say(f"{_heading(candidate)}: building the environment")
                 try:
-                    tool.create(path, candidate.specs, candidate.channels, clone=base)
+                    stamps = tool.create(path, candidate.specs, candidate.channels, clone=base)
                 except Unsolvable:
                     if candidate is candidates[-1]:
                         raise
@@ -92,14 +95,15 @@ class CondaBackend(ProcessBackend[CondaOptions]):
                 else:
                     (path / FONT_CACHE).mkdir(parents=True, exist_ok=True)
                     (path / _SOLVED_LIST).write_text(str(number))
-                    return
+                    break
+            return stamps
 
         shape = [(sorted(candidate.specs), candidate.channels) for candidate in candidates]
         key = key_of(
             shape, self.options.executable, self.options.arguments, variables, base and prefixes.identity(base)
         )
         moves = any(name_of(spec) != "python" and not _is_pinned(spec) for spec in candidates[0].specs)
-        built = bases.obtain(setup, "conda", key, build, job.queue.packages.refresh_s if moves else None, _is_whole)
+        built = bases.obtain(setup, "conda", key, build, job.queue.packages.refresh_s if moves else None)
         number = int((built.path / _SOLVED_LIST).read_text())
         if built.reused:
             setup.say(f"{_heading(candidates[number])}: reusing the environment")
@@ -169,7 +173,3 @@ def _is_pinned(spec: str) -> bool:
 
 def _is_prefix(path: Path) -> bool:
     return (path / "conda-meta").is_dir()
-
-
-def _is_whole(path: Path) -> bool:
-    return (path / _SOLVED_LIST).exists() and (path / "bin/python").exists()

@@ -4,13 +4,16 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from task_agent.backend import PrepareFailed
 from task_agent.cache.entries import Entry
-from task_agent.envs.program import NoNetwork
-from task_agent.host.files import remove_tree, walk
+from task_agent.envs.portable import sealing
+from task_agent.envs.portable.fingerprints import Stamp
+from task_agent.envs.program import NoNetwork, downloads_in
+from task_agent.host.files import remove_tree
 from task_agent.host.setup import Setup
 from task_agent.model.secrets import secrets_in
 from task_agent_backends.conda.options import CondaOptions
@@ -60,28 +63,29 @@ class Tool:
         named = sorted((path for path in known if path.name == name), key=lambda path: path.parent.name != "envs")
         return named[0] if named else None
 
-    def create(self, prefix: Path, specs: Sequence[str], channels: Sequence[str], clone: Path | None = None) -> None:
-        """With `clone`, it starts as a copy of that environment."""
+    def create(
+        self, prefix: Path, specs: Sequence[str], channels: Sequence[str], clone: Path | None = None
+    ) -> Iterable[Stamp]:
+        """Make the environment, as a copy of `clone` if that is given. Return the stamps of the package cache."""
         packages = Entry.of(self._setup.paths.cache, "packages", "conda")
+        create = partial(self._create, prefix, specs, channels, clone, packages)
         # Not shared: two of these programs unpacking into one cache spoil it.
-        with self._setup.lock(packages.lock, "another task's conda packages"):
+        with downloads_in(self._setup, packages, "another task's conda packages", shared=False) as downloads:
             had_cache = packages.path.exists()
-            _drop_changed(packages.path)
             try:
-                self._create(prefix, specs, channels, clone, packages)
+                downloads.install(create)
             except _Broken:
                 if not had_cache:
                     raise
                 self._setup.say("conda's package cache may be damaged; trying again without it")
                 remove_tree(packages.path)
-                self._create(prefix, specs, channels, clone, packages)
+                downloads.install(create)
+            return downloads.stamps.values()
 
     def _create(
         self, prefix: Path, specs: Sequence[str], channels: Sequence[str], clone: Path | None, packages: Entry
     ) -> None:
         remove_tree(prefix)
-        packages.path.mkdir(exist_ok=True)
-        packages.touch()
         env = {**self._setup.environment, **self._variables, "CONDA_PKGS_DIRS": str(packages.path)}
         env["CONDA_REGISTER_ENVS"] = "false"
         if certificates := env.get("SSL_CERT_FILE"):  # mamba would use only the ones that it came with
@@ -96,6 +100,7 @@ class Tool:
             self._run(["create", *options, f"--clone={clone}"], env, packages)
         if specs:
             self._run(["install" if clone else "create", *options, *specs], env, packages)
+        sealing.make_read_only(prefix, folders=False)  # before the cache, which shares the files, records their times
 
     def _run(self, arguments: list[str], env: dict[str, str], packages: Entry) -> None:
         result = self._setup.run([self._executable, *arguments], cwd=Path("/"), env=env, check=False)
@@ -113,16 +118,3 @@ class Tool:
 
     def _ask(self, *arguments: str) -> bytes:
         return self._setup.run([self._executable, *arguments, "--json"], capture=True, quiet=True).stdout
-
-
-def _drop_changed(cache: Path) -> None:
-    """A task that runs as root can write to a cached package through its environment's hard links."""
-    for folder, subfolders, _ in os.walk(cache):
-        record = Path(folder, "info/repodata_record.json")  # written once the package is unpacked
-        if record.exists():
-            subfolders.clear()
-            unpacked_at = record.stat().st_mtime_ns
-            files = (file for file in walk(folder, skip=("info",)) if file.is_file(follow_symlinks=False))
-            if any(file.stat().st_mtime_ns > unpacked_at for file in files):
-                record.unlink()  # first, so that nothing takes what a crash leaves for a package
-                remove_tree(Path(folder))

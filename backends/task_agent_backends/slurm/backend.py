@@ -30,7 +30,7 @@ from task_agent.host.locks import locked
 from task_agent.host.processes import MARKER
 from task_agent.model.logs import Part
 from task_agent_backends.clusters import exports, gpus_wanted, line
-from task_agent_backends.slurm import checks, controller
+from task_agent_backends.slurm import checks, controller, guarding
 from task_agent_backends.slurm.controller import Listed
 from task_agent_backends.slurm.options import SlurmOptions
 from task_agent_backends.slurm.status import ENDED, FORGOTTEN, OUTPUT, Traces, status_of
@@ -82,7 +82,7 @@ class SlurmBackend(Backend[SlurmOptions, str]):
                 "set -e\n",
                 line("cd", job.cwd),
                 exports({**variables, MARKER: str(job.folder.path)}),
-                line("exec", "--", *job.spec.command.argv(environment.python)),
+                guarding.exec_line(job, environment),
             ]
         )
 
@@ -147,7 +147,7 @@ class SlurmBackend(Backend[SlurmOptions, str]):
             if not (ended or Traces.read(scratch, name).conclusive):
                 self._withdraw(attempt, name)
                 controller.cancel(name, self._handle(attempt, name).state["id"])
-        envs.release(self.context.paths, self.context.folder(attempt))
+        envs.release(self.context.paths, self.context.folder(attempt), ran_elsewhere=True)
 
     def sweep(self, live: Callable[[str], bool]) -> None:
         for name, job in controller.list_jobs(self._prefix).items():

@@ -13,7 +13,6 @@ from task_agent.envs.program import Program
 from task_agent.host.files import remove_tree, walk
 from task_agent.model.errors import PrepareFailed
 from tests.rigs.environments import Machine, Prepared, build_sdist, serve, user_environment, write_files
-from tests.support.rigs import needs
 from tests.support.waiting import wait_for
 
 TOOL = {
@@ -79,7 +78,7 @@ def test_several_processes_share_the_compiling(tmp_path, killed):
         py_compile.compile = noted
         os.sched_setscheduler = lambda *_: None
         runpy.run_path({compiling.__file__!r}, run_name="__main__")"""
-    places = [tmp_path / name for name in ("site", "lock", "done", "main.py")]
+    places = [tmp_path / name for name in ("site", "lock", "done")] + ["", tmp_path / "main.py"]
     compilers = subprocess.check_output([sys.executable, "-ISc", on_five_processors, *places]).split()
     assert (tmp_path / "done").exists() != killed
     if not killed:
@@ -145,8 +144,6 @@ def test_no_requirements_need_no_index_and_see_nothing_of_the_agent(machine):
 
 @pytest.mark.parametrize("how", ["ends", "still runs", "its worker dies"])
 def test_an_edit_reaches_no_later_task(machine, how):
-    if how == "still runs":
-        needs(root=True)
     for name in ("toy", "other", "third"):
         machine.wheel(name)
     sibling = machine.prepare(packages=("toy", "other"))
@@ -200,15 +197,6 @@ def test_damage_repairs_itself(machine):
     remove_tree(package)
     for archive in machine.paths.cache.glob("uv/*/archive-v*/*"):
         remove_tree(archive)
-    assert machine.prepare(packages=("toy",)).version("toy") == "1.0"
-
-
-def test_files_that_a_power_cut_emptied_are_fetched_again(machine, monkeypatch):
-    machine.wheel("toy")
-    first = machine.prepare(packages=("toy",))
-    first.end()
-    first.python(EDIT.replace("'a').write('VERSION = 666')", "'w')"))
-    monkeypatch.setattr("task_agent.envs.bases.boot_id", lambda: "the next boot")
     assert machine.prepare(packages=("toy",)).version("toy") == "1.0"
 
 

@@ -521,7 +521,8 @@ class TestBundle:
         variables = {"TASK_AGENT_UV": envs.uv_path(), "TASK_AGENT_ENV_CACHE": str(machine.root / "volume")}
         first, second = (self.build(machine, machine.job(packages=("toy",)), **variables)[1] for _ in range(2))
         assert (second.stdout, "reusing" in second.stderr) == (first.stdout, True)
-        os.utime(first.stdout.strip(), (0, 0))
+        Path(first.stdout.strip()).chmod(0o644)
+        Path(first.stdout.strip()).write_text("")
         assert self.build(machine, machine.job(packages=("toy",)), **variables)[1].stdout != first.stdout
 
     def test_a_volume_notices_a_new_wheel_file_in_the_original_list(self, machine):

@@ -7,17 +7,18 @@ import json
 import os
 import shlex
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
-from . import pythons, sealing, venvs
+from . import fingerprints, pythons, sealing, venvs
 from .building import Builder, install_local, plans_of
+from .downloads import Downloads
+from .fingerprints import NOTES
 from .installer import Installer
-from .orders import Built, Exports, Method, Plan, say
+from .orders import Built, Exports, Method, say
 from .tools import Tools, find_uv
 
 _KEPT_UNUSED_S = 30 * 24 * 3600
@@ -37,6 +38,14 @@ def build_alone(orders: "dict[str, Any]", bundle: Path, code: str, folder: str, 
     with tempfile.TemporaryDirectory() as work:
         cache = os.environ.get("TASK_AGENT_ENV_CACHE")
         tools = Tools(find_uv(), Path(work))  # it copies: hard links would let the task change a shared cache
+        downloads = Downloads(Path(cache or work, "uv"), say)
+
+        def build_kept(base: Path) -> Built:
+            builder.root = base
+            built = downloads.install(lambda: builder.build(plans, origins))
+            fingerprints.flush(downloads.root)
+            return built
+
         if mode == "--globally":
             os.environ.update(UV_BREAK_SYSTEM_PACKAGES="1", PIP_BREAK_SYSTEM_PACKAGES="1")
             builder = Builder(None, python, False, method, tools)
@@ -46,37 +55,38 @@ def build_alone(orders: "dict[str, Any]", bundle: Path, code: str, folder: str, 
             builder = Builder(root / "base", python, orders["on_own_packages"], method, tools)
             if cache:
                 key = json.dumps([orders["key"], python, os.environ.get("TASK_AGENT_IMAGE_ID")])
-                base, built = _kept(
-                    Path(cache, "envs", hashlib.sha256(key.encode()).hexdigest()[:24]), builder, plans, origins
-                )
+                base, built = _kept(Path(cache, "envs", hashlib.sha256(key.encode()).hexdigest()[:24]), build_kept)
             else:
                 base, built = root / "base", builder.build(plans, origins)
             shutil.rmtree(root / "layer", ignore_errors=True)
             venvs.create_layer(root / "layer", python, base, Exports(*built.exports))
             installer = Installer(root / "layer", python, [str(base / python.site), *builder.below], method, tools)
-        install_local(installer, plans[built.plan], plans[built.plan].for_layer)
+        local = plans[built.plan].for_layer
+        if local:
+            downloads.install_quickly(lambda: install_local(installer, plans[built.plan], local), len(local))
     packages = orders["indexes"][built.plan] + built.packages + plans[built.plan].local
     _activate(root, Path(installer.python), python.version, packages, other + built.substitutions)
 
 
-def _kept(stem: Path, builder: Builder, plans: "list[Plan]", origins: "dict[str, str]") -> "tuple[Path, Built]":
-    """Nobody checks it after use here, so it is checked before. One that has changed may be in use, and stays."""
+def _kept(stem: Path, build: "Callable[[Path], Built]") -> "tuple[Path, Built]":
+    """Find or build a base on a volume. One that has changed is passed over but stays, since it may be in use."""
     stem.parent.mkdir(parents=True, exist_ok=True)
     with open(f"{stem}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         bases = (Path(f"{stem}-{number}") for number in itertools.count())
-        base = next(base for base in bases if not (sealing.sealed_at(base) and sealing.changes(base)))
+        base = next(base for base in bases if not (sealing.sealed_at(base) and sealing.check(base)))
         if sealing.sealed_at(base):
             say("reusing the environment that an earlier task built")
-            os.utime(base / sealing.NOTES)
+            os.utime(base / NOTES)
             return base, Built(*json.loads((base / "built.json").read_text()))
-        for notes in stem.parent.glob("*/" + sealing.NOTES):
+        for notes in stem.parent.glob("*/" + NOTES):
             if notes.stat().st_mtime < time.time() - _KEPT_UNUSED_S:
-                subprocess.run(["sh", "-c", 'chmod -R u+w "$0"; rm -rf "$0"', str(notes.parent)])
-        builder.root = base
-        built = builder.build(plans, origins)
+                sealing.remove(notes.parent)
+        sealing.remove(base)
+        built = build(base)
         (base / "built.json").write_text(json.dumps(built))
         sealing.seal(base)
+        fingerprints.flush(base)
         return base, built
 
 

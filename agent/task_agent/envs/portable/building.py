@@ -31,7 +31,7 @@ class Builder:
 
     def build(self, plans: "list[Plan]", origins: "dict[str, str]") -> Built:
         """A second plan is the original of a frozen first. `origins` tells where checked-out requirements came from."""
-        number = 0
+        number, self.substitutions = 0, []
         try:
             site = self._build(plans[0])
         except Refused as refusal:

@@ -1,33 +1,45 @@
-"""usage: compiling.py SITE LOCK DONE [SCRIPT...]   Compiles a base at idle priority, while a task runs on it.
+"""usage: compiling.py SITE LOCK DONE SEALED [SCRIPT...]   Compiles a folder of packages, while a task runs on it.
 
-What the scripts import comes first, since the task is about to compile that itself.
+What the scripts import comes first, since every task compiles that for itself until it is here. The rest follows at
+idle priority. SEALED is the sealed folder that holds SITE, or empty if there is none.
 It is copied and run by itself, so it imports none of its neighbours.
 """
 
 import compileall
 import fcntl
+import importlib.util
 import itertools
 import os
+import py_compile
 import re
+import struct
 import sys
+import zlib
 from contextlib import suppress
-from typing import Iterator
+from typing import Iterable, Iterator
 
 _MOST_PROCESSES = 8
 # Not those that are indented, most of which wait for a function to be called.
 _IMPORT = re.compile(r"\n(?:from +(\.*)([\w.]*) +)?import +(\([^)]*|[^#\n]*)")
 
 
-def main(site: str, lock: str, done: str, *scripts: str) -> None:
-    _give_way()
+def main(site: str, lock: str, done: str, sealed: str, *scripts: str) -> None:
     with open(lock, "a") as held:
         fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
         # One process for each processor that the task leaves.
         shares = max(1, min(len(os.sched_getaffinity(0)) - 1, _MOST_PROCESSES))
         share = next((share for share in range(1, shares) if os.fork() == 0), 0)
-        # Every third is left to the task. Else it would catch up, and both would then compile each file.
-        _compile(itertools.compress(imported(scripts, site), itertools.cycle([0, 1, 1])), share, shares)
-        _compile(_sources(site), share, shares)
+
+        def compile_share(paths: "Iterable[str]") -> None:
+            for path in itertools.islice(paths, share, None, shares):
+                _compile_sealed(path, sealed) if sealed else compileall.compile_file(path, quiet=2)
+
+        # Every third is left to the task at first. Else it would catch up, and both would then compile each file.
+        first, again = itertools.tee(imported(scripts, site))
+        compile_share(itertools.compress(first, itertools.cycle([0, 1, 1])))
+        compile_share(itertools.islice(again, 0, None, 3))
+        _give_way()
+        compile_share(_sources(site))
         if share:
             os._exit(0)
         statuses = [os.wait()[1] for _ in range(1, shares)]
@@ -37,7 +49,7 @@ def main(site: str, lock: str, done: str, *scripts: str) -> None:
 
 def imported(scripts: "tuple[str, ...]", site: str) -> "Iterator[str]":
     """The files of `site` that the scripts will import, in about that order, as far as their text tells."""
-    roots = [*map(os.path.dirname, scripts), site]
+    roots = [*map(os.path.dirname, scripts), site, site + "/site-packages"]  # SITE may be a whole standard library
     tried, pending = set(), list(scripts)[::-1]
     while pending:
         path = pending.pop()
@@ -67,9 +79,35 @@ def _sources(site: str) -> "Iterator[str]":
         yield from (f"{folder}/{name}" for name in sorted(names) if name.endswith(".py"))
 
 
-def _compile(paths: "Iterator[str]", share: int, shares: int) -> None:
-    for path in itertools.islice(paths, share, None, shares):
-        compileall.compile_file(path, quiet=2)
+def _compile_sealed(source: str, root: str) -> None:
+    """Compile it aside, list the result in the journal that sealing.py reads, and only then put it in its place."""
+    target, temporary = importlib.util.cache_from_source(source), f"{root}/.notes/bytecode-{os.getpid()}"
+    folder = os.path.dirname(target)
+    if _is_current(target, source):
+        return
+    with suppress(OSError, py_compile.PyCompileError):
+        py_compile.compile(source, temporary, doraise=True)
+        os.chmod(temporary, os.stat(temporary).st_mode & 0o444)
+        with open(temporary, "rb") as file, open(f"{root}/.notes/bytecode", "ab", buffering=0) as journal:
+            journal.write(b"%d %s\n" % (zlib.crc32(file.read()), os.fsencode(os.path.relpath(target, root))))
+        os.makedirs(folder, exist_ok=True)
+        mode = os.stat(folder).st_mode
+        for _ in range(_MOST_PROCESSES):  # another of these processes may close the folder in between
+            os.chmod(folder, mode | 0o200)
+            with suppress(PermissionError):
+                os.rename(temporary, target)
+                break
+        os.chmod(folder, mode & ~0o222)
+
+
+def _is_current(target: str, source: str) -> bool:
+    """A file that can be written to is a task's work, which the next check of the seal deletes."""
+    with suppress(OSError), open(target, "rb") as file:
+        header, status = file.read(16), os.stat(source)
+        by_hash = sys.version_info >= (3, 7) and header[4:5] in (b"\1", b"\3")
+        by_time = struct.pack("<II", int(status.st_mtime) & 0xFFFFFFFF, status.st_size & 0xFFFFFFFF) in header
+        return (by_hash or by_time) and not os.stat(target).st_mode & 0o222
+    return False
 
 
 def _give_way() -> None:

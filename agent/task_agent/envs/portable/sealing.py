@@ -1,66 +1,122 @@
-"""Making a finished base read-only, and telling later whether it has changed all the same: root ignores file modes."""
+"""Making a finished folder read-only, and telling later whether it has changed all the same.
 
-import json
+Bytecode is the one thing that arrives after the seal. Whoever adds a file of it first lists its checksum in a journal.
+Any other bytecode is deleted when it is found, which harms nothing.
+"""
+
 import os
+import re
+import stat
+import subprocess
 from contextlib import suppress
 from pathlib import Path
-from typing import Iterable, Iterator
+from typing import Iterable
 
-_SEAL = ".sealed"  # holds the fingerprint; a base without it is unfinished or retired
-NOTES = ".notes"  # the one folder that the agent writes to afterwards
-FONT_CACHE = "var/cache/fontconfig"  # conda's matplotlib, ffmpeg and the like fill it when they run; like bytecode
+from . import fingerprints
+from .fingerprints import NOTES, Stamp, Stamps
+
+_SEAL = f"{NOTES}/.sealed"  # a folder without it is unfinished or retired
+JOURNAL = f"{NOTES}/bytecode"  # lines of "CHECKSUM PATH"
+COMPILED = f"{NOTES}/compiled"  # no bytecode is lacking
+FONT_CACHE = "var/cache/fontconfig"  # conda's matplotlib, ffmpeg and the like fill it when they run
 
 
-def seal(root: Path) -> None:
-    """Bytecode folders stay writable, so that what a task compiles is kept."""
+def seal(root: Path, known: "Iterable[Stamp]" = ()) -> None:
+    """Make `root` read-only and save its fingerprint. `known` spares reading the files that it shares with a cache."""
     (root / NOTES).mkdir(exist_ok=True)
-    entries = list(_walk(str(root)))
-    for folder in {os.path.dirname(entry.path) for entry in entries if entry.name.endswith(".py")}:
+    sources = (entry.path for _, entry in fingerprints.walk(root, is_exempt) if entry.name.endswith(".py"))
+    for folder in set(map(os.path.dirname, sources)):
         os.makedirs(folder + "/__pycache__", exist_ok=True)
-    for entry in entries:
-        mode = entry.stat(follow_symlinks=False).st_mode
-        if mode & 0o222 and not entry.is_symlink():
-            os.chmod(entry.path, mode & 0o5555)
-    temporary = root / NOTES / "fingerprint"
-    temporary.write_text(json.dumps(_fingerprint(root, entries)))
-    temporary.rename(root / NOTES / _SEAL)
+    make_read_only(root, folders=True)
+    fingerprints.save(root, fingerprints.scan(root, known, is_exempt))
+    (root / _SEAL).touch()
     root.chmod(root.stat().st_mode & 0o5555)
+
+
+def make_read_only(root: Path, folders: bool) -> None:
+    for _, entry in fingerprints.walk(root, is_exempt):
+        mode = entry.stat(follow_symlinks=False).st_mode
+        if mode & 0o222 and (stat.S_ISREG(mode) or (folders and stat.S_ISDIR(mode))):
+            os.chmod(entry.path, mode & 0o5555)
 
 
 def sealed_at(root: Path) -> "float | None":
     try:
-        return os.stat(f"{root}/{NOTES}/{_SEAL}").st_mtime
+        return os.stat(f"{root}/{_SEAL}").st_mtime
     except OSError:
         return None
 
 
 def retire(root: Path) -> None:
     with suppress(FileNotFoundError):
-        (root / NOTES / _SEAL).unlink()
+        (root / _SEAL).unlink()
 
 
-def changes(root: Path) -> "list[str]":
-    """The paths below `root` that were added, removed or written to since it was sealed."""
-    before, now = json.loads((root / NOTES / _SEAL).read_bytes()), _fingerprint(root, _walk(str(root)))
-    return [] if before == now else sorted(path for path in {*before, *now} if before.get(path) != now.get(path))
+def check(root: Path) -> "list[str]":
+    """Return the paths that were added, removed or changed since the seal. Bad bytecode is deleted instead."""
+    fingerprint = fingerprints.load(root)
+    if not fingerprint:
+        return [NOTES]
+    compiled = (root / COMPILED).exists()  # asked first: the compiler may finish during the scan
+    before, now = fingerprint.stamps, fingerprints.scan(root, fingerprint.trusted, is_exempt)
+    different = fingerprints.differences(before, now)
+    changed = sorted(path for path in different if not is_bytecode(path))
+    if changed:
+        return changed
+    journal = read_journal(root)
+    for path in different.intersection(now):
+        if journal.get(path) != now[path].checksum and not _is_bytecode_folder(path, now):
+            remove(root / path)
+            del now[path]
+    with suppress(OSError):  # on a full disk, the next check only takes longer
+        if now != before or not (fingerprint.this_boot or fingerprint.synced):
+            fingerprints.save(root, now)
+        if compiled and not {*before, *journal}.issubset(now):
+            (root / COMPILED).unlink()
+            (root / JOURNAL).unlink()
+    return []
 
 
-def _fingerprint(root: Path, entries: "Iterable[os.DirEntry[str]]") -> "dict[str, str]":
-    found, start = {}, len(str(root)) + 1
-    for entry in entries:
-        if entry.is_dir(follow_symlinks=False):
-            found[entry.path[start:]] = ""
+def is_journalled(root: Path, paths: "Iterable[str]") -> bool:
+    """Whether all of these are bytecode, or its folders, as the compiler left them."""
+    journal = read_journal(root)
+    return all(
+        os.access(f"{root}/{path}/", os.R_OK | os.X_OK)
+        if os.path.basename(path) == "__pycache__"
+        else journal.get(path) == fingerprints.checksum(f"{root}/{path}")
+        for path in paths
+    )
+
+
+def read_journal(root: Path) -> "dict[str, int]":
+    text = os.fsdecode(fingerprints.read_or_empty(root / JOURNAL))
+    return {path: int(checksum) for checksum, path in re.findall(r"(?m)^([0-9]{1,10}) (.*)$", text)}
+
+
+def is_bytecode(path: str) -> bool:
+    return "/__pycache__/" in f"/{path}/"
+
+
+def is_exempt(path: str) -> bool:
+    return path == FONT_CACHE
+
+
+def remove(path: Path) -> None:
+    """Delete a file or a tree, also if it or the folder that holds it is read-only."""
+    with suppress(FileNotFoundError):
+        mode = path.parent.stat().st_mode
+        closed = not os.access(path.parent, os.W_OK | os.X_OK)
+        if closed:
+            path.parent.chmod(mode | 0o700)
+        if path.is_dir() and not path.is_symlink():
+            # Only folders are opened: a file's mode is shared with its other links.
+            script = 'chmod u+rwx "$0"; find "$0" -type d ! -perm -700 -exec chmod u+rwx {} \\; ; rm -rf "$0"'
+            subprocess.run(["sh", "-c", script, str(path)])
         else:
-            stat = entry.stat(follow_symlinks=False)
-            found[entry.path[start:]] = f"{stat.st_size} {stat.st_mtime_ns} {stat.st_mode & 0o100}"
-    return found
+            path.unlink()
+        if closed:
+            path.parent.chmod(mode)
 
 
-def _walk(root: str) -> "Iterator[os.DirEntry[str]]":
-    pending, font_cache = [root], f"{root}/{FONT_CACHE}"
-    while pending:
-        for entry in list(os.scandir(pending.pop())):
-            if entry.name not in ("__pycache__", NOTES) and entry.path != font_cache:
-                yield entry
-                if entry.is_dir(follow_symlinks=False):
-                    pending.append(entry.path)
+def _is_bytecode_folder(path: str, stamps: Stamps) -> bool:
+    return os.path.basename(path) == "__pycache__" and stamps[path].mode == stat.S_IFDIR | 0o500

@@ -1,0 +1,188 @@
+"""A record of what a folder holds, by which any later change or damage is found.
+
+Every file has a checksum. A file is read again only if its inode or times differ from the record (no process can set
+a ctime back), or if a power cut may have kept those and lost the contents.
+"""
+
+import json
+import os
+import stat
+import subprocess
+import zlib
+from contextlib import suppress
+from pathlib import Path
+from typing import Callable, Dict, Iterable, Iterator, NamedTuple
+
+NOTES = ".notes"  # the agent's own files within a folder that has a fingerprint
+_FINGERPRINT, _SYNCED = f"{NOTES}/fingerprint", f"{NOTES}/synced"
+_LARGE_BYTES = 1 << 20
+_UNREADABLE = -1
+_KIND_AND_ACCESS = 0o170500  # sealing takes away the right to write, which is no change
+
+
+class Stamp(NamedTuple):
+    inode: int
+    mtime_ns: int
+    ctime_ns: int
+    size: int
+    mode: int
+    checksum: int
+
+    @staticmethod
+    def of(status: os.stat_result, checksum: int) -> "Stamp":
+        mode = status.st_mode & _KIND_AND_ACCESS
+        if not stat.S_ISREG(mode):
+            return Stamp(0, 0, 0, 0, mode, checksum)
+        return Stamp(status.st_ino, status.st_mtime_ns, status.st_ctime_ns, status.st_size, mode, checksum)
+
+    @property
+    def is_link(self) -> bool:
+        return stat.S_ISLNK(self.mode)
+
+    def same_contents(self, other: "Stamp | None") -> bool:
+        return other is not None and self[3:] == other[3:] and self.checksum != _UNREADABLE
+
+
+Stamps = Dict[str, Stamp]  # by relative path
+
+
+class Fingerprint(NamedTuple):
+    stamps: Stamps
+    this_boot: bool  # it was saved since the machine started
+    synced: bool  # all that it lists has reached the disk
+
+    @property
+    def trusted(self) -> "Iterable[Stamp]":
+        """The stamps that can stand for their files' contents."""
+        return self.stamps.values() if self.this_boot or self.synced else ()
+
+
+def scan(root: Path, known: "Iterable[Stamp]", skip: "Callable[[str], bool]", just_linked: bool = False) -> Stamps:
+    """Stamp everything below `root`. A file that matches one of `known` is not read.
+
+    A new hard link changes a file's ctime. With `just_linked`, large files are not read again for that alone.
+    """
+
+    def identity(inode: int, mtime_ns: int, ctime_ns: int, size: int) -> "tuple[int, int, int, int]":
+        return inode, mtime_ns, 0 if just_linked and size > _LARGE_BYTES else ctime_ns, size
+
+    checksums = {identity(*stamp[:4]): stamp.checksum for stamp in known}
+    stamps: Stamps = {}
+    large: dict[tuple[int, ...], list[tuple[str, os.stat_result]]] = {}  # the links of each file that is still to read
+    for path, status, target in _statuses(root, skip):
+        if not stat.S_ISREG(status.st_mode):
+            stamps[path] = Stamp.of(status, zlib.crc32(os.fsencode(target)))
+            continue
+        key = identity(status.st_ino, status.st_mtime_ns, status.st_ctime_ns, status.st_size)
+        if key not in checksums and status.st_size > _LARGE_BYTES:
+            large.setdefault(key, []).append((path, status))
+            continue
+        if key not in checksums:
+            checksums[key] = checksum(f"{root}/{path}")
+        stamps[path] = Stamp.of(status, checksums[key])
+    for links, value in zip(large.values(), _in_parallel([f"{root}/{links[0][0]}" for links in large.values()])):
+        stamps.update((path, Stamp.of(status, value)) for path, status in links)
+    return stamps
+
+
+def differences(before: Stamps, now: Stamps) -> "set[str]":
+    """The paths that were added, removed or changed."""
+    return {path for path, stamp in now.items() if not stamp.same_contents(before.get(path))} | (set(before) - set(now))
+
+
+def checksum(path: str) -> int:
+    value = 0
+    try:
+        with open(path, "rb", buffering=0) as file:
+            for block in iter(lambda: file.read(1 << 18), b""):
+                value = zlib.crc32(block, value)
+    except OSError:
+        return _UNREADABLE
+    return value
+
+
+def load(root: Path) -> "Fingerprint | None":
+    """None if it is missing or damaged."""
+    header, _, body = read_or_empty(root / _FINGERPRINT).partition(b"\n")
+    if header != _header(body):
+        return None
+    boot, stamps = json.loads(body)
+    synced = read_or_empty(root / _SYNCED) == header
+    return Fingerprint({path: Stamp(*values) for path, values in stamps.items()}, boot == boot_id(), synced)
+
+
+def save(root: Path, stamps: Stamps) -> None:
+    body = json.dumps([boot_id(), stamps], separators=(",", ":")).encode()
+    (root / NOTES).mkdir(exist_ok=True)
+    temporary = root / f"{_FINGERPRINT}.{os.urandom(4).hex()}"
+    try:
+        with open(temporary, "wb") as file:
+            file.write(_header(body) + b"\n" + body)
+            file.flush()
+            os.fsync(file.fileno())  # or a power cut could leave an empty one, and all that it listed would be lost
+        temporary.rename(root / _FINGERPRINT)
+    except OSError:
+        with suppress(FileNotFoundError):
+            temporary.unlink()
+        raise
+
+
+def flush(root: Path) -> None:
+    """Write all that the fingerprint lists to disk and leave proof of it, so that no reboot has it all read again."""
+    with suppress(OSError), open(root / _FINGERPRINT, "rb") as file:
+        header = file.readline().strip()
+        if read_or_empty(root / _SYNCED) == header:
+            return
+        # After a power cut, only a check can tell what was kept. That saves the fingerprint again.
+        fingerprint = load(root)
+        if fingerprint and fingerprint.this_boot and not subprocess.run(["sync", "-f", str(root)]).returncode:
+            (root / _SYNCED).write_bytes(header)
+
+
+def read_or_empty(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError:
+        return b""
+
+
+def walk(root: Path, skip: "Callable[[str], bool]") -> "Iterator[tuple[str, os.DirEntry[str]]]":
+    """Every entry below `root` with its relative path, but for the notes and what `skip` picks by that path."""
+    pending, start = [str(root)], len(str(root)) + 1
+    while pending:
+        try:
+            entries = list(os.scandir(pending.pop()))
+        except OSError:  # its contents then count as missing
+            continue
+        for entry in entries:
+            path = entry.path[start:]
+            if path != NOTES and not skip(path):
+                yield path, entry
+                if entry.is_dir(follow_symlinks=False):
+                    pending.append(entry.path)
+
+
+def _statuses(root: Path, skip: "Callable[[str], bool]") -> "Iterator[tuple[str, os.stat_result, str]]":
+    """Each path with its status and, for a link, its target. What vanishes meanwhile is left out."""
+    for path, entry in walk(root, skip):
+        try:
+            yield path, entry.stat(follow_symlinks=False), os.readlink(entry.path) if entry.is_symlink() else ""
+        except OSError:
+            continue
+
+
+def _in_parallel(paths: "list[str]") -> "list[int]":
+    if not paths:
+        return []
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as pool:
+        return list(pool.map(checksum, paths))
+
+
+def _header(body: bytes) -> bytes:
+    return b"%d %d" % (len(body), zlib.crc32(body))
+
+
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()

@@ -1,0 +1,26 @@
+"""How a job on a node keeps its changes to the shared environment to itself, and stays clear of another job's."""
+
+import json
+import shlex
+import shutil
+
+from task_agent import envs
+from task_agent.backend import Job
+from task_agent.envs.guarding import CHANGED
+from task_agent_backends import views
+from task_agent_backends.clusters import line
+
+_REFUSAL = "task-agent: the shared environment was changed while this job waited; `task-agent retry` builds it anew"
+
+
+def exec_line(job: Job, environment: envs.Environment) -> str:
+    """Shell text that becomes the task's command."""
+    argv = job.spec.command.argv(environment.python)
+    if not environment.shared:
+        return line("exec", "--", *argv)
+    if view := envs.view_of(job, environment.shared):
+        job.folder.scratch.mkdir(exist_ok=True)
+        program = shutil.copy(views.__file__, job.folder.scratch)  # the agent is not installed on the nodes
+        argv = [environment.python, "-IS", str(program), json.dumps(view), *argv]
+    changed = shlex.quote(str(environment.shared[0] / CHANGED))
+    return f"if [ -e {changed} ]; then echo {shlex.quote(_REFUSAL)}; exit 1; fi\n" + line("exec", "--", *argv)
