@@ -18,7 +18,6 @@ from task_agent.model.task import Provenance
 
 _FILES = (*LOCKS, "requirements.txt", "pyproject.toml")
 FIXED_SOURCES = (*_FILES, "script")
-_INLINE = re.compile(r"^# /// script\s*$((?:\n#(?: .*)?)*?)\n# ///\s*$", re.MULTILINE)
 
 
 def choose(job: Job) -> list[Wanted]:
@@ -111,19 +110,17 @@ def _with_hints(job: Job, wanted: Wanted) -> Wanted:
 
 def _inline(job: Job) -> Wanted | None:
     script = _script(job)
-    if not script or not (block := _INLINE.search(read_text(script))):
-        return None
-    return read_inline(job, script, re.sub(r"(?m)^# ?", "", block[1]))
+    return read_inline(job, script) if script else None
 
 
 def _from_files(job: Job, names: tuple[str, ...]) -> Wanted | None:
     places = folders(job)
     for folder, name in itertools.product(places, names):
         path = _uv_lock(job, folder) if name == "uv.lock" else folder / name
-        if not path.is_file():
+        if not os.path.lexists(path) or path.is_dir():  # a broken link fails the task
             continue
         if path.name == "requirements.txt":
-            files = [file for place in reversed(places) if (file := place / name).is_file()]
+            files = [file for place in reversed(places) if os.path.lexists(file := place / name) and not file.is_dir()]
             wanted, *nearer = (_requirements_file(job, file) for file in files)
             for other in nearer:
                 wanted = _over(wanted, other, f"{wanted.source} and {other.source}")

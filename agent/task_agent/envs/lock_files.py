@@ -15,6 +15,7 @@ from task_agent.envs.notes import key_of, remembered
 from task_agent.envs.portable.orders import bare, canonical, name_of
 from task_agent.envs.projects import Project, load, reading
 from task_agent.envs.requirements import Wanted
+from task_agent.envs.shapes import check_lock
 
 LOCKS = ("uv.lock", "poetry.lock", "pylock.toml")
 
@@ -26,8 +27,11 @@ def read_lock(job: Job, path: Path, folder: Path) -> Wanted:
     def read() -> Wanted:
         with reading(job, path) as name:
             project, lock = Project(job, name, folder, load(pyproject) if pyproject.exists() else {}), load(path)
+            check_lock(path.name, lock)
             if path.name == "pylock.toml":
                 _pylock(project, lock)
+            elif not pyproject.exists():
+                raise ValueError("there is no pyproject.toml beside it, to say which of its packages are needed")
             elif unmet := _unmet(project, lock):
                 _stale(project, lock, unmet)
             elif path.name == "uv.lock":

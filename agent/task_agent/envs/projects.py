@@ -14,9 +14,12 @@ from task_agent.envs.lines import Table, by_name, located, with_extras, with_mar
 from task_agent.envs.machine import public_index
 from task_agent.envs.portable.orders import canonical, name_of
 from task_agent.envs.requirements import Reader, Wanted, normal, read_text
+from task_agent.envs.shapes import check_pyproject
 from task_agent.model.errors import InvalidSpec
 
 _OWN_FOLDER = re.compile(r"file:///?\$\{PROJECT_ROOT\}|\{root:uri\}")  # as PDM and Hatch write it
+_INLINE = re.compile(r"^# /// script\s*$((?:\n#(?: .*)?)*?)\n# ///\s*$", re.MULTILINE)
+_INLINE_OPENING = re.compile(r"^# */// *scripts?[ \t]*$", re.MULTILINE | re.IGNORECASE)  # also as it is mistyped
 
 
 def read_pyproject(job: Job, path: Path) -> Wanted:
@@ -25,9 +28,16 @@ def read_pyproject(job: Job, path: Path) -> Wanted:
         return Project(job, name, path.parent, load(path)).declared()
 
 
-def read_inline(job: Job, script: Path, metadata: str) -> Wanted:
+def read_inline(job: Job, script: Path) -> Wanted | None:
+    """Read a script's inline metadata, if it has any."""
+    text = read_text(script)
+    if not (opening := _INLINE_OPENING.search(text)):
+        return None
     with reading(job, script) as name:
-        table = tomllib.loads(metadata)
+        block = _INLINE.match(text, opening.start())
+        if not block:
+            raise ValueError("its metadata must run from '# /// script' to '# ///', with '# ' before each line")
+        table = tomllib.loads(re.sub(r"(?m)^# ?", "", block[1]))
         pyproject = {"project": table, "tool": table.get("tool", {})}
         return Project(job, f"the metadata in {name}", script.parent, pyproject).declared()
 
@@ -85,6 +95,7 @@ class Project:
     """Collects in `wanted` what the project in `folder` needs."""
 
     def __init__(self, job: Job, source: str, folder: Path, pyproject: Table) -> None:
+        check_pyproject(pyproject)
         self.job, self.folder, self.root = job, folder, workspace_root(job, folder)
         self.wanted = Wanted(source)
         self.reader = Reader(self.wanted, job.root, {})

@@ -2,8 +2,8 @@
 
 import re
 import sys
-from contextlib import suppress
 from functools import lru_cache
+from pathlib import Path
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
@@ -16,6 +16,7 @@ from task_agent.model.errors import InvalidSpec
 ANY = "3"
 OWN_VERSION = "{}.{}".format(*sys.version_info)
 VERSION = re.compile(r"(?:python|cpython[-@]?)?(\d+(?:\.\d+){0,2})")
+_PINNED = re.compile(r"""["']?(?:c?python[-@]?|==)?(3\.\d+)(?![\dt])""", re.IGNORECASE)  # as uv and pyenv take it
 
 
 def required(job: Job, specifier: str) -> str:
@@ -62,7 +63,14 @@ def accepted(request: str) -> list[str]:
 
 
 def _pinned_by_project(job: Job) -> list[str]:
-    for folder in folders(job):
-        with suppress(FileNotFoundError, IsADirectoryError):
-            return re.findall(r"(?m)^(3\.\d+)(?:\.\d+)?\s*$", read_text(folder / ".python-version"))[:1]
+    """Return the version in the nearest .python-version, unless the task asks for one itself."""
+    files = (folder / ".python-version" for folder in folders(job))
+    file = None if job.spec.requirements.python else next(filter(Path.is_file, files), None)
+    words = re.sub(r"#.*", "", read_text(file)).split() if file else []
+    if pinned := next(filter(None, map(_PINNED.match, words)), None):
+        return [pinned[1]]
+    if words and words[0][0].isdigit() and words[0] != ANY:
+        raise InvalidSpec(f".python-version has {words[0]!r}, which is no version of Python 3", "write it as 3.11")
+    if words:  # such as the name of one of pyenv's environments
+        job.setup.say(f".python-version has {words[0]!r}, which names no version, so it does not count")
     return []

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import yaml
@@ -19,16 +19,11 @@ from task_agent.envs.recorded import split_at_conda_block
 from task_agent.envs.requirements import read_text
 from task_agent.host.files import inside
 from task_agent.model.task import Provenance, Requirements
+from task_agent_backends.conda import environment_file
 
 _FILES = ("environment.yml", "environment.yaml")
 _SPEC = re.compile(r"(?:[^\s\[]+::)?(\w[\w.-]*)\s*([=<>!~\s\[].*)?")
 _RECORDED_BY_RELEASE = ("python", "cudatoolkit", "cuda-toolkit")  # as 11.3 for 11.3.1
-
-
-class _File(msgspec.Struct):
-    channels: list[str] = []
-    dependencies: list[str | dict[str, list[str] | Literal[""]]] = []
-    variables: dict[str, str] = {}
 
 
 class CondaList(NamedTuple):
@@ -129,8 +124,7 @@ def _pip_repeats(asked: Requirements, specs: tuple[str, ...]) -> bool:
 def _from_file(job: Job, path: Path, asked: Requirements) -> CondaList:
     name = os.path.relpath(path, job.root)
     try:
-        # This loader leaves every value as text, so that 3.10 stays 3.10.
-        found = _from_data(yaml.load(read_text(path), yaml.BaseLoader), name, asked)
+        found = _from_data(environment_file.load_yaml(read_text(path)), name, asked)
     except OSError as error:
         raise InvalidSpec(
             f"cannot read {name}: {error.strerror}", "check the path, and that git has the file"
@@ -153,11 +147,9 @@ def _from_export(asked: Requirements) -> CondaList:
 
 
 def _from_data(data: Any, source: str, asked: Requirements) -> CondaList:
-    if isinstance(data, dict):  # YAML gives "" for a key with nothing under it
-        data = {key: value for key, value in data.items() if value}
     try:
-        file = msgspec.convert(data or {}, _File)
-    except msgspec.ValidationError as error:
+        file = environment_file.checked(data)
+    except ValueError as error:
         raise InvalidSpec(f"{source} is not a conda environment: {error}") from error
     items = [item for item in file.dependencies if item]
     return CondaList(

@@ -1,0 +1,48 @@
+"""The contents of an environment.yml, or of an exported environment."""
+
+from typing import Any, Literal
+
+import msgspec
+import yaml
+
+from task_agent.envs.requirements import UNDECODABLE
+from task_agent.envs.shapes import check_spelling
+
+
+class EnvironmentFile(msgspec.Struct):
+    channels: list[str] = []
+    dependencies: list[str | dict[str, list[str] | Literal[""]]] = []
+    variables: dict[str, str] = {}
+
+
+class _Loader(yaml.BaseLoader):
+    """Leaves every value as text, so that 3.10 stays 3.10. Refuses a repeated key, whose first value would be lost."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        mapping = super().construct_mapping(node, deep)
+        keys = [key.value for key, _ in node.value]
+        if repeated := [key for key in mapping if keys.count(key) > 1]:
+            raise yaml.YAMLError(f"it has the key {repeated[0]!r} twice")
+        return mapping
+
+
+def load_yaml(text: str) -> Any:
+    return yaml.load(text, _Loader)
+
+
+def checked(data: Any) -> EnvironmentFile:
+    """Return loaded data as an environment. Raises ValueError for whatever would silently be ignored or altered."""
+    if isinstance(data, dict):
+        check_spelling(data, EnvironmentFile.__struct_fields__)
+        if "pip" in data:
+            raise ValueError("its 'pip:' would be ignored; write it as the item '- pip:' of 'dependencies'")
+        data = {key: value for key, value in data.items() if value}  # YAML gives "" for a key with nothing under it
+    try:
+        file = msgspec.convert(data or {}, EnvironmentFile)
+    except msgspec.ValidationError as error:
+        raise ValueError(str(error)) from error
+    if sections := [key for item in file.dependencies if isinstance(item, dict) for key in item if key != "pip"]:
+        raise ValueError(f"its dependencies have the section '{sections[0]}:', and only 'pip:' is known")
+    if UNDECODABLE in repr(file):
+        raise ValueError("it is not UTF-8; save it in that encoding")
+    return file
