@@ -1,5 +1,6 @@
 """`run` and `submit`."""
 
+import hashlib
 import os
 import re
 import sys
@@ -10,6 +11,7 @@ import click
 from msgspec.structs import replace
 
 from task_agent.cli.connection import starting_client
+from task_agent.cli.follow_ups import Parent
 from task_agent.cli.output import say
 from task_agent.cli.task_options import TaskOptions, task_options
 from task_agent.code.project import below, find_project
@@ -21,7 +23,6 @@ from task_agent.model.task import Command, InPlace, Repository, Snapshot, TaskSp
 
 # Everything after the script's name is the script's.
 _SETTINGS = {"allow_interspersed_args": False}
-_OUTSIDE_REQUIREMENTS = ".task-agent-requirements.txt"
 
 
 @click.command(context_settings=_SETTINGS)
@@ -56,12 +57,16 @@ def submit(**options: Any) -> None:
 
 
 def _submit(client: Client, options: TaskOptions) -> tuple[str, ...]:
+    parent = Parent.find(client.paths)
+    if parent:
+        options = replace(options, arguments=parent.own_program(options.arguments))
     spec, grid, cwd = options.spec(), options.grid(), Path.cwd()
     for key in grid:
         if not any(f"{{{key}}}" in text for text in (*spec.command.args, *spec.environment.values())):
             say(f"no argument holds {{{key}}}, so the tasks of the sweep differ only in their names")
 
     def send(spec: TaskSpec, packs: tuple[str, ...] = (), builds_on: Snapshot | None = None) -> tuple[str, ...]:
+        spec = parent.hand_over(spec) if parent else spec
         request = Submit(os.urandom(16).hex(), spec, options.queue, options.after, grid, packs, builds_on)
         return _send_or_take_back(client, request)
 
@@ -133,8 +138,21 @@ def _with_requirements(spec: TaskSpec, file: str | None, root: Path | None) -> T
     elif root and (relative := below(root, file)):
         file = relative
     else:
-        spec, file = replace(spec, files={_OUTSIDE_REQUIREMENTS: Path(file).read_bytes()}), _OUTSIDE_REQUIREMENTS
+        contents = Path(file).read_bytes()
+        if root:
+            _refuse_nested_lists(file, contents)
+        # Named by its contents: a follow-up's snapshot holds its parent's file, which would stand in for this one.
+        file = f".task-agent-requirements-{hashlib.sha256(contents).hexdigest()[:8]}{Path(file).suffix}"
+        spec = replace(spec, files={file: contents})
     return replace(spec, requirements=replace(spec.requirements, file=file))
+
+
+def _refuse_nested_lists(file: str, contents: bytes) -> None:
+    """A list that is sent by itself would include the task's files in place of those beside it."""
+    for name in re.findall(r"(?m)^\s*(?:-[rc]|--requirement|--constraint)[=\s]*([^/\s]\S*)", os.fsdecode(contents)):
+        if os.path.isfile(os.path.join(os.path.dirname(file), name)):
+            problem = f"--requirements {file} is outside the project, and includes {name}"
+            raise InvalidSpec(problem, "copy both into the project")
 
 
 def _editable_folders(python: str, root: Path) -> tuple[str, ...]:

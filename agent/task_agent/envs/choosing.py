@@ -38,7 +38,9 @@ def choose(job: Job) -> list[Wanted]:
         return [_original(job)]
     if source != "repository" and asked.recorded and asked.recorded.strip():
         return _recorded_and_reserve(job)
-    wanted = _inline(job) or _from_files(job, _FILES) or (None if asked.activated else _from_setuptools(job))
+    wanted = _inline(job) or _from_files(job, _FILES) or _inherited(job)
+    if not (wanted or asked.activated):
+        wanted = _from_setuptools(job)
     return [wanted] if wanted else []
 
 
@@ -136,6 +138,14 @@ def _uv_lock(job: Job, folder: Path) -> Path:
     if folder != job.root and (folder / "pyproject.toml").is_file():
         folder = workspace_root(job, folder)
     return folder / "uv.lock"
+
+
+def _inherited(job: Job) -> Wanted | None:
+    if not (inherited := job.spec.requirements.inherited):
+        return None
+    wanted = parse("\n".join(inherited.pip), "the submitting task's environment", job.root)
+    wanted.complete, wanted.python = True, f"=={inherited.python}.*"
+    return wanted
 
 
 def _from_setuptools(job: Job) -> Wanted | None:

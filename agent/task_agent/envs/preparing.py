@@ -12,6 +12,8 @@ from task_agent.envs.program import NoPython
 from task_agent.envs.requirements import Wanted
 from task_agent.envs.runner import Mount, Runner
 from task_agent.host.files import remove_tree
+from task_agent.host.handover import Handover, write_handover
+from task_agent.model.task import InheritedPackages
 
 
 class Environment(NamedTuple):
@@ -70,6 +72,7 @@ def prepare(
         return Environment(python.started_as)
     remove_tree(layer)
     venvs.create_layer(layer, python, base.path, built.exports)
+    write_handover(layer, _handover(job, planned, python.version, foundation))
     if plan.for_layer:
         installation.fill_layer(layer, base.path, plan)
     shared = _share(bytecode.Compiler(job, python, runner, found.mounts(job)), base.path, found)
@@ -94,3 +97,14 @@ def _share(compiler: bytecode.Compiler, base: Path, found: interpreters.Found) -
         compiler.compile_users(library, base)
         shared += [library, prefix / "bin"]
     return shared
+
+
+def _handover(job: Job, planned: planning.Planned, python: str, foundation: Path | None) -> Handover:
+    """Describe the environment for the tasks that this one submits."""
+    code, facts, activated = str(job.root), job.setup.facts, job.spec.requirements.activated
+    if activated and foundation == Path(activated):
+        return Handover(code, activated=activated, python_path=job.spec.python_path)
+    if not (planned.source or facts.conda_packages or job.spec.requirements.python):
+        return Handover(code)
+    pip = facts.packages if planned.source else None
+    return Handover(code, InheritedPackages(python.rpartition(".")[0], pip or (), facts.conda_packages or ()))

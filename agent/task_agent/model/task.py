@@ -68,6 +68,14 @@ class Provenance(StrEnum):
         return self in (Provenance.FROZEN, Provenance.PRESUMED_FROZEN)
 
 
+class InheritedPackages(Value, frozen=True):
+    """What the task that submitted this one had installed, frozen."""
+
+    python: str  # "3.11"
+    pip: tuple[str, ...]
+    conda: tuple[str, ...] = ()
+
+
 class Requirements(Value, frozen=True):
     """What the task says about its environment. The repository's own files are found after the checkout."""
 
@@ -83,6 +91,7 @@ class Requirements(Value, frozen=True):
     extra: tuple[str, ...] = ()  # added to whichever list wins, unless that names them
     provenance: Provenance = Provenance.WRITTEN  # of `recorded`
     conda_provenance: Provenance = Provenance.WRITTEN
+    inherited: InheritedPackages | None = None  # counts where `activated` would
 
 
 class Container(Value, frozen=True):

@@ -60,6 +60,8 @@ def choose(job: Job, python: str) -> list[CondaList]:
         asked = _originals(asked)
     lists = _recorded_lists(asked, python) if source in ("auto", "project", "original") else []
     path = next(filter(os.path.lexists, (folder / name for folder in folders(job) for name in _FILES)), None)
+    if not (lists or path) and asked.inherited and asked.inherited.conda:
+        return [CondaList("the submitting task's environment", asked, asked.inherited.conda)]
     if not lists:
         return [_from_file(job, path, asked) if path else nothing]
     own = None

@@ -1,0 +1,29 @@
+"""What a task's environment tells the follow-up tasks that are submitted from it.
+
+The environment is deleted with its attempt, so a follow-up cannot use it as it would a user's activated one.
+"""
+
+from pathlib import Path
+
+import msgspec
+
+from task_agent.model.task import InheritedPackages, Value
+
+_FILE = "handover.json"
+
+
+class Handover(Value, frozen=True):
+    code: str  # the root of the task's code
+    packages: InheritedPackages | None = None
+    activated: str | None = None  # the user's own environment, if the task ran on that
+    python_path: tuple[str, ...] = ()  # stands for that environment's editable installs
+
+
+def write_handover(layer: Path, handover: Handover) -> None:
+    (layer / _FILE).write_bytes(msgspec.json.encode(handover))
+
+
+def read_handover(prefix: Path) -> Handover | None:
+    """Return None for an environment that is not a task's."""
+    file = prefix / _FILE
+    return msgspec.json.decode(file.read_bytes(), type=Handover) if file.exists() else None
