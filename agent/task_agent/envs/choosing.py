@@ -44,6 +44,13 @@ def choose(job: Job) -> list[Wanted]:
     return [wanted] if wanted else []
 
 
+def misnamed(job: Job) -> list[str]:
+    """For a task with no list, return a remark on each file that looks meant as one."""
+    files = (file for folder in folders(job) for file in sorted(folder.glob("[Rr][Ee][Qq]*.*")))
+    names = (os.path.relpath(file, job.root) for file in files if file.suffix.lower() in (".txt", ".in"))
+    return [f"{name} is not read: call it requirements.txt, or name it with --requirements" for name in names]
+
+
 def folders(job: Job) -> list[Path]:
     """Where the project's own files are looked for, nearest to the script first."""
     script = _script(job)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from task_agent.backend import Job
-from task_agent.envs.choosing import FIXED_SOURCES, choose
+from task_agent.envs.choosing import FIXED_SOURCES, choose, misnamed
 from task_agent.envs.git_requirements import repository_name
 from task_agent.envs.machine import driver_cuda
 from task_agent.envs.path_requirements import PROJECT_FILES
@@ -56,19 +56,28 @@ class Planned(NamedTuple):
 def plan(job: Job, wanted: Wanted | None = None) -> Planned:
     lists = [wanted] if wanted else choose(job)
     first = lists[0] if lists else Wanted("")
+    if not lists and job.queue.packages.source != "none":
+        first.remarks = misnamed(job)
     plans = [_plan(job, wanted) for wanted in lists or [first]]
     urls = [line for one in plans for line in one.options + one.lines + one.late + one.optional if "://" in line]
     if secrets := set(secrets_in(urls)):
         job.setup.secret(*secrets)
-    return Planned(first.source, first.python, plans, first.remarks, first.substitutions + _overruled(job))
+    return Planned(
+        first.source, first.python, plans, first.remarks, first.substitutions + _changed_by_queue(job, first)
+    )
 
 
-def _overruled(job: Job) -> list[str]:
-    """Return the substitution, if any, of a queue that takes its list from one place whatever the task asks for."""
-    asked, source = job.spec.requirements, job.queue.packages.source
-    if source in ("none", *FIXED_SOURCES) and (asked.packages or asked.file not in (None, source)):
-        return [f"--package and --requirements are not used, as the queue has packages.source = {source}"]
-    return []
+def _changed_by_queue(job: Job, wanted: Wanted) -> list[str]:
+    """Return a substitution for each thing that the task asks for and its queue overrules."""
+    asked, settings = job.spec.requirements, job.queue.packages
+    changes = []
+    if settings.source in ("none", *FIXED_SOURCES) and (asked.packages or asked.file not in (None, settings.source)):
+        changes.append(f"--package and --requirements are not used, as packages.source is {settings.source}")
+    for key, names in (("replace", settings.replace), ("drop", settings.drop)):
+        for name in map(canonical, names):
+            lines = (without_login(bare(line)) for line in wanted.lines if name_of(line) == name)
+            changes += [f"{line} is not installed as asked, since packages.{key} names it" for line in lines]
+    return changes
 
 
 def method(job: Job, gpus: bool, here: bool = True) -> Method:
@@ -123,7 +132,7 @@ def _plan(job: Job, wanted: Wanted) -> Plan:
         local=list(dict.fromkeys(wanted.local + added.local)),
         dropped=dropped,
         replaced=replaced,
-        complete=wanted.complete and not new,  # its pins would override what the new packages need
+        complete=wanted.complete and not (new or added.local),  # its pins would override what those need
         fall_back_always=wanted.fall_back_always,
     )
 

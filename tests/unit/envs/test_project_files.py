@@ -47,6 +47,11 @@ def test_a_file_that_would_be_misread_is_refused(machine, name, text, message):
         plan(machine.job({name: text}))
 
 
+@pytest.mark.parametrize("name", ["Requirements.txt", "requirement.txt", "requirements.txt.txt"])
+def test_a_misnamed_list_is_pointed_out(machine, name):
+    assert plan(machine.job({name: "a"})).remarks[0].startswith(f"{name} is not read")
+
+
 def test_keys_that_only_look_alike_pass(machine):
     text = f"""{PROJECT}dependencies = ["a"]
         description = "café"

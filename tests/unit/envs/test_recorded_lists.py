@@ -163,6 +163,11 @@ def test_a_queue_that_overrules_the_tasks_packages_says_so(machine, source):
     assert "--package and --requirements are not used" in planned.substitutions[0]
 
 
+def test_what_a_queue_replaces_or_drops_is_a_substitution(machine):
+    planned = plan(machine.job(recorded="a==1\nb\nc", queue={"replace": {"A": "a==2"}, "drop": ["b", "absent"]}))
+    assert [text.split()[0] for text in planned.substitutions] == ["a==1", "b"]
+
+
 CONDA = written_back({"conda": "tool"}, conda=["tool==1", "libgcc==2"])
 EXPORT = '{"dependencies": ["tool=1=h0"]}'
 
