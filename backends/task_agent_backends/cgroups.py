@@ -7,6 +7,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from task_agent.host.processes import KILL_PATIENCE_S, Unkillable
+
 
 @cache
 def _delegated() -> Path | None:
@@ -31,11 +33,14 @@ def create(name: str) -> str:
 
 
 def remove(name: str) -> None:
-    """Kills whatever is in it first."""
+    """Kills whatever is in it first. Raises Unkillable if something outlives that."""
+    deadline = time.monotonic() + KILL_PATIENCE_S
     if (parent := _delegated()) and (path := parent / name).exists():
         groups = sorted((members.parent for members in path.rglob("cgroup.procs")), reverse=True)
         for group in groups:
             while pids := (group / "cgroup.procs").read_text().split():
+                if time.monotonic() > deadline:
+                    raise Unkillable(map(int, pids))
                 for pid in pids:
                     with suppress(ProcessLookupError):
                         os.kill(int(pid), signal.SIGKILL)

@@ -3,6 +3,7 @@
 import fcntl
 import marshal
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -21,6 +22,7 @@ from task_agent.backend import (
     Handle,
     Job,
     Lost,
+    Pending,
     PrepareFailed,
     Reason,
     Running,
@@ -30,11 +32,15 @@ from task_agent.backend.contract import OptionsT
 from task_agent.envs import View
 from task_agent.host.files import open_log, sync_folder
 from task_agent.host.locks import try_lock
-from task_agent.host.processes import MARKER, boot_id, inherited_environment, kill_marked
+from task_agent.host.processes import MARKER, Unkillable, boot_id, inherited_environment, kill_marked
+from task_agent.model.errors import TaskAgentError
 from task_agent.model.logs import Part
 from task_agent_backends import cgroups
+from task_agent_backends.log_copier import make_spare
 
 SHIM = Path(__file__).with_name("shim.py")
+_RECORD = re.compile(r"started \d+ \d+( unkillable( \d+)*| disk-full)?|exited \d+ (itself|oom|stop|shutdown)")
+_PID_PATIENCE_S = 5.0
 _CAUSES = {
     "oom": (Reason.OUT_OF_MEMORY, "the kernel killed it for lack of memory"),
     "shutdown": (Reason.INTERRUPTED, "it was told to stop from outside, as at a shutdown"),
@@ -81,6 +87,7 @@ class ProcessBackend(Backend[OptionsT, Launch]):
             fcntl.flock(lock, fcntl.LOCK_EX)
             (scratch / "boot").write_text(boot_id())
             (scratch / "record").touch(0o600)
+            make_spare(str(scratch / "spare"))
             sync_folder(scratch)
             subprocess.run(
                 [sys.executable, "-I", "-S", SHIM, scratch, str(lock.fileno())],
@@ -107,10 +114,13 @@ class ProcessBackend(Backend[OptionsT, Launch]):
         return [self._inspect(handle.attempt) for handle in handles]
 
     def stop(self, handle: Handle, grace_s: float) -> None:
+        deadline = time.monotonic() + _PID_PATIENCE_S
         while True:
             alive, record = self._state(handle.attempt)
-            if record or not alive:
+            if not alive or record[:1] in (["started"], ["exited"]):
                 break
+            if record or time.monotonic() > deadline:
+                raise TaskAgentError("its shim's record is damaged")
             time.sleep(0.005)  # the shim is about to record its pid
         if alive and record[0] == "started":
             with suppress(ProcessLookupError):
@@ -121,36 +131,52 @@ class ProcessBackend(Backend[OptionsT, Launch]):
 
     def _inspect(self, attempt: str) -> Status:
         alive, record = self._state(attempt)
-        folder = self.context.folder(attempt)
         if record[:1] == ["exited"]:
-            reason, message = _CAUSES.get(record[2], (None, ""))
-            at = (folder.scratch / "record").stat().st_mtime
-            return Exited(int(record[1]), reason, message, at=at, by_itself=record[2] in ("itself", "oom"))
-        if alive:
-            self._watch(attempt)
-            return Running()
-        boot = folder.scratch / "boot"
-        if not boot.exists() or boot.read_text() != boot_id():
+            return _exited(self.context.folder(attempt).scratch, int(record[1]), record[2])
+        if not alive:
+            return self._end_orphans(attempt, record)
+        self._watch(attempt)
+        match record[3:]:
+            case ["unkillable", *pids]:
+                return Pending(Unkillable(map(int, pids)).message)
+            case ["disk-full"]:
+                return Pending("it has exited, and its last output waits for room on the disk")
+        return Running()
+
+    def _end_orphans(self, attempt: str, record: list[str]) -> Lost | Pending:
+        """The shim has gone without recording an exit."""
+        folder = self.context.folder(attempt)
+        rebooted = _read(folder.scratch / "boot") != boot_id()
+        # After a reboot the session's number is somebody else's.
+        session = int(record[2]) if record[:1] == ["started"] and not rebooted else 0
+        try:
+            cgroups.remove(self._cgroup_name(attempt))
+            kill_marked(folder.path, session or None)
+        except Unkillable as error:
+            return Pending(error.message)
+        if rebooted:
             return Lost("the machine restarted while it ran")
-        cgroups.remove(self._cgroup_name(attempt))
-        kill_marked(folder.path, session=int(record[2]) or None if record else None)
-        return Lost("its shim was killed, so the task was ended")
+        cause = "its shim was killed" if record[:1] == ["started"] else "its shim's record is damaged"
+        return Lost(f"{cause}, so the task was ended")
 
     def _state(self, attempt: str) -> tuple[bool, list[str]]:
-        """Whether the shim lives, and then its record: in this order, a dead shim's record is its last."""
+        """Whether the shim lives, and then its record's words: in this order, a dead shim's record is its last."""
         scratch = self.context.folder(attempt).scratch
-        try:
-            with open(scratch / "lock") as lock:
-                alive = not try_lock(lock.fileno(), shared=True)
-            return alive, (scratch / "record").read_text().split()
-        except FileNotFoundError:
-            return False, []
+        alive = False
+        with suppress(FileNotFoundError), open(scratch / "lock") as lock:
+            alive = not try_lock(lock.fileno(), shared=True)
+        text = _read(scratch / "record").strip()
+        return alive, text.split() if not text or _RECORD.fullmatch(text) else ["damaged"]
 
     def _watch(self, attempt: str) -> None:
         def wait() -> None:
-            with suppress(FileNotFoundError), open(self.context.folder(attempt).scratch / "lock") as lock:
-                fcntl.flock(lock, fcntl.LOCK_SH)
-            self._watched.discard(attempt)
+            try:
+                with open(self.context.folder(attempt).scratch / "lock") as lock:
+                    fcntl.flock(lock, fcntl.LOCK_SH)
+            except OSError:  # as when the worker is out of descriptors: the next `inspect` tries again
+                return
+            finally:
+                self._watched.discard(attempt)
             self.context.wake()
 
         if attempt not in self._watched:
@@ -159,3 +185,23 @@ class ProcessBackend(Backend[OptionsT, Launch]):
 
     def _cgroup_name(self, attempt: str) -> str:
         return f"attempt-{self.context.agent_id}-{attempt}"
+
+
+def _exited(scratch: Path, code: int, cause: str) -> Exited:
+    reason, message = _CAUSES.get(cause, (None, ""))
+    return Exited(
+        code,
+        reason,
+        message,
+        at=(scratch / "record").stat().st_mtime,
+        by_itself=cause in ("itself", "oom"),
+        synced=(scratch / "synced").exists(),
+        killed=tuple(_read(scratch / "killed").splitlines()),
+    )
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except FileNotFoundError:
+        return ""

@@ -1,8 +1,8 @@
 """The parent of one attempt's command. It outlives the agent, owns the whole process tree, and records the exit.
 
 Run as `python -I -S shim.py FOLDER LOCK_FD`, with the launch on stdin and the task's log on stdout and stderr. The
-lock shows that it lives. It uses only the standard library and views.py, and imports all of that first, so that an
-upgrade cannot pull anything from under it. SIGUSR1 asks the task to stop, SIGUSR2 kills it, and SIGTERM means a
+lock shows that it lives. It uses only the standard library, log_copier.py and views.py, and imports them first, so that
+an upgrade cannot pull anything from under it. SIGUSR1 asks the task to stop, SIGUSR2 kills it, and SIGTERM means a
 shutdown.
 """
 
@@ -15,11 +15,13 @@ import sys
 import time
 
 sys.path.append(os.path.dirname(os.path.dirname(__file__)))
-from task_agent_backends import views
+from task_agent_backends import log_copier, views
 
 PR_SET_CHILD_SUBREAPER = 36
-LEFTOVER_GRACE_S = 2.0  # for what the command left running when it exited by itself
-DRAIN_S = 10.0  # for the last output, if the disk is full or a stranger holds the pipe
+SETTLE_S = 0.25  # for the command's helpers to notice that it has exited, and follow
+LEFTOVER_GRACE_S = 2.0  # for what is still running after that
+UNKILLABLE_S = 5.0
+UNCOLLECTED_S = 2.0
 RECORD_BYTES = 128
 View = tuple[list[str], list[str], str, str, bool]  # the arguments of `views.enter`
 SIGNALS = {signal.SIGCHLD, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGHUP, signal.SIGINT}
@@ -86,20 +88,20 @@ def become_command(
         os._exit(126)
 
 
-def copy_output(pipe: int, copying: "_thread.LockType") -> None:
-    """The task gets a pipe, not the log itself: `echo x >/dev/stderr` would open that anew and empty it."""
-    while data := os.read(pipe, 1 << 16):
-        while data:
-            try:
-                data = data[os.write(1, data) :]
-            except OSError:  # on a full disk the task waits, and loses nothing
-                time.sleep(0.2)
-    copying.release()
+def name_leftovers(folder: str) -> None:
+    """Notes the command line of each process that is about to be ended."""
+    lines = (read(f"/proc/{pid}/cmdline")[:200].replace("\0", " ").replace("\n", " ") for pid in descendants())
+    try:
+        with open(f"{folder}/killed", "w", encoding="utf-8") as file:
+            file.writelines(f"{line}\n" for line in lines if line)
+    except OSError:
+        pass
 
 
-def watch(command: int, grace_s: float) -> tuple[int, str]:
+def watch(command: int, grace_s: float, folder: str, record: int) -> tuple[int, str]:
     """Returns when every descendant is gone, with the command's exit code and who ended it."""
-    code, cause, kill_at, oom_before = 0, "itself", None, oom_kills()
+    code, cause, oom_before = 0, "itself", oom_kills()
+    term_at = kill_at = None
     while True:
         exited = False
         try:
@@ -110,12 +112,20 @@ def watch(command: int, grace_s: float) -> tuple[int, str]:
                         cause = "oom"
         except ChildProcessError:
             return (128 - code if code < 0 else code), cause
+        now = time.monotonic()
         if exited and kill_at is None:
-            kill_at = time.monotonic() + min(grace_s, LEFTOVER_GRACE_S)
+            term_at = now + SETTLE_S
+            kill_at = term_at + min(grace_s, LEFTOVER_GRACE_S)
+        if term_at is not None and now >= term_at:
+            term_at = None
+            name_leftovers(folder)
             signal_tree(signal.SIGTERM)
-        if kill_at is not None and time.monotonic() >= kill_at:
+        wait_s = 3600.0 if kill_at is None else max(min(kill_at, term_at or kill_at) - now, 0.02)
+        if kill_at is not None and now >= kill_at:
             signal_tree(signal.SIGKILL)
-        wait_s = 3600.0 if kill_at is None else max(kill_at - time.monotonic(), 0.02)
+            if now > kill_at + UNKILLABLE_S:
+                write_record(record, "started", os.getpid(), command, "unkillable", *descendants()[:8])
+                wait_s = 5.0
         received = signal.sigtimedwait(SIGNALS, wait_s)
         if received and received.si_signo in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM):
             if kill_at is None:
@@ -125,11 +135,47 @@ def watch(command: int, grace_s: float) -> tuple[int, str]:
                 if received.si_signo != signal.SIGUSR2:
                     signal_tree(signal.SIGTERM)
             if received.si_signo == signal.SIGUSR2:
-                kill_at = 0.0
+                kill_at = min(kill_at, time.monotonic())
+
+
+class Copier:
+    """Copies the task's output on a thread."""
+
+    def __init__(self, pipe: int, folder: str) -> None:
+        self._finish = os.eventfd(0)
+        self._busy = _thread.allocate_lock()
+        self._busy.acquire()
+        _thread.start_new_thread(self._copy, (pipe, f"{folder}/spare"))
+
+    def _copy(self, pipe: int, spare: str) -> None:
+        log_copier.copy(pipe, 1, self._finish, spare)
+        self._busy.release()
+
+    def finish(self, record: int, command: int) -> bool:
+        """Waits for the last output to reach the log. Returns False if the task is killed while the disk is full."""
+        os.eventfd_write(self._finish, 1)
+        while not self._busy.acquire(timeout=1):
+            write_record(record, "started", os.getpid(), command, "disk-full")
+            if signal.sigtimedwait({signal.SIGUSR2}, 0):
+                return False
+        return True
+
+
+def sync_if_uncollected(folder: str, record: int, worker: int) -> None:
+    """With the daemon stopped, nobody else gets the task's files onto the disk before the machine next goes down."""
+    if os.path.exists(f"/proc/{worker}"):
+        return
+    deadline = time.monotonic() + UNCOLLECTED_S
+    while os.fstat(record).st_nlink and time.monotonic() < deadline:
+        time.sleep(0.05)
+    if os.fstat(record).st_nlink:
+        os.sync()
+        os.close(os.open(f"{folder}/synced", os.O_WRONLY | os.O_CREAT, 0o600))
+        os.fsync(os.open(folder, os.O_RDONLY))
 
 
 def main() -> None:
-    folder, lock = sys.argv[1], int(sys.argv[2])
+    folder, lock, worker = sys.argv[1], int(sys.argv[2]), os.getppid()
     os.set_inheritable(lock, False)
     argv, cwd, environment, grace_s, cgroup, view = marshal.load(sys.stdin.buffer)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -147,14 +193,17 @@ def main() -> None:
     if command == 0:
         become_command(argv, cwd, environment, cgroup, view, output)
     os.close(output)
-    copying = _thread.allocate_lock()
-    copying.acquire()
-    _thread.start_new_thread(copy_output, (pipe, copying))
+    copier = Copier(pipe, folder)
     write_record(record, "started", shim, command)
-    code, cause = watch(command, grace_s)
-    copying.acquire(timeout=DRAIN_S)
+    code, cause = watch(command, grace_s, folder, record)
+    if not copier.finish(record, command):
+        cause = "stop"
     write_record(record, "exited", code, cause)
-    os._exit(0)
+    os.close(lock)
+    try:
+        sync_if_uncollected(folder, record, worker)
+    finally:
+        os._exit(0)
 
 
 if __name__ == "__main__":

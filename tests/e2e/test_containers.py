@@ -62,7 +62,10 @@ def test_a_complete_image_runs_as_it_is(site, tmp_path):
     )
     done = site.agent("run", site.queue(arguments=["--network none"]), "--image", image, "job.py")
     assert done.stdout == "/opt/venv 1.4 yes red True\nTrue True\n"
-    assert stat.S_IMODE((site.agent.state / f"tasks/{site.last()['id']}/1/task.log").stat().st_mode) == 0o600
+    assert (
+        stat.S_IMODE((site.agent.state / f"tasks/.agent/attempts/{site.last()['id']}/1/task.log").stat().st_mode)
+        == 0o600
+    )
 
 
 @on("docker", "rootless")

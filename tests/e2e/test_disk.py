@@ -79,7 +79,7 @@ def test_a_task_over_its_log_limit_keeps_running_and_the_agent_stays_small(agent
     gate = agent.root / "gate"
     script = f"echo head; head -c 500M /dev/zero | tr '\\0' x; until [ -e {gate} ]; do sleep 0.02; done; echo tail"
     client = agent.popen("run", "--", "sh", "-c", script, stdout=subprocess.DEVNULL)
-    log = agent.state / "tasks/1/1/task.log"
+    log = agent.state / "tasks/.agent/attempts/1/1/task.log"
     wait_for(lambda: log.exists() and log.stat().st_size > 500 << 20 and log.stat().st_blocks * 512 < 2 << 20)
     gate.touch()
     assert client.wait() == 0

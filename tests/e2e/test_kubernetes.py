@@ -170,7 +170,7 @@ def test_a_command_that_has_ended_keeps_its_result_when_a_stop_comes_too_late(ag
     agent.kill_all()
     gates.release("in-time")
     wait_for(lambda: "exitCode" in json.dumps(pod_of(agent, cluster, task)["status"]), "the command to end")
-    progress = agent.state / f"tasks/{task}/1/progress.json"
+    progress = agent.state / f"tasks/.agent/attempts/{task}/1/progress.json"
     record = json.loads(progress.read_text())
     progress.write_text(json.dumps(record | {"started_at": record["started_at"] - 7200}))  # the agent was long away
 

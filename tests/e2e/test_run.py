@@ -161,7 +161,9 @@ def test_tasks_that_wrote_nothing_leave_only_their_logs(agent):
     agent.write("helper.py", "")
     assert "it wrote no files" in agent("run", "quiet.py").stderr
     left = {path.name for path in (agent.state / "tasks/1").rglob("*")}
-    assert left <= {"1", "progress.json", "secrets", "launched", "setup.log", "task.log", "closing.log"}
+    assert left == set()
+    records = {path.name for path in (agent.state / "tasks/.agent/attempts/1/1").iterdir()}
+    assert records <= {"progress.json", "secrets", "inventory", "setup.log", "task.log", "closing.log"}
 
 
 def test_keep_outputs_takes_the_files_and_leaves_the_log(agent):

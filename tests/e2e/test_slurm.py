@@ -99,7 +99,7 @@ def test_each_ending_has_its_reason(agent, cluster):
     kept = {task: agent.root / f"kept-{task}" for task in (cancelled, preempted, timed_out)}
     for task, folder in kept.items():
         folder.mkdir()
-        (folder / OUTPUT).hardlink_to(agent.state / f"tasks/{task}/1/backend" / OUTPUT)
+        (folder / OUTPUT).hardlink_to(agent.state / f"tasks/.agent/attempts/{task}/1/backend" / OUTPUT)
     cluster.run("scontrol", "update", f"job={jobs_of(agent, cluster, timed_out)[0]}", "EndTime=now")
     agent("abort", aborted)
     cluster.run("scancel", *jobs_of(agent, cluster, cancelled))

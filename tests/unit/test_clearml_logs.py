@@ -66,7 +66,7 @@ class Shipping:
         self.clearml, self.api = clearml, Api(Server.of(clearml.config))
         self.task = clearml.create()
         self.attempt = Attempt(self.task, 1, QueueSettings(name="q"), "cpu", (), time.time())
-        self.folder = AttemptFolder(path)
+        self.folder = AttemptFolder(path, path / "7/1")
         self.restart(resumed=False)
 
     def restart(self, resumed=True):

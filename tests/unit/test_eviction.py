@@ -52,7 +52,7 @@ def test_the_least_recently_used_go_first(cache):
 def test_what_is_pinned_or_locked_stays(cache, tmp_path):
     pinned, locked = add(cache, "envs/pinned", 1), add(cache, "git/locked", 2)
     add(cache, "envs/idle", 3)
-    attempt = AttemptFolder(tmp_path / "task/1")
+    attempt = AttemptFolder(tmp_path / "records/task/1", tmp_path / "task/1")
     attempt.create()
     pinned.pin(attempt)
     with open(locked.lock) as lock:
@@ -66,7 +66,7 @@ def test_what_is_pinned_or_locked_stays(cache, tmp_path):
 
 def test_nothing_is_left_of_an_evicted_entry_and_its_lock_still_excludes(cache, tmp_path):
     entry, building = add(cache, "envs/old", 1), Entry(cache / "envs/building")
-    attempt = AttemptFolder(tmp_path / "task/1")
+    attempt = AttemptFolder(tmp_path / "records/task/1", tmp_path / "task/1")
     attempt.create()
     entry.pin(attempt)
     attempt.private.rmdir()

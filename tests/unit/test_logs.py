@@ -30,7 +30,7 @@ def test_however_it_is_written_and_read_the_log_is_whole_and_masked(secrets, wri
     text = "".join(writes)
     covered = {at + n for s in secrets for at in range(len(text)) if text.startswith(s, at) for n in range(len(s))}
     with tempfile.TemporaryDirectory(dir="/dev/shm") as path:
-        folder = AttemptFolder(Path(path))
+        folder = AttemptFolder(Path(path), Path(path, "7/1"))
         add_secrets(folder, secrets)
         append(folder.log(Part.SETUP), b"<")
         seen, cursor = b"", Cursor()
@@ -45,7 +45,7 @@ def test_however_it_is_written_and_read_the_log_is_whole_and_masked(secrets, wri
 
 
 def test_a_log_over_its_limit_keeps_head_and_tail_and_frees_the_rest(tmp_path):
-    folder, limit = AttemptFolder(tmp_path), 1 << 16
+    folder, limit = AttemptFolder(tmp_path, tmp_path / "7/1"), 1 << 16
     add_secrets(folder, ["CANARY123456"])
     for _ in range(2):
         append(folder.log(Part.TASK), b"CANARY123456 " * 200_000)

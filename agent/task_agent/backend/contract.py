@@ -79,6 +79,8 @@ class Exited:
     never_ran: bool = False  # proof that the command did not start, so that running it again harms nothing
     at: float | None = None  # when, if that is known: it may be long ago
     by_itself: bool = False  # proof that it had ended before any `stop` reached it, so that its own result stands
+    synced: bool = False  # proof that its files and log are on disk. Without it, a success does not outlast a reboot.
+    killed: tuple[str, ...] = ()  # the command lines of what the command left running, and the backend then ended
 
 
 @dataclass(frozen=True)
@@ -94,8 +96,9 @@ Status = Pending | Running | Exited | Lost
 class Backend(ABC, Generic[OptionsT, PreparedT]):
     """Runs attempts. The worker may be killed between or within any calls; a new object then takes over.
 
-    `prepare`, `start`, `find` and `destroy` are called on a thread of the attempt's own, `inspect` and `stop` on one
-    thread for each backend object. Any method may raise BackendUnavailable, and is then called again later.
+    `prepare`, `start`, `find` and `destroy` are called for several attempts at once. Calls of `inspect` and `stop` take
+    turns, except that one which has not returned after ten seconds no longer holds up the others. Any method may raise
+    BackendUnavailable, and is then called again later. Any other error, or a hang, affects only its own attempt.
     """
 
     Options: ClassVar[type[Section]] = Section  # the queue file's section of the backend's name
@@ -130,7 +133,10 @@ class Backend(ABC, Generic[OptionsT, PreparedT]):
 
     @abstractmethod
     def inspect(self, handles: Sequence[Handle]) -> list[Status]:
-        """The status of each, in order. A backend whose tasks cannot write to their logs appends to them here."""
+        """The status of each, in order. A backend whose tasks cannot write to their logs appends to them here.
+
+        It is given all running attempts at once. After an error, it is given each alone until it answers for that one.
+        """
 
     @abstractmethod
     def stop(self, handle: Handle, grace_s: float) -> None:

@@ -139,6 +139,7 @@ class BackendContract:
         assert (job.cwd / "model.pt").read_text() == "weights"
         assert (job.folder.output / "checkpoint").read_text() == "epoch 3"
         remove_tree(job.folder.path)
+        remove_tree(job.folder.tree)
 
     def test_a_second_start_launches_nothing_and_the_result_outlives_the_backend(self, bench: Bench) -> None:
         job = bench.job("print('once')\nraise SystemExit(7)\n")

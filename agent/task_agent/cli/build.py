@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -177,9 +178,9 @@ def _fill_folder(job: Job, home: Path, globally: bool) -> str:
     envs.bundle(job, bundle, image=False, gpus=bool(job.gpus))
     (home / "output").mkdir(parents=True)
     try:
-        for name in ("code", "tools"):
-            if (job.folder.path / name).exists():
-                shutil.copytree(job.folder.path / name, home / name, symlinks=True)
+        for source in (job.folder.code, job.folder.path / "tools"):
+            if source.exists():
+                shutil.copytree(source, home / source.name, symlinks=True)
         script: list[str | Path] = ["sh", bundle / "build.sh", home / "code", home / "env"]
         environment = {**job.setup.environment, "TASK_AGENT_UV": str(envs.uv_path())}
         if job.setup.run([*script, *(["--globally"] if globally else [])], env=environment, check=False).code:
@@ -188,10 +189,7 @@ def _fill_folder(job: Job, home: Path, globally: bool) -> str:
         for path in home.iterdir():
             remove_tree(path)
         raise
-
-    def moved(text: str) -> str:
-        return text.replace(str(job.folder.output), f"{home}/output").replace(str(job.folder.path), str(home))
-
+    moved = partial(job.folder.relocate, home=home)
     activate = home / "env/activate.sh"
     exports = (f"export {name}={shlex.quote(moved(value))}\n" for name, value in _lasting_variables(job).items())
     activate.write_bytes(os.fsencode("".join(exports)) + activate.read_bytes())  # first, since it extends PATH

@@ -180,6 +180,7 @@ class Dispatcher:
         queue = self.placements[demand.queue].queue
         if not self.store.find(demand.task):
             self._set_aside(self.paths.tasks / demand.task)
+            self._set_aside(self.paths.records / demand.task)
         attempt = self.ledger.lease(demand.task, queue, group)
         self._turns[demand.queue, demands[demand]] = next(self._clock)
         self.loop.guarded(AttemptFolder.of(self.paths, attempt.id).create)

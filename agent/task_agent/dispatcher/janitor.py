@@ -36,11 +36,13 @@ class Janitor:
         for task in tasks:
             if self._store.task(task).state.ended and not self._dispatcher.ledger.open_attempt_of(task):
                 remove_tree(self._paths.tasks / task)
+                remove_tree(self._paths.records / task)
 
     def discard_removed(self, tasks: Iterable[str]) -> None:
         for task in tasks:
             if task.isalnum() and not self._store.find(task):
                 discard(self._paths.tasks / task, self._paths.trash)
+                discard(self._paths.records / task, self._paths.trash)
         self._drop_leftovers()
         self._keep_room()
 
@@ -72,7 +74,7 @@ class Janitor:
             for task in self._store.with_files(name, time.time() - keep_s) if keep_s is not None else ():
                 for number in range(self._store.task(task).attempts):
                     folder = AttemptFolder.of(self._paths, f"{task}.{number + 1}")
-                    for path in (folder.code, folder.layer, folder.output, *folder.strays()):
+                    for path in (folder.tree, folder.layer):
                         discard(path, self._paths.trash)
                 with self._store.transaction(durable=False):
                     self._store.change(task, has_files=False)

@@ -76,7 +76,8 @@ class SourceLink:
     @_on_loop
     def unclaimed(self, attempt: str) -> None:
         folder, first = AttemptFolder.of(self.paths, attempt), self._store.open_attempts[attempt].number == 1
-        remove_tree(folder.path.parent if first else folder.path)  # nothing ran there
+        for path in (folder.path, folder.workspace):
+            remove_tree(path.parent if first else path)  # nothing ran there
         self._ledger.unclaimed(attempt)
 
     @_on_loop

@@ -1,33 +1,61 @@
-"""The folder that holds the truth about one attempt."""
+"""Where an attempt's files are. There are two trees: the task's, and the agent's."""
 
 from pathlib import Path
 from typing import NamedTuple
 
+from task_agent.host.files import reopen
 from task_agent.host.paths import Paths
 from task_agent.model.logs import Part
 
 
 class AttemptFolder(NamedTuple):
-    path: Path
+    """`path` holds the agent's records. No name in `workspace`, or elsewhere in `tree`, means anything to it."""
+
+    path: Path  # tasks/.agent/attempts/ID/N
+    workspace: Path  # tasks/ID/N
 
     @classmethod
     def of(cls, paths: Paths, attempt_id: str) -> "AttemptFolder":
         task, _, number = attempt_id.rpartition(".")
-        return cls(paths.tasks / task / number)
+        records, workspace = paths.records / task / number, paths.tasks / task / number
+        return cls(workspace if records.is_symlink() else records, workspace)
+
+    @property
+    def has_format_1(self) -> bool:
+        """Whether the records are still in the workspace, where stored format 1 put them."""
+        return self.path == self.workspace
 
     def create(self) -> None:
-        self.output.mkdir(parents=True, exist_ok=True)
-        self.path.mkdir(exist_ok=True)
-        self.private.mkdir(mode=0o700, exist_ok=True)
+        """Makes the folders in both trees. An earlier attempt may have closed those that all attempts share."""
+        self.path.parent.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.private.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for folder in (self.tree, self.output, self.workspace):
+            folder.mkdir(exist_ok=True)
+            reopen(folder)
+
+    def relocate(self, text: str, home: Path) -> str:
+        """Rewrites the paths in `text` for an export, in which one folder holds `code`, `env` and `output`."""
+        for old, new in ((self.output, home / "output"), (self.path, home), (self.workspace, home)):
+            text = text.replace(str(old), str(new))
+        return text
+
+    # The task's tree
+
+    @property
+    def tree(self) -> Path:
+        """The top of the task's tree, for all its attempts."""
+        return self.workspace.parent
 
     @property
     def output(self) -> Path:
         """TASK_AGENT_OUTPUT_DIR, which all attempts of a task share."""
-        return self.path.parent / "output"
+        return self.tree / "output"
 
     @property
     def code(self) -> Path:
-        return self.path / "code"
+        return self.workspace / "code"
+
+    # The agent's tree
 
     @property
     def layer(self) -> Path:
@@ -52,6 +80,11 @@ class AttemptFolder(NamedTuple):
         return self.path / "progress.json"
 
     @property
+    def inventory(self) -> Path:
+        """The files that the task was given, against which those that it wrote are told."""
+        return self.path / "inventory"
+
+    @property
     def reserve(self) -> Path:
         """Space that is given up at the end, so that a task that fills the disk can still have its result recorded."""
         return self.path / "reserve"
@@ -65,21 +98,6 @@ class AttemptFolder(NamedTuple):
     def log_gap(self) -> Path:
         """Where the task's log was cut for its size, if it was."""
         return self.path / "task.log.gap"
-
-    @property
-    def launched(self) -> Path:
-        """Its time tells the files that the task wrote from those that it was given."""
-        return self.path / "launched"
-
-    def strays(self) -> list[Path]:
-        """What is in this folder and is not the agent's."""
-        return list(filter(self.is_stray, self.path.glob("*")))
-
-    def is_stray(self, path: Path) -> bool:
-        """For a path directly in this folder."""
-        own = {self.code, self.layer, self.private, self.scratch, self.progress, self.reserve, self.secrets}
-        own |= {self.log_gap, self.launched, *map(self.log, Part)}
-        return path not in own and not path.name.startswith(".progress")
 
     def log(self, part: Part) -> Path:
         return self.path / f"{part.name.lower()}.log"

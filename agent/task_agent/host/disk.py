@@ -1,8 +1,10 @@
 """How much room is left."""
 
 import os
+import tempfile
 from pathlib import Path
 
+from task_agent.host.files import reopen
 from task_agent.host.paths import Paths
 from task_agent.model.settings import DiskSettings
 
@@ -21,3 +23,17 @@ def short_of_room(paths: Paths, needed: DiskSettings) -> Path | None:
         ):
             return folder
     return None
+
+
+def storage_problem(paths: Paths) -> str:
+    """Why no attempt can be set up just now, through no fault of its own. It tries a write to find out."""
+    try:
+        reopen(paths.tasks)
+        if full := short_of_room(paths, FULL):
+            return f"the disk that holds {full} is full"
+        for folder in (paths.tasks, paths.cache):
+            with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+                file.write(b"?")
+    except OSError as error:
+        return f"the agent's folders cannot be written: {error}"
+    return ""

@@ -62,21 +62,46 @@ def walk(root: str | Path, skip: tuple[str, ...] = ()) -> Iterator[os.DirEntry[s
                         pending.append(entry.path)
 
 
+def reopen(folder: Path) -> None:
+    """Gives the owner back the access that a task may have taken from one of its folders."""
+    mode = folder.lstat().st_mode
+    if stat.S_ISDIR(mode) and mode & stat.S_IRWXU != stat.S_IRWXU:
+        folder.chmod(stat.S_IMODE(mode) | stat.S_IRWXU)
+
+
 def remove_tree(root: Path) -> None:
-    """Removes read-only folders too. One that is already gone is no error."""
-    if root.is_symlink() or root.is_file():
+    """Removes a folder, however deep it is and whatever its modes are. One that is already gone is no error."""
+    if not os.path.lexists(root):
+        return
+    if not stat.S_ISDIR(root.lstat().st_mode):
         return root.unlink()
-    shutil.rmtree(root, ignore_errors=True)
-    if root.exists():
-        root.chmod(stat.S_IRWXU)
-        for entry in walk(root):
+    with suppress(RecursionError):
+        shutil.rmtree(root, ignore_errors=True)
+    with suppress(FileNotFoundError):
+        _remove_flattened(root)
+
+
+def _remove_flattened(root: Path) -> None:
+    """Moves each folder up to `root` before emptying it, so that no path grows too long."""
+    reopen(root)
+    pending = [root]
+    while pending:
+        folder = pending.pop()
+        for entry in list(os.scandir(folder)):
             if entry.is_dir(follow_symlinks=False):
-                os.chmod(entry.path, stat.S_IRWXU)
-        shutil.rmtree(root)
+                reopen(path := Path(entry.path))
+                pending.append(path.rename(root / os.urandom(8).hex()))
+            else:
+                os.unlink(entry.path)
+        if folder != root:
+            folder.rmdir()
+    root.rmdir()
 
 
 def discard(path: Path, trash: Path) -> None:
     """Takes a folder away at once, however large it is."""
     trash.mkdir(exist_ok=True)
-    with suppress(FileNotFoundError):
+    with suppress(FileNotFoundError, NotADirectoryError):
+        reopen(path.parent)
+        reopen(path)  # moving a folder rewrites its `..`
         path.rename(trash / os.urandom(8).hex())

@@ -88,6 +88,16 @@ class Paths(NamedTuple):
         return _resolved(self.state / "tasks")
 
     @property
+    def records(self) -> Path:
+        """The agent's tree, with a folder for each attempt. It shares a file system with the tasks' own trees."""
+        return self.tasks / ".agent" / "attempts"
+
+    @property
+    def live(self) -> Path:
+        """Has a file for each attempt that a worker holds."""
+        return self.tasks / ".agent" / "live"
+
+    @property
     def interrupted(self) -> Path:
         """Holds the boot id from `drain --interrupt` on. While that is this boot's, nothing is started."""
         return self.internal / "interrupted"

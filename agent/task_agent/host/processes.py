@@ -3,11 +3,14 @@
 import os
 import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from task_agent.model.errors import BackendUnavailable
+
+KILL_PATIENCE_S = 2.0
 # Everything that is started for an attempt inherits this variable, whose value is the attempt's folder.
 MARKER = "TASK_AGENT_ATTEMPT_DIR"
 # What tells the daemon's own processes apart; a task that inherited these would act on the daemon's behalf.
@@ -38,36 +41,71 @@ def for_tasks(environment: Mapping[str, str]) -> dict[str, str]:
     return {name: environment[name] for name in names}
 
 
+class Unkillable(BackendUnavailable):
+    """A process outlives SIGKILL, as it does while a driver or a file server holds it. Its GPUs are not free yet."""
+
+    def __init__(self, pids: Iterable[int]) -> None:
+        listed = ", ".join(map(str, sorted(pids)))
+        super().__init__(f"process {listed} was sent SIGKILL and has not ended; a driver or a file server may hold it")
+
+
 def kill_marked(folder: Path, session: int | None = None) -> None:
-    """Kills whatever carries the attempt's marker or is in its session, with all descendants, and waits for that."""
+    """Kills whatever carries the attempt's marker or is in its session, with all descendants, and waits for that.
+
+    Raises Unkillable if that takes longer than KILL_PATIENCE_S.
+    """
     import psutil
 
     seen: set[int] = set()
     strangers: set[int] = set()
+    deadline = time.monotonic() + KILL_PATIENCE_S
     while True:
-        found: set[psutil.Process] = set()
         pids = set(psutil.pids()) - strangers
-        for pid in pids:
-            try:
-                process = psutil.Process(pid)
-                if process.status() == psutil.STATUS_ZOMBIE:
-                    continue
-                if os.getsid(pid) == session or (environment := process.environ()).get(MARKER) == str(folder):
-                    found.update((process, *process.children(recursive=True)))
-                elif environment:  # it is empty during an exec
-                    strangers.add(pid)
-            except psutil.AccessDenied:
-                strangers.add(pid)
-            except (psutil.Error, ProcessLookupError):
-                continue
+        found = _marked(pids, folder, session, strangers)
         # One that was gone before it could be looked at may have forked first, as a daemon does.
-        if not found and pids - strangers <= seen:
+        if not found and (pids - strangers <= seen or time.monotonic() > deadline):
             return
+        if time.monotonic() > deadline and found <= seen:
+            raise Unkillable(found)
         seen |= pids
-        for process in found:
-            with suppress(psutil.Error):
-                process.send_signal(signal.SIGKILL)
+        _signal(found, signal.SIGKILL)
         time.sleep(0.01 if found else 0.001)
+
+
+def signal_marked(folder: Path, number: signal.Signals) -> bool:
+    """Signals whatever carries the attempt's marker, with all descendants. Returns whether there was any."""
+    import psutil
+
+    found = _marked(set(psutil.pids()), folder, None, set())
+    _signal(found, number)
+    return bool(found)
+
+
+def _marked(pids: set[int], folder: Path, session: int | None, strangers: set[int]) -> set[int]:
+    """Adds to `strangers` those that are certainly not the attempt's."""
+    import psutil
+
+    found: set[int] = set()
+    for pid in pids:
+        try:
+            process = psutil.Process(pid)
+            if process.status() == psutil.STATUS_ZOMBIE:
+                continue
+            if os.getsid(pid) == session or (environment := process.environ()).get(MARKER) == str(folder):
+                found.update(each.pid for each in (process, *process.children(recursive=True)))
+            elif environment:  # it is empty during an exec
+                strangers.add(pid)
+        except psutil.AccessDenied:
+            strangers.add(pid)
+        except (psutil.Error, ProcessLookupError):
+            continue
+    return found
+
+
+def _signal(pids: set[int], number: signal.Signals) -> None:
+    for pid in pids:
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
 
 
 def set_title(title: str) -> None:

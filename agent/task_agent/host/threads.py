@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextvars import copy_context
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -10,7 +11,7 @@ T = TypeVar("T")
 
 def in_background(work: Callable[[], T]) -> Future[T]:
     result: Future[T] = Future()
-    threading.Thread(target=settle, args=(result, work), daemon=True).start()
+    threading.Thread(target=copy_context().run, args=(settle, result, work), daemon=True).start()
     return result
 
 
@@ -19,3 +20,5 @@ def settle(result: Future[T], work: Callable[[], T]) -> None:
         result.set_result(work())
     except Exception as error:
         result.set_exception(error)
+    except SystemExit as error:  # a plugin's `sys.exit` would end only this thread, and leave its caller waiting
+        result.set_exception(RuntimeError(f"it called sys.exit({error.code!r})"))

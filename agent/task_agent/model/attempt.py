@@ -56,13 +56,21 @@ class Outcome(Value, frozen=True):
         return State.STOPPED if self.reason in (Reason.ABORTED, Reason.CANCELLED) else State.FAILED
 
 
+class Moment(Value, frozen=True):
+    """A point in time that setting the clock does not move."""
+
+    boot_id: str
+    uptime: float
+    wall: float  # for when the machine has restarted since
+
+
 class Stop(Value, frozen=True):
     """Our intent to end an attempt. It outranks the exit code."""
 
     reason: Reason
     message: str = ""
     grace_s: float | None = None  # None: the queue's stop_grace
-    signal_at: float = 0  # until this time the task, which has been told in another way, may end by itself
+    delay_s: float = 0  # before the signal, in which a task that has been told in another way may end by itself
 
     def after(self, earlier: "Stop | None", queue_grace_s: float) -> "Stop":
         """Both stops as one. The grace is the shorter; the first reason stands, unless the second is a user's."""
@@ -70,7 +78,7 @@ class Stop(Value, frozen=True):
             return self
         grace_s = min(queue_grace_s if stop.grace_s is None else stop.grace_s for stop in (self, earlier))
         told = self if self.reason is Reason.ABORTED and earlier.reason is not Reason.ABORTED else earlier
-        return Stop(told.reason, told.message, grace_s, min(self.signal_at, earlier.signal_at))
+        return Stop(told.reason, told.message, grace_s, min(self.delay_s, earlier.delay_s))
 
 
 class Gpu(Value, frozen=True):
@@ -113,7 +121,8 @@ class Facts(Value, frozen=True):
 class Progress(Value, frozen=True):
     """A worker's record of an attempt. It is kept in the attempt's folder and sent to the dispatcher."""
 
-    boot_id: str = ""
+    attempt: str = ""  # its id, so that no other file is taken for this record
+    boot_id: str = ""  # of the lease
     phases: tuple[Phase, ...] = ()
     facts: Facts = Facts()
     waiting: str = ""  # why it cannot go on just now: a pending pod, an engine that does not answer
@@ -122,17 +131,22 @@ class Progress(Value, frozen=True):
     launched_at: float | None = None  # saved before the launch, so that recovery looks for it
     handle: Handle | None = None
     started_at: float | None = None  # when the command was first seen running
+    running_since: Moment | None = None  # the same, for its timeout
     stop: Stop | None = None
-    kill_at: float | None = None  # set once SIGTERM was sent
+    kill_due: Moment | None = None  # saved before SIGTERM is sent
     outcome: Outcome | None = None
+    files_in_boot: str = ""  # saved with a success: the boot whose memory may still hold some of its files
+    released_at: float | None = None  # set when nothing of it runs any more, which frees its GPUs
     outputs: tuple[str, ...] = ()  # the first of the files that the task wrote
     output_count: int = 0
     outputs_in: str | None = None  # the deepest folder that holds them all
-    ended_at: float | None = None  # set when nothing of it runs any more, which frees its GPUs
+    kept_files: bool = False  # something of it is left for `keep_outputs`, if only in its environment
+    ended_at: float | None = None  # set when its files and its log are on disk, which makes the outcome final
+    ended: Moment | None = None  # the same, for `keep_outputs`
 
 
 class Attempt(Value, frozen=True):
-    """The dispatcher's record of an attempt. Until it has ended it is also the lease on its GPUs."""
+    """The dispatcher's record of an attempt. While it `holds_gpus` it is also their lease."""
 
     task: str
     number: int
@@ -152,6 +166,11 @@ class Attempt(Value, frozen=True):
     @property
     def outcome(self) -> Outcome | None:
         return self.progress.outcome if self.progress.ended_at else None
+
+    @property
+    def holds_gpus(self) -> bool:
+        """Also its slot. It lets go of both before its files are synced, and so before it has an `outcome`."""
+        return not (self.progress.released_at or self.progress.ended_at)
 
     @property
     def state(self) -> State:

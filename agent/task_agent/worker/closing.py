@@ -1,6 +1,7 @@
 """How an attempt's end is named, and the last words in its log."""
 
 import signal
+from collections.abc import Sequence
 
 from task_agent.backend import Exited, Lost
 from task_agent.envs.diagnose import missing_import_advice
@@ -11,6 +12,7 @@ from task_agent.model.logs import Cursor, Part
 from task_agent.model.task import TaskSpec
 
 _TAIL_BYTES = 8192
+_NAMED_COMMANDS = 5
 
 
 def outcome_of(status: Exited | Lost, stop: Stop | None) -> Outcome:
@@ -23,9 +25,19 @@ def outcome_of(status: Exited | Lost, stop: Stop | None) -> Outcome:
     if status.reason:
         return Outcome(status.reason, status.message, code, status.never_ran)
     if code == 0:
-        return Outcome(Reason.SUCCESS, exit_code=0)
+        return Outcome(Reason.SUCCESS, _about_killed(status.killed), exit_code=0)
     named = {128 + number: f" ({number.name})" for number in signal.Signals}.get(code or 0, "")
-    return Outcome(Reason.EXIT_CODE, status.message or f"exit code {code}{named}", code)
+    words = (status.message or f"exit code {code}{named}", _about_killed(status.killed))
+    return Outcome(Reason.EXIT_CODE, "; ".join(filter(None, words)), code)
+
+
+def _about_killed(commands: Sequence[str]) -> str:
+    if not commands:
+        return ""
+    distinct = list(dict.fromkeys(" ".join(command.split()) for command in commands))
+    named = ", ".join(f"`{command}`" for command in distinct[:_NAMED_COMMANDS])
+    more = f" and {len(distinct) - _NAMED_COMMANDS} more" if len(distinct) > _NAMED_COMMANDS else ""
+    return f"its command exited and left running {named}{more}, which the agent killed; `wait` for what should finish"
 
 
 def advice(outcome: Outcome, spec: TaskSpec, folder: AttemptFolder) -> list[str]:

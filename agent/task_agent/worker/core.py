@@ -1,55 +1,47 @@
 """A worker: it holds the attempts that the dispatcher gives it, and nothing that a restart would lose."""
 
-import logging
 import os
-import time
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 
 import msgspec
-import zmq
 
 from task_agent.host.attempt_folder import AttemptFolder
+from task_agent.host.clock import Clock
 from task_agent.host.paths import Paths
 from task_agent.ipc.loop import Loop
-from task_agent.ipc.sockets import endpoint, new_socket, workers_socket
-from task_agent.model.attempt import Attempt, Outcome, Progress
-from task_agent.model.messages import PROTOCOL, Assign, Report
+from task_agent.model.attempt import Attempt, Progress
+from task_agent.model.messages import Assign, Report
 from task_agent.model.settings import QueueSettings
-from task_agent.worker.run import Run
+from task_agent.worker.context import AttemptContext
+from task_agent.worker.limits import Limits
+from task_agent.worker.machine import AttemptMachine
 from task_agent.worker.watcher import Watcher
 
 HEARTBEAT_S = 3.0
 PROBE_S = 60.0
-AT_ONCE = 16  # setups; and, apart from them, clean-ups
-log = logging.getLogger(__name__)
 
 
 class Worker:
-    def __init__(self, name: str, paths: Paths, loop: Loop) -> None:
-        self._paths, self._loop = paths, loop
-        self._runs: dict[str, Run] = {}
-        self._setups: dict[Run, Future[bool]] = {}
+    """Runs on `loop`, and never waits there for a disk or a backend. `restart` has the process replaced."""
+
+    def __init__(
+        self, paths: Paths, loop: Loop, clock: Clock, send: Callable[[Report], None], restart: Callable[[], None]
+    ) -> None:
+        self._paths, self._loop, self._clock, self._send, self._restart = paths, loop, clock, send, restart
+        self._attempts: dict[str, AttemptContext] = {}
+        self._limits = Limits(clock)
         self._watchers: dict[bytes, Watcher] = {}
+        self._watchers_lock = threading.Lock()
         self._queues: tuple[QueueSettings, ...] | None = None
         self._problems: dict[str, str] = {}
         self._probed_at: float | None = None  # None while a probe is under way
         self._sent: dict[str, Progress] = {}
-        self._beginning, self._finishing = ThreadPoolExecutor(AT_ONCE), ThreadPoolExecutor(AT_ONCE)
-        self._socket = new_socket(zmq.DEALER)
-        self._socket.identity = name.encode()
-        self._socket.probe_router = True  # greets each new dispatcher, which then compares its state with ours
-        self._socket.immediate = True  # what cannot be sent now is dropped, not sent stale
-        self._socket.connect(endpoint(workers_socket(paths)))
-        loop.on_message(self._socket, self._receive)
         loop.every(HEARTBEAT_S, self._beat)
 
-    def _receive(self, frames: list[bytes]) -> None:
-        if frames[0] != PROTOCOL:
-            log.error("the dispatcher is of another version; restart the daemon")
-            return
-        message = msgspec.msgpack.decode(frames[1], type=Assign)
+    def receive(self, message: Assign) -> None:
         for attempt in message.attempts:
             self._take(attempt)
         if message.queues is not None:
@@ -62,59 +54,35 @@ class Worker:
             self._beat()
 
     def _take(self, attempt: Attempt) -> None:
-        watcher = self._watcher(attempt.queue)
-        run = self._runs.get(attempt.id)
-        fresh = run is None
-        if run is None:
-            run = self._runs[attempt.id] = Run(attempt, watcher.backend, self._paths, self._changed)
-        is_news = run.attempt.stop != attempt.stop
-        run.attempt = attempt
-        if attempt.stop and (is_news or not run.progress.outcome):
-            run.request_stop(attempt.stop)
-            watcher.wake()
-            # One that still waits for its turn to be set up need not wait in order to end.
-            fresh |= run in self._setups and self._setups[run].cancel()
-        if fresh:
-            pool = self._finishing if attempt.stop or run.progress.launched_at else self._beginning
-            self._setups[run] = pool.submit(self._loop.guarded, self._begin, run, watcher)
-
-    def _begin(self, run: Run, watcher: Watcher) -> None:
-        if outcome := run.begin():
-            self._end(run, outcome)
-        else:
-            watcher.add(run)
-
-    def _end(self, run: Run, outcome: Outcome) -> None:
-        self._finishing.submit(self._loop.guarded, run.finish, outcome)
+        if context := self._attempts.get(attempt.id):
+            return context.reassign(attempt)
+        changed = partial(self._loop.soon, self._report)
+        context = AttemptContext(attempt, self._paths, self._clock, partial(self._watcher, attempt.queue), changed)
+        AttemptMachine(context, self._limits, self._restart).start()
+        self._attempts[attempt.id] = context  # last: one that we do not say we hold is sent again
 
     def _watcher(self, queue: QueueSettings) -> Watcher:
-        """Queues whose backends have the same settings share one."""
+        """From any thread. Queues whose backends have the same settings share one."""
         key = msgspec.json.encode((queue.backend, queue.sections.get(queue.backend, {})))
-        if key not in self._watchers:
-            self._watchers[key] = Watcher(queue, self._paths, self._end)
-        return self._watchers[key]
-
-    def _changed(self, run: Run) -> None:
-        self._loop.soon(self._report)
+        with self._watchers_lock:
+            if key not in self._watchers:
+                self._watchers[key] = Watcher(queue, self._paths, self._clock)
+            return self._watchers[key]
 
     def _report(self, with_held: bool = False) -> None:
         """An ended attempt is let go at once. If that report is lost, the dispatcher sends the attempt again."""
-        now = {id: run.progress for id, run in self._runs.items()}
+        now = {id: context.progress for id, context in self._attempts.items()}
         changed = {id: progress for id, progress in now.items() if self._sent.get(id) is not progress}
         self._sent = {id: progress for id, progress in now.items() if not progress.ended_at}
         for id in now.keys() - self._sent.keys():
-            self._setups.pop(self._runs.pop(id), None)
+            del self._attempts[id]
         if changed or with_held:
-            held = {id: run.attempt.stop for id, run in self._runs.items()} if with_held else None
-            report = Report(os.getpid(), changed, held, self._problems, introduced=self._queues is not None)
-            with suppress(zmq.Again):
-                self._socket.send_multipart([PROTOCOL, msgspec.msgpack.encode(report)], zmq.NOBLOCK)
+            held = {id: context.attempt.stop for id, context in self._attempts.items()} if with_held else None
+            self._send(Report(os.getpid(), changed, held, self._problems, introduced=self._queues is not None))
 
     def _beat(self) -> None:
-        for run in self._runs.values():
-            run.keep_setup_deadline()
         due_s = HEARTBEAT_S - 1 if any(self._problems.values()) else PROBE_S
-        if self._probed_at is not None and time.monotonic() - self._probed_at > due_s:
+        if self._probed_at is not None and self._clock.uptime() - self._probed_at > due_s:
             self._probe()
         self._report(with_held=True)
 
@@ -126,12 +94,12 @@ class Worker:
                 by_watcher.setdefault(self._watcher(queue), []).append(queue.name)
             except Exception as error:
                 self._problems[queue.name] = f'backend "{queue.backend}" cannot be used: {error}'
-        self._probed_at = None if by_watcher else time.monotonic()
+        self._probed_at = None if by_watcher else self._clock.uptime()
 
         def done(names: list[str], problem: Future[str]) -> None:
             if queues == self._queues:
                 self._problems.update(dict.fromkeys(names, problem.result()))
-                self._probed_at = time.monotonic()
+                self._probed_at = self._clock.uptime()
                 self._report(with_held=True)
 
         for watcher, names in by_watcher.items():
@@ -146,6 +114,10 @@ class Worker:
                 return f'backend "{backend.context.name}" is unavailable: {problem}'
         except Exception as error:
             return f'backend "{backend.context.name}" is unavailable: {error}'
-        sweep = partial(backend.sweep, lambda attempt: AttemptFolder.of(self._paths, attempt).private.exists())
-        self._finishing.submit(self._loop.guarded, sweep)
+        sweep = partial(backend.sweep, self._is_live)
+        self._loop.soon(lambda: self._loop.one_at_a_time(f"sweep {id(backend)}", sweep))
         return ""
+
+    def _is_live(self, attempt: str) -> bool:
+        """Also for other workers' attempts."""
+        return (self._paths.live / attempt).exists() or AttemptFolder.of(self._paths, attempt).private.exists()

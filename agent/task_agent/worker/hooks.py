@@ -1,6 +1,5 @@
 """The queue's `before` and `after` scripts. They run on this machine, whatever the backend."""
 
-import threading
 from pathlib import Path
 
 from task_agent.host.processes import inherited_environment
@@ -21,15 +20,11 @@ def run_after(attempt: Attempt, setup: Setup, cwd: Path, outcome: Outcome) -> No
         "TASK_AGENT_REASON": outcome.reason,
         "TASK_AGENT_EXIT_CODE": "" if outcome.exit_code is None else str(outcome.exit_code),
     }
-    deadline = threading.Timer(attempt.queue.setup_timeout_s, setup.cancel)
-    deadline.start()
     try:
         if code := _run(attempt.queue.hooks.after, attempt, setup, cwd, told):
             setup.say(f"the queue's hooks.after exited with code {code}")
     except (Cancelled, PrepareFailed, ToolKilled):
         setup.say("the queue's hooks.after did not finish: it was ended, or outlasted setup_timeout")
-    finally:
-        deadline.cancel()
 
 
 def _run(script: str, attempt: Attempt, setup: Setup, cwd: Path, told: dict[str, str]) -> int:

@@ -1,77 +1,85 @@
-"""Telling the files that a task wrote from those that it was given."""
+"""What a task wrote: listing it, and deleting only what it was given and left untouched."""
 
 import os
 import stat
-import time
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from task_agent.host.attempt_folder import AttemptFolder
-from task_agent.host.files import walk
+from task_agent.host.files import remove_tree
+from task_agent.host.inventory import Inventory, scan
+from task_agent.host.layout_migration import agents_paths
+from task_agent.host.paths import Paths
+from task_agent.model.attempt import Progress
+from task_agent.model.task import InPlace, TaskSpec
 
 
-def mark_launch(folder: AttemptFolder) -> None:
-    """Whatever changes after this has a ctime of the mark's or later, and whatever changed before has an earlier one.
-
-    The file system's own clock is used. It ticks only every few milliseconds, and on a server it is not ours.
-    """
-    mark = folder.launched
-    mark.touch()
-    before = mark.stat().st_mtime_ns
-    mark.touch()
-    while mark.stat().st_mtime_ns == before:
-        time.sleep(0.001)
-        mark.touch()
+class Outputs(NamedTuple):
+    files: tuple[str, ...] = ()
+    kept: bool = False  # something of the task's is left, if only in its environment or its `.git`
 
 
-def collect(folder: AttemptFolder) -> tuple[list[str], list[Path]]:
-    """The files that the task wrote, and the folders that hold nothing of its own."""
-    mark = folder.launched
-    since = mark.stat().st_mtime_ns if mark.exists() else None
-    try:
-        written = list(_changed(folder.code, since))
-        untouched = [] if written else [folder.code]
-        if not any(_changed(folder.layer, since)):
-            untouched.append(folder.layer)
-        # What it wrote to `../results` lies beside the code.
-        strays = [
-            path
-            for stray in folder.strays()
-            for path in (_changed(stray, 0) if stray.is_dir() and not stray.is_symlink() else [str(stray)])
-        ]
-        files = [
-            *sorted(_changed(folder.output, 0)),
-            *sorted((*written, *strays), key=lambda path: (path.count("/"), path)),
-        ]
-        files = [path for path in files if "/.git/" not in path]
-    except PermissionError as error:  # what cannot be looked at is kept
-        return [error.filename], []
-    if folder.path.parent.parent.stat().st_mode & stat.S_IRGRP:
-        _share(files, folder.path.parent)
-    return files, untouched
+def make_way_for_code(folder: AttemptFolder) -> None:
+    """Moves aside what an earlier attempt wrote to the very place of this one's checkout."""
+    if os.path.lexists(folder.code):
+        folder.code.rename(folder.code.with_name(f"code-before-{os.urandom(4).hex()}"))
 
 
-def forget_launch(folder: AttemptFolder) -> None:
-    folder.launched.unlink(missing_ok=True)
+def take_inventory(spec: TaskSpec, folder: AttemptFolder, paths: Paths) -> None:
+    """Notes the files that the task is given. Call it last before the launch."""
+    Inventory.take([folder.tree, folder.layer, *_in_other_trees(spec, folder, paths)]).save(folder)
 
 
-def _changed(root: Path, since: int | None) -> Iterator[str]:
-    if since is None:
-        return
-    for entry in walk(root):
-        is_bytecode = entry.name.endswith(".pyc") and "/__pycache__/" in entry.path
-        in_git = "/.git/" in entry.path
-        # Merely asking git for the status rewrites its index.
-        if not (entry.is_dir(follow_symlinks=False) or is_bytecode or (in_git and entry.name == "index")):
-            with suppress(FileNotFoundError):
-                status = entry.stat(follow_symlinks=False)
-                # git's objects are hard links, whose ctime every other checkout changes.
-                if (status.st_mtime_ns if in_git else status.st_ctime_ns) >= since:
-                    yield entry.path
+def collect(spec: TaskSpec, folder: AttemptFolder, paths: Paths, progress: Progress) -> Outputs:
+    """Lists the files that the task wrote. Deletes its checkout and its layer, if it wrote nothing there."""
+    if not progress.launched_at:
+        _delete([folder.code, folder.layer] if progress.setups else [], folder)
+        return Outputs()
+    inventory = Inventory.load(folder)
+    # All attempts share the output folder, so what earlier ones left there is listed too.
+    in_output = [os.fsdecode(path) for path, _ in scan(folder.output)]
+    written = list(inventory.written(folder.tree, skip=[folder.output, *agents_paths(folder)]))
+    written += [path for root in _in_other_trees(spec, folder, paths) for path in inventory.written(root)]
+    in_layer = list(inventory.written(folder.layer))
+    untouched = [
+        given
+        for given in (folder.code, folder.layer)
+        if inventory.exact and not _reaches(given, [*in_output, *written, *in_layer])
+    ]
+    _delete(untouched, folder)
+    written = [path for path in written if "/.git/" not in path.removeprefix(str(paths.tasks))]
+    files = (*sorted(in_output), *sorted(written, key=lambda path: (path.count("/"), path)))
+    if paths.tasks.stat().st_mode & stat.S_IRGRP:
+        _share(files, folder.tree)
+    return Outputs(files, kept=bool(files) or any(map(os.path.lexists, (folder.code, folder.layer))))
 
 
-def _share(files: list[str], top: Path) -> None:
+def _in_other_trees(spec: TaskSpec, folder: AttemptFolder, paths: Paths) -> list[Path]:
+    """Where the task's links, or the folder that it runs in, lead into the files of other tasks."""
+    places = [*spec.linked, *([spec.code.path] if isinstance(spec.code, InPlace) else [])]
+    real = {Path(os.path.realpath(place)) for place in places}
+    return sorted(path for path in real if paths.tasks in path.parents and not path.is_relative_to(folder.tree))
+
+
+def _reaches(given: Path, written: list[str]) -> bool:
+    """Whether one of the written files is in the folder, or is a link into it."""
+    prefix = f"{given}/"
+    if any(f"{path}/".startswith(prefix) for path in written):
+        return True
+    return any(f"{os.path.realpath(path)}/".startswith(prefix) for path in written if os.path.islink(path))
+
+
+def _delete(untouched: list[Path], folder: AttemptFolder) -> None:
+    """At once, so that the sync that follows does not first write them to disk."""
+    for path in untouched:
+        remove_tree(path)
+    for path in (folder.output, folder.workspace):
+        with suppress(OSError):
+            path.rmdir()  # only if it is empty
+
+
+def _share(files: tuple[str, ...], top: Path) -> None:
     """Where submitters are other users than the daemon's. Checkpoints that are written atomically have mode 600."""
     folders = {parent for file in files for parent in Path(file).parents if parent.is_relative_to(top)}
     for path in (*folders, *map(Path, files)):

@@ -1,117 +1,142 @@
-"""One thread that watches all of a backend's attempts, and keeps their deadlines."""
+"""Asks a backend about all its attempts in one call, and hands each attempt its own answer."""
 
-import logging
 import threading
-import time
 from collections.abc import Callable
-from contextlib import suppress
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from msgspec.structs import asdict, replace
-
-from task_agent.backend import Backend, BackendUnavailable, Exited, Lost, Pending, Status
+from task_agent.backend import Backend, BackendUnavailable, Exited, Lost, Status
 from task_agent.backend.loading import make_backend
-from task_agent.host.logs import trim_log
+from task_agent.host.clock import Clock
 from task_agent.host.paths import Paths
-from task_agent.model.attempt import Outcome, Reason, Stop
+from task_agent.host.threads import in_background
+from task_agent.model.attempt import Handle
 from task_agent.model.settings import QueueSettings
-from task_agent.model.units import format_duration
-from task_agent.worker.closing import outcome_of
-from task_agent.worker.run import Run
+from task_agent.worker.turns import Turns
 
-LOG_CHECK_S = 2.0
-log = logging.getLogger(__name__)
+PATIENCE_S = 10.0  # after this a call of the backend counts as hung, and others are made beside it
+MAX_POLL_S = 2.0
+RETRY_S = 1.0
+
+
+@dataclass(eq=False)
+class Watch:
+    """One attempt's subscription. `notify` is called whenever `answer` has changed."""
+
+    handle: Handle
+    notify: Callable[[], None]
+    answer: Status | Exception | None = None
+    alone: bool = False  # a call that it was part of failed, so it is asked about by itself
+    call: Future[list[Status]] | None = None  # the latest that it is part of, until that returns
+    due: float = 0.0  # when that call counts as hung; or, after a failure, when to ask again
+    patience_s: float = PATIENCE_S
 
 
 class Watcher:
-    def __init__(self, queue: QueueSettings, paths: Paths, ended: Callable[[Run, Outcome], None]) -> None:
+    """If a call raises or hangs, each of its attempts is asked about alone, until it gets an answer.
+
+    So an attempt that the backend cannot cope with costs the others one delay, and no result.
+    """
+
+    def __init__(self, queue: QueueSettings, paths: Paths, clock: Clock) -> None:
         self._bell = threading.Event()
-        self.wake = self._bell.set
-        self.backend: Backend[Any, Any] = make_backend(queue, paths, self.wake)
-        self._ended = ended
-        self._runs: list[Run] = []
-        self._signalled: set[Run] = set()
-        self._trimmed_at = 0.0
-        threading.Thread(target=self._watch, daemon=True).start()
+        self.backend: Backend[Any, Any] = make_backend(queue, paths, self._ask_soon)
+        self._clock = clock
+        self._turns = Turns(1, clock, PATIENCE_S)
+        self._lock = threading.RLock()
+        self._watches: list[Watch] = []
+        self._poll_due = 0.0
+        threading.Thread(target=self._keep_asking, daemon=True).start()
 
-    def add(self, run: Run) -> None:
-        self._runs.append(run)
-        self.wake()
+    def add(self, handle: Handle, notify: Callable[[], None]) -> Watch:
+        with self._lock:
+            self._watches.append(watch := Watch(handle, notify))
+        self._ask_soon()
+        return watch
 
-    def _watch(self) -> None:
+    def remove(self, watch: Watch) -> None:
+        with self._lock:
+            if watch in self._watches:
+                self._watches.remove(watch)
+
+    def stop(self, handle: Handle, grace_s: float) -> None:
+        """Calls the backend's `stop`, once no other `stop` or `inspect` is under way."""
+        with self._turns.take():
+            self.backend.stop(handle, grace_s)
+        self._ask_soon()
+
+    def _ask_soon(self) -> None:
+        self._poll_due = 0.0
+        self._bell.set()
+
+    def _keep_asking(self) -> None:
         while True:
             self._bell.clear()
-            runs = list(self._runs)
-            wait_s = min(self.backend.poll_s, LOG_CHECK_S)
-            try:
-                self._inspect(runs)
-                wait_s = min([wait_s, *(self._keep_deadlines(run) for run in runs if run in self._runs)])
-                self._trim(runs)
-            except BackendUnavailable as error:  # which says nothing about the tasks
-                wait_s = 1.0
-                for run in runs:
-                    if run in self._runs and run.progress.waiting != error.message:
-                        run.update(waiting=error.message)
-            except Exception:
-                log.exception("watching failed")
-                wait_s = 5.0
-            self._bell.wait(wait_s if self._runs else None)
+            with self._lock:
+                wait_s = self._ask_what_is_due()
+            if wait_s is None:
+                self._bell.wait()
+            else:
+                self._clock.wait(self._bell, wait_s)
 
-    def _inspect(self, runs: list[Run]) -> None:
-        handles = [run.progress.handle for run in runs if run.progress.handle]
-        for run, status in zip(runs, self.backend.inspect(handles) if runs else [], strict=True):
-            self._observe(run, status)
+    def _ask_what_is_due(self) -> float | None:
+        """Returns the seconds until something more is due, or None if no attempt is watched."""
+        now = self._clock.uptime()
+        for watch in self._watches:
+            if watch.call and now >= watch.due:
+                self._fail(watch, TimeoutError(f"it has not returned within {watch.patience_s:g} s"), retry_s=0)
+                watch.patience_s *= 2
+            if watch.alone and not watch.call and now >= watch.due:
+                self._ask([watch])
+        together = [watch for watch in self._watches if not watch.alone]
+        if together and now >= self._poll_due and not any(watch.call for watch in together):
+            self._poll_due = now + min(self.backend.poll_s, MAX_POLL_S)
+            self._ask(together)
+        dues = [watch.due for watch in self._watches if watch.call or watch.alone]
+        if together and not any(watch.call for watch in together):
+            dues.append(self._poll_due)
+        return max(min(dues) - now, 0) if dues else None
 
-    def _observe(self, run: Run, status: Status) -> None:
-        progress = run.progress
-        if facts := getattr(status, "facts", None):
-            merged = replace(progress.facts, **{name: value for name, value in asdict(facts).items() if value})
-            if merged != progress.facts:
-                run.save(patient=False, facts=merged)
-        if isinstance(status, Pending):
-            if progress.waiting != status.why:
-                run.update(waiting=status.why)
-        elif isinstance(status, Exited | Lost):
-            self._runs.remove(run)
-            self._signalled.discard(run)
-            if isinstance(status, Exited) and status.code is not None:
-                run.exited(status.at or time.time())
-            # A command that had ended by itself before it could be signalled keeps its own result.
-            reached = isinstance(status, Lost) or (progress.kill_at and not status.by_itself)
-            counts = reached or (progress.stop and progress.stop.signal_at)
-            self._ended(run, outcome_of(status, progress.stop if counts else None))
-        elif not progress.started_at:
-            run.save("run", patient=False, started_at=time.time())
-        elif progress.waiting:
-            run.update(waiting="")
+    def _ask(self, watches: list[Watch]) -> None:
+        call = in_background(partial(self._inspect, [watch.handle for watch in watches]))
+        for watch in watches:
+            watch.call, watch.due = call, self._clock.uptime() + watch.patience_s
+        call.add_done_callback(partial(self._deliver, watches))
 
-    def _keep_deadlines(self, run: Run) -> float:
-        """Returns the seconds until the next."""
-        queue, now = run.attempt.queue, time.time()
-        timeout_s = queue.timeout_s if run.spec.timeout_s is None else run.spec.timeout_s
-        if not run.progress.stop:
-            if not (timeout_s and run.progress.started_at):
-                return LOG_CHECK_S
-            if (left_s := run.progress.started_at + timeout_s - now) > 0:
-                return left_s
-            run.request_stop(Stop(Reason.TIMEOUT, f"it ran for its timeout of {format_duration(timeout_s)}"))
-        stop, handle = run.progress.stop, run.progress.handle
-        assert stop and handle
-        if stop.signal_at > now:
-            return stop.signal_at - now
-        kill_at = now + (queue.stop_grace_s if stop.grace_s is None else stop.grace_s)
-        if run.progress.kill_at is None or kill_at < run.progress.kill_at:
-            # Saved before the signal: whatever the command then exits with, it was stopped.
-            run.save(patient=False, kill_at=kill_at)
-        left_s = max((run.progress.kill_at or now) - now, 0)
-        if run not in self._signalled or not left_s:
-            self.backend.stop(handle, left_s)
-            self._signalled.add(run)
-        return left_s or 0.25
+    def _inspect(self, handles: list[Handle]) -> list[Status]:
+        with self._turns.take():
+            statuses = list(self.backend.inspect(handles))
+        if len(statuses) != len(handles) or not all(isinstance(status, Status) for status in statuses):
+            raise TypeError(f"it answered {statuses!r} about {len(handles)} attempts")
+        return statuses
 
-    def _trim(self, runs: list[Run]) -> None:
-        if time.monotonic() - self._trimmed_at >= LOG_CHECK_S:
-            self._trimmed_at = time.monotonic()
-            for run in runs:
-                with suppress(OSError):
-                    trim_log(run.folder, run.attempt.queue.max_log_size)
+    def _deliver(self, watches: list[Watch], call: Future[list[Status]]) -> None:
+        error = call.exception()
+        with self._lock:
+            for index, watch in enumerate(watches):
+                if isinstance(watch.answer, Exited | Lost) or (error and watch.call is not call):
+                    continue
+                if isinstance(error, BackendUnavailable):  # which says nothing about any one attempt
+                    self._poll_due = self._clock.uptime() + RETRY_S
+                    self._answer(watch, error)
+                elif isinstance(error, Exception):
+                    self._fail(watch, error, retry_s=RETRY_S if len(watches) == 1 else 0)
+                else:
+                    self._answer(watch, call.result()[index])
+        self._bell.set()
+
+    def _answer(self, watch: Watch, answer: Status | BackendUnavailable) -> None:
+        watch.call, watch.alone, watch.patience_s = None, False, PATIENCE_S
+        if isinstance(answer, Exited | Lost):
+            self.remove(watch)
+        if answer != watch.answer:
+            watch.answer = answer
+            watch.notify()
+
+    def _fail(self, watch: Watch, error: Exception, retry_s: float) -> None:
+        if watch.alone:  # otherwise the error may be another attempt's
+            watch.answer = error
+            watch.notify()
+        watch.call, watch.alone, watch.due = None, True, self._clock.uptime() + retry_s

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import BinaryIO, ClassVar, NamedTuple
 
 from msgspec.structs import replace
 
@@ -45,6 +45,7 @@ class ContainerBackend(Backend[EngineOptions, Launch]):
         self.engine = self.Adapter(options.host)
         self._containers = Containers(self.engine, context, options.host_paths)
         self._watched: set[str] = set()  # attempts for whose container a thread waits
+        self._announced: dict[str, BinaryIO] = {}
         self._all_asked_at = 0.0
 
     def probe(self, thorough: bool = False) -> list[Check]:
@@ -59,11 +60,11 @@ class ContainerBackend(Backend[EngineOptions, Launch]):
         if sandbox.scripts and envs.wants_nothing(job):  # then it is the scripts that decide which Python runs
             found = shlex.quote(python) if python else '"$(command -v python || echo python3)"'
             words = (found if word == "\0" else shlex.quote(word) for word in job.spec.command.argv("\0"))
-            return Launch(sandbox, sandbox.for_task(f"exec {' '.join(words)}", ()))
+            return Launch(sandbox, sandbox.for_task(f"exec {' '.join(words)}", (), python or "python3"))
         environment = envs.prepare(job, foundation=Path(python) if python else None, runner=sandbox)
         argv = job.spec.command.argv(environment.python)
         body = exports(environment.variables("\0")) + f"exec {shlex.join(argv)}"
-        return Launch(sandbox, sandbox.for_task(body, environment.mounts))
+        return Launch(sandbox, sandbox.for_task(body, environment.mounts, environment.python))
 
     def start(self, job: Job, prepared: Launch) -> Handle:
         if handle := self.find(job.attempt):
@@ -72,6 +73,7 @@ class ContainerBackend(Backend[EngineOptions, Launch]):
         prepared.sandbox.open_log(Part.TASK)
         self.engine.create(name, prepared.spec)
         write_whole(job.folder.scratch / "boot", boot_id().encode())
+        self._announce(job.attempt)
         prepared.sandbox.start(name)
         return Handle(self.context.name, job.attempt)
 
@@ -101,6 +103,8 @@ class ContainerBackend(Backend[EngineOptions, Launch]):
         self.engine.signal(self._containers.name(handle.attempt), "SIGTERM" if grace_s else "SIGKILL")
 
     def destroy(self, attempt: str) -> None:
+        if pipe := self._announced.pop(attempt, None):
+            pipe.close()
         self._containers.clear(attempt)
         envs.release(self.context.paths, self.context.folder(attempt))
 
@@ -127,9 +131,15 @@ class ContainerBackend(Backend[EngineOptions, Launch]):
         if not (state and state.running):
             return self._ending(attempt, state or _GONE)
         if attempt not in self._watched:
+            self._announce(attempt)
             self._watched.add(attempt)
             threading.Thread(target=self._watch, args=[attempt], daemon=True).start()
         return Running()
+
+    def _announce(self, attempt: str) -> None:
+        if attempt not in self._announced:
+            with suppress(FileNotFoundError):
+                self._announced[attempt] = self._containers.control(attempt).announce_worker()
 
     def _watch(self, attempt: str) -> None:
         try:
@@ -144,9 +154,12 @@ class ContainerBackend(Backend[EngineOptions, Launch]):
         """init.sh's record outranks the engine, which may have been told to start or remove the container since."""
         control = self._containers.control(attempt)
         record, asked = control.record(), (control.path / "stop").exists()
-        if recorded := record.get("exited", "").isdecimal():
-            code = int(record["exited"])
-            exited = partial(Exited, at=(control.path / "record").stat().st_mtime, by_itself="told" not in record)
+        log_was_cut = "draining" in record and "drained" not in record
+        if recorded := record.get("exited", "").isdecimal() and not log_was_cut:
+            code, at = int(record["exited"]), (control.path / "record").stat().st_mtime
+            exited = partial(
+                Exited, at=at, by_itself="told" not in record, synced="synced" in record, killed=control.killed()
+            )
         elif self._rebooted(attempt):
             return Lost("the machine restarted while it ran")
         else:

@@ -5,15 +5,17 @@ import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from task_agent.host.attempt_folder import AttemptFolder
 from task_agent.host.files import remove_tree
+from task_agent_backends import log_copier
 from task_agent_backends.containers.values import Mount
 
 INSIDE = "/.task-agent"
 # Read now, so that an upgrade under a running worker cannot pair old code with a new script.
 _INIT = Path(__file__).with_name("init.sh").read_bytes()
+_COPIER = Path(log_copier.__file__).read_bytes()
 # The scripts are sourced, so that what they export stays. One that ends its shell with `exit 0` is followed by the
 # rest in a new one, since no shell runs an EXIT trap twice. With -p, bash does not read BASH_ENV again.
 _RUN = """\
@@ -58,6 +60,19 @@ class Control(NamedTuple):
         self.put("log", b"", 0o666)
         self.put_pipe("pipe")
 
+    def add_task_files(self, python: str) -> None:
+        """Adds what only the task's own container needs. `python` is to copy its output."""
+        self.put("log_copier.py", _COPIER)
+        self.put("copier", os.fsencode(f"{shlex.quote(python)} -I -S {INSIDE}/log_copier.py {INSIDE}/spare\n"))
+        log_copier.make_spare(str(self.put("spare", b"", 0o666)))
+        self.put_pipe("watched")
+
+    def announce_worker(self) -> BinaryIO:
+        """Tells init.sh that a worker will see the task end, for as long as the returned file stays open."""
+        pipe = open(self.path / "watched", "r+b", buffering=0)  # noqa: SIM115
+        pipe.write(b"\n")
+        return pipe
+
     def put_pipe(self, name: str) -> Path:
         os.mkfifo(self.path / name)
         (self.path / name).chmod(0o666)
@@ -69,9 +84,10 @@ class Control(NamedTuple):
         return self.path / name
 
     def mounts(self, log: Path | None = None) -> list[Mount]:
+        writable = [name for name in ("record", "spare") if (self.path / name).exists()]
         return [
             Mount("bind", str(self.path), INSIDE, read_only=True),
-            Mount("bind", str(self.path / "record"), f"{INSIDE}/record"),
+            *(Mount("bind", str(self.path / name), f"{INSIDE}/{name}") for name in writable),
             Mount("bind", str(log or self.path / "log"), f"{INSIDE}/log"),
         ]
 
@@ -83,6 +99,11 @@ class Control(NamedTuple):
     def record(self) -> dict[str, str]:
         """Each line's first word, and the rest of it."""
         return dict(line.partition(" ")[::2] for line in self.read("record").splitlines() if line)
+
+    def killed(self) -> tuple[str, ...]:
+        """The command lines of what the task left running."""
+        lines = self.read("record").splitlines()
+        return tuple(line.removeprefix("killed ") for line in lines if line.startswith("killed "))
 
 
 def script_files(folder: str, cwd: Path | str, scripts: Sequence[str], body: str) -> dict[str, bytes]:

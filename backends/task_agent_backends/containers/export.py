@@ -46,7 +46,7 @@ def export(sandbox: Sandbox, target: str, globally: bool) -> Path:
     name = sandbox.containers.name(job.attempt, "build")
 
     def moved(text: object) -> str:
-        return str(text).replace(str(job.folder.output), f"{home}/output").replace(str(job.folder.path), str(home))
+        return job.folder.relocate(str(text), home)
 
     given = {key: moved(value) for key, value in (sandbox.way_out | sandbox.spec["environment"]).items()}
     argv = [moved(word) for word in job.spec.command.argv("python3")]

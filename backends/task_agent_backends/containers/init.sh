@@ -22,8 +22,17 @@ count_kills
 _kills_before=$_kills
 
 # The command writes to a pipe, since `>/dev/stderr` would empty a file. On a full disk it waits.
+# log_copier.py needs a Python. Without one, cat drops what it holds when a write fails, and the log says so.
+copy() {
+    trap '' TERM HUP
+    [ -e $_control/copier ] && . $_control/copier && return
+    until cat; do
+        until echo "[task-agent: some output was lost here, as the disk was full]"; do sleep 1 || return; done
+    done
+}
+_copier=
 if command -v cat >/dev/null; then
-    (trap '' TERM HUP; until cat; do sleep 1 || break; done <$_control/pipe) 2>/dev/null &
+    copy <$_control/pipe 2>/dev/null &
     _copier=$!
     exec >$_control/pipe 2>&1
 fi
@@ -44,11 +53,51 @@ note exited $_code
 count_kills
 [ "$_kills" = "$_kills_before" ] || note out-of-memory
 
-# What is left gets two seconds, or the rest of the grace after a stop. The kernel kills it when this exits.
-[ "$_told" ] || signal TERM
+# Sets _left to the processes that the command has left running, and fails if there are none.
+find_leftovers() {
+    _left=
+    for _stat in /proc/[0-9]*/stat; do
+        read -r _line <"$_stat" || continue
+        _pid=${_line%% *}
+        set -- ${_line##*) } # its state, parent and group
+        case $1:$_pid in Z:* | *:$$ | *:"$_copier") continue ;; esac
+        [ "$2" != "$_copier" ] && { [ $$ = 1 ] || [ "$3" = $_command ]; } && _left="$_left $_pid"
+    done
+    [ "$_left" ]
+}
+
+# For $1 hundredths of a second at most. After a stop, for the rest of the grace.
+await_leftovers() {
+    _waits=0
+    while find_leftovers && { [ "$_told" ] || [ $((_waits += 1)) -le "$1" ]; }; do
+        sleep 0.01 || { [ -z "$_told" ] || wait "$_copier"; break; }
+    done
+}
+
+# The command's helpers get a moment to follow it. What is left then is named, and gets two seconds.
+await_leftovers 25
+if [ "$_left" ]; then
+    for _pid in $_left; do
+        _line=$(tr '\0\n' '  ' <"/proc/$_pid/cmdline") || read -r _line <"/proc/$_pid/comm"
+        printf 'killed %.200s\n' "$_line" >>$_control/record
+    done
+    signal TERM
+    await_leftovers 200
+    _waits=0
+    while find_leftovers && [ $((_waits += 1)) -le 100 ]; do kill -KILL $_left; done
+fi
+
+note draining
 _waits=0
-while { signal 0 || kill -0 "$_copier"; } && { [ "$_told" ] || [ $((_waits += 1)) -le 200 ]; }; do
-    sleep 0.01 || { wait "$_copier"; break; }
+while kill -0 "$_copier" && { [ $$ = 1 ] || [ $((_waits += 1)) -le 200 ]; }; do
+    # With --pid=host, a process that left the group may hold the pipe for good.
+    if [ $$ = 1 ]; then wait "$_copier"; else sleep 0.01; fi
 done
-[ $$ = 1 ] || signal KILL
+note drained
+
+# A worker keeps a line in this pipe while it lives. With none, nobody else gets the task's files onto the disk.
+if [ -p $_control/watched ]; then
+    exec 3<>$_control/watched 4<$_control/watched 3>&-
+    read -r _line <&4 || { sync && note synced && sync; }
+fi
 exit $_code

@@ -92,10 +92,11 @@ class Sandbox:
         work = (self.image.id, argv, self.binds(mounts))
         threading.Thread(target=self.containers.in_background, args=work, daemon=True).start()
 
-    def for_task(self, body: str, mounts: Sequence[envs.Mount]) -> Spec:
-        """`body` is shell code that ends by becoming the command."""
+    def for_task(self, body: str, mounts: Sequence[envs.Mount], python: str) -> Spec:
+        """`body` is shell code that ends by becoming the command. `python` is any interpreter of the container."""
         control = self.containers.control(self.job.attempt)
         control.create(body, self.job.cwd, self.scripts)
+        control.add_task_files(python)
         return self._furnish(control, self.job.folder.log(Part.TASK), mounts)
 
     def open_log(self, part: Part) -> Path:
@@ -160,7 +161,7 @@ class Sandbox:
         """Lets the image's user into the agent's folders, and notes where to look for what that user writes."""
         job, theirs = self.job, [mount.target for mount in self._users_folders]
         wanted = [mount for mount in wanted if not any(map(mount.path.is_relative_to, theirs))]
-        own = [job.folder.output, job.folder.private, *([] if str(job.root) in theirs else [job.root])]
+        own = [job.folder.tree, job.folder.private]
         own += [mount.path for mount in wanted if mount.writable]
         shared = [*(mount.target for mount in self._users_folders if not mount.read_only), *map(str, caches)]
         lent = Lent(self.image.id, list(map(str, own)), shared, self.habits.host_uid, time.time() - 1)

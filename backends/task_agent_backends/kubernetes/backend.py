@@ -123,15 +123,17 @@ class KubernetesBackend(Backend[KubernetesOptions, Submission]):
 
     def find(self, attempt: str) -> Handle | None:
         """A pod runs nothing until it is given the code, so the record here tells all."""
-        record = Record.read(self.context.folder(attempt).scratch)
-        return Handle(self.context.name, attempt) if record and record.stage > Stage.CREATING else None
+        scratch = self.context.folder(attempt).scratch
+        record = Record.read(scratch)
+        may_have_run = record.stage > Stage.CREATING if record else Record.exists(scratch)
+        return Handle(self.context.name, attempt) if may_have_run else None
 
     def inspect(self, handles: Sequence[Handle]) -> list[Status]:
-        trackers = [self._tracker(handle.attempt) for handle in handles]
-        records = [tracker.record for tracker in trackers if tracker]
+        trackers = {handle.attempt: self._tracker(handle.attempt) for handle in handles}
+        records = [tracker.record for tracker in list(self._trackers.values())]
         for namespace, watcher in list(self._watchers.items()):
             watcher.want({record.job for record in records if record.namespace == namespace})
-        return [tracker.look() if tracker else Lost("its record is gone") for tracker in trackers]
+        return [tracker.look() if tracker else self._give_up(attempt) for attempt, tracker in trackers.items()]
 
     def stop(self, handle: Handle, grace_s: float) -> None:
         if tracker := self._tracker(handle.attempt):
@@ -148,6 +150,11 @@ class KubernetesBackend(Backend[KubernetesOptions, Submission]):
         for name, job in watcher.list_jobs().items():
             if (attempt := job.metadata.annotations.get(manifests.ATTEMPT_ANNOTATION)) and not live(attempt):
                 watcher.delete_job(name)
+
+    def _give_up(self, attempt: str) -> Lost:
+        """Without its record, the pod cannot be followed."""
+        self.sweep(lambda other: other != attempt)
+        return Lost("its record is damaged or gone, so its Job was deleted")
 
     def _namespace(self, template: Manifest) -> str:
         return self.options.namespace or template["metadata"].get("namespace") or self._api.login.namespace

@@ -9,7 +9,7 @@ from task_agent.envs.notes import key_of
 from task_agent_backends.clusters import exports, line
 from task_agent_backends.containers.control import script_files
 from task_agent_backends.containers.surroundings import join_paths
-from task_agent_backends.kubernetes.manifests import BUNDLE, CACHE, CONTROL, UV
+from task_agent_backends.kubernetes.manifests import BUNDLE, CACHE, CONTROL, POD_SCRIPT, UV
 
 _PRELUDE = f"""\
 [ -w "$HOME" ] || {{ export HOME={CONTROL}/home; mkdir -p "$HOME"; }}
@@ -35,8 +35,8 @@ def launch_script(job: Job, given: dict[str, str], scripts: Sequence[str], bundl
     . {layer}/activate.sh
     [ ! -e {CONTROL}/stopped ] || exit 143
     cp {layer}/facts.json {CONTROL}/setup.result
-    touch {CONTROL}/launched {CONTROL}/setup.end
-    sleep 0.01 # file times tick slowly, and what the task writes must be newer
+    sh {POD_SCRIPT} inventory {quote(str(job.folder.tree))} 2>/dev/null
+    touch {CONTROL}/setup.end
     exec >{CONTROL}/output 2>&1
     exec {line(*job.spec.command.argv("python"))}"""
     for name, text in script_files(BUNDLE, job.cwd, scripts, body).items():

@@ -148,6 +148,7 @@ def _storage(job: Job, agent: str, options: KubernetesOptions) -> tuple[list[Man
         "control": (CONTROL, {"emptyDir": {}}),
         "scripts": (os.path.dirname(POD_SCRIPT), {"secret": {"secretName": secret, "items": scripts}}),
         "attempt": (folder.path, {"emptyDir": {}}),
+        "tree": (folder.tree, {"emptyDir": {}}),
         "output": (folder.output, kept if options.output_volume else {"emptyDir": {}}),
     }
     if options.cache_volume:

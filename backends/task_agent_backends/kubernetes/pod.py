@@ -98,10 +98,9 @@ class Pod(NamedTuple):
             raise BackendUnavailable(f"cannot pack the code: {done.stderr.decode(errors='replace').strip()[-1000:]}")
 
     def _collect(self) -> list[str]:
-        folders = self._carried()
-        places = (path.relative_to("/") for path in (self.folder.path, self.folder.output, *folders))
+        places = (path.relative_to("/") for path in (self.folder.workspace, self.folder.output, *self._carried()))
         with closing(self._call("collect", *places)) as call:
-            problems = unpack(call, folders, self.folder)
+            problems = unpack(call, self.folder)
             return [*problems, f"not all files were brought back: {words}"] if (words := call.failure()) else problems
 
 
@@ -137,6 +136,8 @@ async def _copy_log(connecting: Future[Exec], log: Path, start: int, position: i
                         position += file.write(b"".join(pieces))
         finally:
             loop.remove_reader(descriptor)
+    with open(log, "rb") as whole:  # the record is about to say that it is, and nobody will ask the pod again
+        await asyncio.to_thread(os.fsync, whole.fileno())
     size, _, result = call.stderr.partition(b"\n")
     if call.code or not size.strip().isdigit() or position - start < int(size):
         raise BackendUnavailable("the pod's log broke off")

@@ -23,7 +23,7 @@ task() {
         kill -s KILL $listener
         wait $listener
         # What is left gets two seconds, or the rest of the grace after a stop.
-        [ $cause = agent ] || kill -s TERM -- -1
+        [ $cause = agent ] || end_leftovers
         tries=0
         while { [ $cause = agent ] || [ $((tries += 1)) -le 20 ]; } && [ ! -e killed ] && kill -s 0 -- -1; do
             sleep 0.1
@@ -31,8 +31,17 @@ task() {
         kill -s KILL -- -1
     fi 2>/dev/null
     [ ! -e deleted ] || cause=cluster
-    echo "$code $cause" >task.result
+    { echo "$code $cause"; cat leftovers 2>/dev/null; } >task.result
     exit $code
+}
+
+# The command's helpers get a moment to follow it. What is left then is named, and sent SIGTERM.
+end_leftovers() {
+    for _ in 1 2 3; do kill -s 0 -- -1 && sleep 0.1 || return; done
+    for process in /proc/[0-9]*; do
+        [ "$process" = /proc/1 ] || { head -c 200 "$process/cmdline" | tr '\0\n' '  '; echo; }
+    done >leftovers
+    kill -s TERM -- -1
 }
 
 # Keeps the task's log and files within reach until the agent has collected them. $1 is the task's grace in seconds.
@@ -95,30 +104,41 @@ follow() {
     cat "$1.result" >&2 2>/dev/null || true
 }
 
-# Prints an archive of what the task wrote beside its code, and in the folders that follow the first two arguments.
-# Those two are the attempt's folder and the output folder. All are relative to the root.
+# Lists everything in the folder $1 but the path $2, each with what any write would change. It needs GNU's tools.
+stamps() {
+    find "$1" -mindepth 1 '(' -samefile "$2" -o -name __pycache__ ')' -prune -o -printf '%i %s %T@ %C@ %p\0' \
+        >/task-agent/stamps && LC_ALL=C sort -z /task-agent/stamps
+}
+
+# Notes what the task is given in its tree $1, just before its launch.
+inventory() {
+    cd / && stamps "${1#/}" /dev/null >/task-agent/inventory.new && mv /task-agent/inventory.new /task-agent/inventory
+    touch /task-agent/launched
+    sleep 0.01 # file times move in ticks, and what the task writes must get others
+}
+
+# Prints an archive of what the task wrote in the tree above its attempt's folder $1. Its output folder $2 is left out
+# unless it is named again among the further arguments. All are relative to the root.
 collect() {
     cd / || exit
-    attempt=$1 output=$2 mark=/task-agent/launched
+    tree=${1%/*} skipped=$2 output=$2 control=/task-agent
     shift 2
-    for path in "$attempt"/* "$attempt"/.[!.]*; do
-        case ${path##*/} in code | env | private) ;; *) [ ! -e "$path" ] || set -- "$@" "$path" ;; esac
-    done
-    if [ ! -e $mark ] || [ $# = 0 ]; then
+    for path; do [ "$path" != "$output" ] || skipped=/dev/null; done
+    find "$tree" -type d ! -perm -500 -exec chmod u+rx {} ';' 2>/dev/null # folders that the task closed
+    if [ ! -e $control/launched ]; then
         true
-    elif find /dev/null -cnewer /dev/null 2>/dev/null && tar --null --version >/dev/null 2>&1; then
-        {
-            find "$@" -name __pycache__ -prune -o -cnewer $mark -print0
-            for path; do # renaming an earlier attempt's folder changes nothing of the files in it
-                [ "$path" != "$output" ] || find "$path" -mindepth 1 -type d -cnewer $mark -prune \
-                    -exec find {} ! -cnewer $mark -print0 \;
-            done
-        } | tar -c -f - --null --no-recursion -T -
-    else # BusyBox: the agent leaves out what has not changed
-        tar -c -f - "$@"
+    elif [ -e $control/inventory ] && stamps "$tree" "$skipped" >$control/now &&
+        LC_ALL=C comm -z -13 $control/inventory $control/now >$control/written; then
+        cut -z -d' ' -f5- $control/written | tar -c -f - --null --no-recursion -T -
+    else # as with BusyBox: the agent leaves out what has not changed
+        set --
+        for path in "$tree"/* "$tree"/.[!.]* "$tree"/..?*; do
+            [ "$path" = "$skipped" ] || { [ ! -e "$path" ] && [ ! -L "$path" ]; } || set -- "$@" "$path"
+        done
+        [ $# = 0 ] || tar -c -f - "$@"
     fi
     code=$?
-    touch /task-agent/collected
+    touch $control/collected
     exit $code
 }
 

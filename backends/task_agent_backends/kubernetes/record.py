@@ -3,11 +3,11 @@
 from enum import IntEnum
 from pathlib import Path
 
-from msgspec import json
+from msgspec import MsgspecError, json
 
 from task_agent.backend import Exited, Lost
 from task_agent.host.files import write_whole
-from task_agent.model.attempt import Facts
+from task_agent.model.attempt import Facts, Moment
 from task_agent.model.task import Value
 
 
@@ -32,12 +32,13 @@ class Record(Value, frozen=True):
     stage: Stage = Stage.CREATING
     pod: str = ""  # the only one that is ever given the code
     setup_log_start: int = 0  # where the pod's part of the setup log begins
-    setup_deadline: float = 0
+    setup_due: Moment | None = None
     setup_timed_out: bool = False
     facts: Facts | None = None  # set if the command was launched
     code: int | None = None
     signalled_by_cluster: bool = False
     by_itself: bool = False
+    killed: tuple[str, ...] = ()  # what the command left running
     remarks: tuple[str, ...] = ()
     exited: Exited | None = None
     lost: Lost | None = None
@@ -48,10 +49,15 @@ class Record(Value, frozen=True):
 
     @classmethod
     def read(cls, scratch: Path) -> "Record | None":
+        """None if there is none, or if it is damaged."""
         try:
             return json.decode((scratch / "record.json").read_bytes(), type=cls)
-        except FileNotFoundError:
+        except (FileNotFoundError, MsgspecError, UnicodeDecodeError):
             return None
+
+    @staticmethod
+    def exists(scratch: Path) -> bool:
+        return (scratch / "record.json").exists()
 
     def write(self, scratch: Path) -> None:
         write_whole(scratch / "record.json", json.encode(self))

@@ -1,5 +1,6 @@
 """The story of one attempt's pod. It is told by generators, which go on at each look and so need no thread."""
 
+import dataclasses
 import math
 import time
 from collections.abc import Callable, Generator
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 
 from task_agent.backend import BackendUnavailable, Exited, Lost, Pending, PrepareFailed, Reason, Running, Status
 from task_agent.host.attempt_folder import AttemptFolder
+from task_agent.host.clock import Clock
 from task_agent.host.files import append
 from task_agent.model.attempt import Facts
 from task_agent.model.logs import Part
@@ -106,8 +108,8 @@ class Tracker:
                 self._why = f"its pod is pending: {why}" if why else "its pod is starting"
             yield
         log, self._why = self._folder.log(Part.SETUP), ""
-        start, deadline = log.stat().st_size if log.exists() else 0, time.time() + record.setup_timeout_s
-        self._save(stage=Stage.DELIVERING, pod=self._seen.metadata.name, setup_log_start=start, setup_deadline=deadline)
+        start, due = log.stat().st_size if log.exists() else 0, Clock().now(plus_s=record.setup_timeout_s)
+        self._save(stage=Stage.DELIVERING, pod=self._seen.metadata.name, setup_log_start=start, setup_due=due)
         return None
 
     def _run(self) -> Waiting[Exited | Lost]:
@@ -130,12 +132,14 @@ class Tracker:
             self._save(stage=Stage.TASK, facts=_facts(result) if result else None)
         if self.record.stage is Stage.TASK:
             result = yield from self._call(SIDECAR, lambda pod: pod.follow(Part.TASK))
-            code, _, cause = result.strip().partition(b" ")
+            ending, _, leftovers = result.partition(b"\n")
+            code, _, cause = ending.partition(b" ")
             self._save(
                 stage=Stage.COLLECTING,
                 code=int(code) if code.isdigit() else None,
                 signalled_by_cluster=cause == b"cluster",
                 by_itself=cause == b"itself" and bool(self.record.facts),
+                killed=tuple(filter(None, leftovers.decode(errors="replace").splitlines()))[:100],
             )
         if self.record.stage is Stage.COLLECTING:
             remarks = yield from self._call(SIDECAR, Pod.collect)
@@ -187,7 +191,8 @@ class Tracker:
             append(self._folder.log(Part.CLOSING), "".join(f"task-agent: {text}\n" for text in remarks[:20]).encode())
         code, at = ending.code if record.facts else None, self._seen.ended_at(record.container) if self._seen else None
         never_ran = record.stage < Stage.DELIVERING or (record.stage > Stage.SETUP and not record.facts)
-        self._save(exited=Exited(code, ending.reason, ending.message, record.facts, never_ran, at, record.by_itself))
+        exited = Exited(code, ending.reason, ending.message, record.facts, never_ran, at, record.by_itself)
+        self._save(exited=dataclasses.replace(exited, synced=record.stage is Stage.COLLECTED, killed=record.killed))
 
     def _do_chores(self) -> None:
         """What goes on beside the story while the task's container is at work."""
@@ -195,7 +200,8 @@ class Tracker:
         if now - self._chores_at < _CHORES_S or record.result or not Stage.DELIVERING <= record.stage <= Stage.TASK:
             return
         self._chores_at = now
-        if record.stage <= Stage.SETUP and time.time() > record.setup_deadline and not record.setup_timed_out:
+        is_late = record.setup_due is not None and Clock().seconds_until(record.setup_due) < 0
+        if record.stage <= Stage.SETUP and is_late and not record.setup_timed_out:
             self._save(setup_timed_out=True)
         if self.record.setup_timed_out or self._ended(SIDECAR):  # without that, nobody keeps its log
             self.stop(kill=True)

@@ -3,50 +3,46 @@
 import filecmp
 import os
 import shutil
-import subprocess
 import tarfile
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, cast
 
 from task_agent.backend import InvalidSpec
 from task_agent.host.attempt_folder import AttemptFolder
+from task_agent.host.durability import sync_file_system
 from task_agent.host.files import inside
+from task_agent.host.layout_migration import agents_paths
 from task_agent_backends.kubernetes.api import Exec
 
 
-def unpack(call: Exec, folders: Sequence[Path], attempt: AttemptFolder) -> list[str]:
+def unpack(call: Exec, attempt: AttemptFolder) -> list[str]:
     """Reads the output of pod.sh's `collect`, and returns what went wrong. The pod is not trusted."""
     problems, wrote = [], False
     # No archive, or half of one: the call's exit code tells which.
     with suppress(tarfile.ReadError), tarfile.open(fileobj=cast(IO[bytes], call), mode="r|") as archive:
         for member in archive:
-            wrote |= member.isfile()
+            wrote = True
             try:
-                _put(archive, member, folders, attempt)
+                _put(archive, member, attempt)
             except (InvalidSpec, IsADirectoryError, NotADirectoryError, FileExistsError) as error:
                 problems.append(f"/{member.name} was not brought back: {error}".splitlines()[0])
     if wrote:  # the pod's copy is about to go; an fsync for each of many small files would take minutes
-        subprocess.run(["sync", "-f", attempt.path], check=False)
+        sync_file_system(attempt.tree)
     return problems
 
 
-def _place(name: str, folders: Sequence[Path], attempt: AttemptFolder) -> Path:
+def _place(name: str, attempt: AttemptFolder) -> Path:
     path = Path(os.path.normpath(f"/{name.lstrip('/')}"))
-    strays = [top for top in (path, *path.parents) if top.parent == attempt.path and attempt.is_stray(top)]
-    for folder in (*folders, *strays):
-        if path == folder:
-            return path
-        if path.is_relative_to(folder) and not (folder in strays and folder.is_symlink()):
-            return inside(folder, str(path.parent.relative_to(folder)), "its folder") / path.name
-    raise InvalidSpec("it is outside the task's folders")
+    if attempt.tree not in path.parents or any(map(path.is_relative_to, agents_paths(attempt))):
+        raise InvalidSpec("it is outside the task's folders")
+    return inside(attempt.tree, str(path.parent.relative_to(attempt.tree)), "its folder") / path.name
 
 
-def _put(archive: tarfile.TarFile, member: tarfile.TarInfo, folders: Sequence[Path], attempt: AttemptFolder) -> None:
-    path = _place(member.name, folders, attempt)
-    if member.isdir() or path in folders:
-        if path not in folders and (path.is_symlink() or path.is_file()):
+def _put(archive: tarfile.TarFile, member: tarfile.TarInfo, attempt: AttemptFolder) -> None:
+    path = _place(member.name, attempt)
+    if member.isdir():
+        if path.is_symlink() or path.is_file():
             path.unlink()
         path.mkdir(parents=True, exist_ok=True)
         return
@@ -58,7 +54,7 @@ def _put(archive: tarfile.TarFile, member: tarfile.TarInfo, folders: Sequence[Pa
         if member.issym():
             new.symlink_to(member.linkname)
         elif member.islnk():
-            os.link(_place(member.linkname, folders, attempt), new, follow_symlinks=False)
+            os.link(_place(member.linkname, attempt), new, follow_symlinks=False)
         elif member.isfile() and (contents := archive.extractfile(member)):
             with open(new, "xb") as file:
                 shutil.copyfileobj(contents, file)

@@ -6,12 +6,15 @@ before it runs the command; `NAME.id`, which sbatch writes itself; and the job's
 
 import math
 import os
+import shutil
 import signal
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from task_agent import envs
 from task_agent.backend import (
@@ -29,6 +32,7 @@ from task_agent.host.files import open_log, write_whole
 from task_agent.host.locks import locked
 from task_agent.host.processes import MARKER
 from task_agent.model.logs import Part
+from task_agent_backends import log_copier
 from task_agent_backends.clusters import exports, gpus_wanted, line
 from task_agent_backends.slurm import checks, controller, guarding
 from task_agent_backends.slurm.controller import Listed
@@ -41,6 +45,11 @@ _HURRY = 5  # how many times more often than `poll` Slurm is asked while an answ
 _MAX_LOOK_INTERVAL_S = 2.0  # spares the shared file system
 
 
+class Launch(NamedTuple):
+    script: str  # launch.sh
+    python: str
+
+
 @dataclass
 class _Watched:
     since: float = field(default_factory=time.monotonic)
@@ -50,7 +59,7 @@ class _Watched:
     signal: int = 0
 
 
-class SlurmBackend(Backend[SlurmOptions, str]):
+class SlurmBackend(Backend[SlurmOptions, Launch]):
     Options = SlurmOptions
     places_tasks = True
     place_keys = ("partition",)
@@ -63,6 +72,7 @@ class SlurmBackend(Backend[SlurmOptions, str]):
         self._jobs: dict[str, Listed] = {}
         self._listed_at = 0.0  # when the query that gave `_jobs` began
         self._asked_at = -math.inf
+        self._querying = threading.Lock()
         self._trouble = ""
 
     def probe(self, thorough: bool = False) -> list[Check]:
@@ -71,32 +81,33 @@ class SlurmBackend(Backend[SlurmOptions, str]):
             found += [checks.check_database(self.context.paths), *checks.check_nodes(self.options, self.context.paths)]
         return found
 
-    def prepare(self, job: Job) -> str:
-        """Returns launch.sh."""
+    def prepare(self, job: Job) -> Launch:
         environment = envs.prepare(job, gpus=gpus_wanted(job) > 0)
         inherited, secret = controller.split_environment(job.queue.inherited)
         variables = {name: value for name, value in secret.items() if name.isidentifier()} | job.environment
         variables |= environment.variables((inherited | variables).get("PATH", os.defpath))
-        return "".join(
-            [
-                "set -e\n",
-                line("cd", job.cwd),
-                exports({**variables, MARKER: str(job.folder.path)}),
-                guarding.exec_line(job, environment),
-            ]
-        )
+        lines = [
+            "set -e\n",
+            line("cd", job.cwd),
+            exports({**variables, MARKER: str(job.folder.path)}),
+            guarding.exec_line(job, environment),
+        ]
+        return Launch("".join(lines), environment.python)
 
-    def start(self, job: Job, prepared: str) -> Handle:
+    def start(self, job: Job, prepared: Launch) -> Handle:
         if handle := self.find(job.attempt):
             return handle
         scratch = job.folder.scratch
         scratch.mkdir(exist_ok=True)
         name = f"{self._prefix}{job.attempt}-{os.urandom(2).hex()}"
         os.close(open_log(job.folder.log(Part.TASK)))
-        write_whole(scratch / "launch.sh", os.fsencode(prepared), durable=False)
+        write_whole(scratch / "launch.sh", os.fsencode(prepared.script), durable=False)
+        shutil.copy(log_copier.__file__, scratch)
+        log_copier.make_spare(str(scratch / "spare"))
         asked = self.options.sbatch_arguments(gpus_wanted(job))
         own = [f"--job-name={name}", "--no-requeue", "--chdir=/", f"--output={scratch / OUTPUT}".replace("%", "%%")]
         script = [str(JOB_SCRIPT), str(scratch), name, f"{MARKER}={job.folder.path}", str(job.folder.log(Part.TASK))]
+        script += [prepared.python, str(job.root), *job.spec.linked]
         # sbatch inherits the lock and writes the id, so it may outlive this process and still be heard.
         with locked(scratch / f"{name}.id") as record:
             write_whole(scratch / f"{name}.ticket", b"")
@@ -123,13 +134,17 @@ class SlurmBackend(Backend[SlurmOptions, str]):
         return None
 
     def inspect(self, handles: Sequence[Handle]) -> list[Status]:
-        self._watched = {handle.attempt: self._watched.get(handle.attempt) or _Watched() for handle in handles}
-        if self._query_due():
+        for handle in handles:
+            self._watched.setdefault(handle.attempt, _Watched())
+        # While a slow controller keeps one call waiting, later ones go by the files alone.
+        if self._query_due() and self._querying.acquire(blocking=False):
             self._asked_at = time.monotonic()
             try:
                 self._jobs, self._listed_at, self._trouble = controller.list_jobs(self._prefix), self._asked_at, ""
             except BackendUnavailable as error:
                 self._trouble = error.message  # jobs that end by themselves are still seen to
+            finally:
+                self._querying.release()
         return [self._inspect(handle) for handle in handles]
 
     def stop(self, handle: Handle, grace_s: float) -> None:
@@ -141,6 +156,7 @@ class SlurmBackend(Backend[SlurmOptions, str]):
             watched.signal, watched.changed_at = number, time.monotonic()
 
     def destroy(self, attempt: str) -> None:
+        self._watched.pop(attempt, None)
         scratch = self.context.folder(attempt).scratch
         for name in self._names(attempt):
             ended = name in self._jobs and self._jobs[name].state in ENDED
@@ -155,7 +171,7 @@ class SlurmBackend(Backend[SlurmOptions, str]):
                 controller.cancel(name, job.id)
 
     def _inspect(self, handle: Handle) -> Status:
-        watched, name, now = self._watched[handle.attempt], handle.state["name"], time.monotonic()
+        watched, name, now = self._watched.get(handle.attempt) or _Watched(), handle.state["name"], time.monotonic()
         scratch = self.context.folder(handle.attempt).scratch
         job = self._jobs.get(name, FORGOTTEN if self._listed_at > watched.since else None)
         interval_s = min((now - watched.changed_at) / 10, _MAX_LOOK_INTERVAL_S)
@@ -181,7 +197,7 @@ class SlurmBackend(Backend[SlurmOptions, str]):
 
         if not self._watched or now - self._asked_at < hurried_s:
             return False
-        return now - self._asked_at >= self.options.poll_s or any(map(overdue, self._watched.values()))
+        return now - self._asked_at >= self.options.poll_s or any(map(overdue, list(self._watched.values())))
 
     def _names(self, attempt: str) -> list[str]:
         """Of the jobs that were, or may have been, submitted for it."""
@@ -197,5 +213,6 @@ class SlurmBackend(Backend[SlurmOptions, str]):
     def _handle(self, attempt: str, name: str) -> Handle:
         job_id = ""
         with suppress(FileNotFoundError):
-            job_id = (self.context.folder(attempt).scratch / f"{name}.id").read_text().partition(";")[0].strip()
-        return Handle(self.context.name, attempt, {"name": name, "id": job_id})
+            job_id = (self.context.folder(attempt).scratch / f"{name}.id").read_text(errors="replace")
+        job_id = job_id.partition(";")[0].strip()
+        return Handle(self.context.name, attempt, {"name": name, "id": job_id if job_id.isdecimal() else ""})

@@ -1,5 +1,7 @@
 #!/bin/bash
-# usage: job.sh FOLDER NAME MARKER LOG. The batch script: it runs FOLDER/launch.sh, and records how that ended.
+# usage: job.sh FOLDER NAME MARKER LOG PYTHON [PATH...]
+# The batch script: it runs FOLDER/launch.sh, and records how that ended. PYTHON copies the output to LOG. The task may
+# write to the file systems of FOLDER and of each PATH.
 # The agent asks it to stop the command with SIGVTALRM, and to kill it with SIGPROF; jobs have no other use for these.
 marker=$3
 cause=itself
@@ -22,9 +24,11 @@ stop_command() {
 }
 
 # The marker is a variable, and so finds the processes that left the command's group.
+marked() { grep -lszxF -- "$marker" /proc/[0-9]*/environ | cut -d/ -f3; }
+
 signal_leftovers() {
     local found
-    found=$(grep -lszxF -- "$marker" /proc/[0-9]*/environ | cut -d/ -f3)
+    found=$(marked)
     signal_command "$1"
     [ -n "$found" ] && kill -s "$1" $found 2>/dev/null
 }
@@ -42,8 +46,8 @@ cd "$1" && mv "$2.ticket" "$2.taken" || exit 1
 
 code=143
 if [ $cause = itself ]; then
-    # By way of a pipe: were it the file itself, `echo >/dev/stderr` would empty the log.
-    exec 3> >(trap '' TERM USR1 USR2 && exec cat >>"$4")
+    # With cat, the log still says why the command fails on a node that lacks its Python.
+    exec 3> >(trap '' TERM USR1 USR2 && exec >>"$4" && { "$5" -I -S log_copier.py spare || cat; })
     logger=$!
     set -m # a group of its own, in which SIGINT is not ignored
     /bin/bash ./launch.sh >&3 2>&1 3>&- &
@@ -58,11 +62,20 @@ if [ $cause = itself ]; then
     # After a stop, the command's children have the rest of the grace. Whatever else is left gets two seconds.
     # A SIGTERM alone is no stop: it may have reached only this script, and no SIGKILL follows.
     while [[ ($cause = agent || ($cause = slurm && $continued)) && ! $killed ]] && signal_command 0; do sleep 0.1; done
+    for _ in {1..5}; do signal_leftovers 0 && sleep 0.05 || break; done # its helpers may be about to follow it
+    for pid in $(marked); do head -c 200 "/proc/$pid/cmdline" | tr '\0\n' '  ' && echo; done >killed 2>/dev/null
     if signal_leftovers TERM; then
         for _ in {1..20}; do signal_leftovers 0 && sleep 0.1; done
     fi
     for _ in {1..50}; do signal_leftovers KILL && sleep 0.1 || break; done
-    for _ in {1..3000}; do kill -0 $logger 2>/dev/null && sleep 0.01 || break; done
+    # On a full disk the last output waits for room, until the agent has the task killed.
+    for ((waits = 0; waits < 100 || ${#killed} == 0; waits++)); do
+        kill -0 $logger 2>/dev/null && kill -s WINCH 0 && sleep 0.01 || break
+    done
+    # Only this node can write out what it holds in memory, and only while the job lasts.
+    if [ $code = 0 ]; then
+        for path in . "${@:6}"; do [ ! -r "$path" ] || sync -f -- "$path" 2>>"$4" || code=74; done
+    fi
 fi
 echo "$code $cause" >exit.new && mv exit.new exit
 exit $code

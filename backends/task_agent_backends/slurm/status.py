@@ -44,7 +44,8 @@ class Traces(NamedTuple):
     @classmethod
     def read(cls, scratch: Path, name: str) -> "Traces":
         files = os.listdir(scratch)  # unlike a look at one name, this gets past NFS's memory of a missing file
-        if "exit" in files and len(record := (scratch / "exit").read_text().split()) == 2:
+        record = (scratch / "exit").read_text(errors="replace").split() if "exit" in files else []
+        if len(record) == 2 and record[0].isdecimal():
             return cls(True, int(record[0]), record[1], ended_at=min((scratch / "exit").stat().st_mtime, time.time()))
         return cls(f"{name}.taken" in files, withdrawn=f"{name}.withdrawn" in files)
 
@@ -57,7 +58,7 @@ class Traces(NamedTuple):
 def status_of(traces: Traces, job: Listed | None, scratch: Path) -> Status:
     """`job` is what Slurm said before the traces were read, or None if it has not been asked about this job."""
     if traces.conclusive or traces.withdrawn:
-        return Exited(traces.code, at=traces.ended_at, by_itself=traces.cause == "itself")
+        return _own_end(traces, scratch, by_itself=traces.cause == "itself")
     if job and job.state in ENDED:
         return _ended(traces, job, scratch)
     if traces.started:
@@ -67,6 +68,14 @@ def status_of(traces: Traces, job: Listed | None, scratch: Path) -> Status:
     if job and job.state == "PENDING" and job.reason != "None":
         return Pending(f"Slurm job {job.id} is pending: {job.reason}")
     return Pending("waiting for Slurm to start its job")
+
+
+def _own_end(traces: Traces, scratch: Path, by_itself: bool = False) -> Exited:
+    """job.sh records a success only once the files are synced."""
+    killed: tuple[str, ...] = ()
+    with suppress(FileNotFoundError):
+        killed = tuple(filter(None, (scratch / "killed").read_text(errors="replace").splitlines()))
+    return Exited(traces.code, at=traces.ended_at, by_itself=by_itself, synced=traces.code == 0, killed=killed)
 
 
 def _ended(traces: Traces, job: Listed, scratch: Path) -> Status:
@@ -80,7 +89,7 @@ def _ended(traces: Traces, job: Listed, scratch: Path) -> Status:
         reason, message = _ENDS[state]
         return Exited(traces.code, reason, message, at=traces.ended_at, never_ran=not traces.started)
     if traces.code is not None and (traces.cause != "slurm" or job is not FORGOTTEN):
-        return Exited(traces.code, at=traces.ended_at)
+        return _own_end(traces, scratch)
     if traces.started:
         return Lost(f"its Slurm job ended, and how cannot be told any more. {words}".strip())
     if job is FORGOTTEN:

@@ -26,7 +26,7 @@ POD = {
 
 @pytest.fixture
 def folder(tmp_path):
-    folder = AttemptFolder(tmp_path / "tasks/7/1")
+    folder = AttemptFolder(tmp_path / "tasks/.agent/attempts/7/1", tmp_path / "tasks/7/1")
     folder.create()
     return folder
 

@@ -46,7 +46,7 @@ class Attempt:
 
 @pytest.fixture
 def attempt(tmp_path, monkeypatch):
-    attempt = Attempt(AttemptFolder(tmp_path))
+    attempt = Attempt(AttemptFolder(tmp_path, tmp_path / "7/1"))
     monkeypatch.setattr(tracker, "time", SimpleNamespace(monotonic=lambda: attempt.now, time=lambda: attempt.now))
     for name in ("follow", "collect", "tell"):
         monkeypatch.setattr(Pod, name, lambda _, *arguments: attempt.call(*arguments))

@@ -28,45 +28,46 @@ class Answer:
 
 
 @pytest.fixture
-def code(tmp_path):
-    (tmp_path / "code").mkdir()
+def attempt(tmp_path):
+    attempt = AttemptFolder(tmp_path / ".agent/attempts/7/1", tmp_path / "7/1")
+    attempt.create()
+    attempt.code.mkdir()
     (tmp_path / "other").write_text("the host's")
-    return tmp_path / "code"
+    return attempt
 
 
-def test_nothing_is_written_outside_the_tasks_folders(tmp_path, code):
+def test_nothing_is_written_outside_the_tasks_tree(tmp_path, attempt):
+    code = attempt.code
     (code / "shared").hardlink_to(tmp_path / "other")
     answer = Answer(
-        (f"{code}/../other", tarfile.REGTYPE, "changed"),
+        (f"{code}/../../../other", tarfile.REGTYPE, "changed"),
+        (attempt.progress, tarfile.REGTYPE, "changed"),
         (code / "up", tarfile.SYMTYPE, tmp_path),
         (code / "up/other", tarfile.REGTYPE, "changed"),
         (code / "stolen", tarfile.LNKTYPE, tmp_path / "other"),
         (code / "shared", tarfile.REGTYPE, "changed"),
     )
-    assert len(unpack(answer, [code], AttemptFolder(tmp_path / "attempt"))) == 3
-    assert (tmp_path / "other").read_text() == "the host's"
+    assert len(unpack(answer, attempt)) == 4
+    assert (tmp_path / "other").read_text() == "the host's" and not attempt.progress.exists()
     assert sorted(path.name for path in code.iterdir()) == ["shared", "up"]
     assert ((code / "shared").read_text(), (code / "shared").stat().st_mode & 0o7777) == ("changed", 0o755)
 
 
-def test_files_beside_the_code_come_back_but_replace_none_of_the_agents(tmp_path, code):
-    attempt = AttemptFolder(tmp_path)
-    attempt.scratch.mkdir()
-    answer = Answer(
-        (tmp_path / "results/score", tarfile.REGTYPE, "1"),
-        (attempt.progress, tarfile.REGTYPE, "changed"),
-        (attempt.scratch / "record.json", tarfile.REGTYPE, "changed"),
-        (tmp_path / "link", tarfile.SYMTYPE, attempt.scratch),
-        (tmp_path / "link/record.json", tarfile.REGTYPE, "changed"),
-    )
-    assert len(unpack(answer, [code], attempt)) == 3
-    assert (tmp_path / "results/score").read_text() == "1"
-    assert not attempt.progress.exists() and not any(attempt.scratch.iterdir())
+def test_files_beside_and_above_the_code_come_back_whatever_their_names(attempt):
+    paths = [attempt.workspace / "progress.json", attempt.workspace / "backend/record.json", attempt.tree / "a/score"]
+    assert unpack(Answer(*((path, tarfile.REGTYPE, "1") for path in paths)), attempt) == []
+    assert [path.read_text() for path in paths] == ["1"] * 3
 
 
-def test_a_broken_connection_leaves_the_old_file_whole(code):
-    (code / "checkpoint").write_text("epoch 1")
+def test_an_attempt_of_format_1_replaces_none_of_the_records_beside_its_code(attempt):
+    attempt = attempt._replace(path=attempt.workspace)
+    answer = Answer((attempt.progress, tarfile.REGTYPE, "1"), (attempt.scratch / "record.json", tarfile.REGTYPE, "1"))
+    assert len(unpack(answer, attempt)) == 2
+    assert not attempt.progress.exists() and not attempt.scratch.exists()
+
+
+def test_a_broken_connection_leaves_the_old_file_whole(attempt):
+    (attempt.code / "checkpoint").write_text("epoch 1")
     with pytest.raises(BackendUnavailable):
-        answer = Answer((code / "checkpoint", tarfile.REGTYPE, "x" * 50_000), breaks_after=20_480)
-        unpack(answer, [code], AttemptFolder(code.parent))
-    assert [(path.name, path.read_text()) for path in code.iterdir()] == [("checkpoint", "epoch 1")]
+        unpack(Answer((attempt.code / "checkpoint", tarfile.REGTYPE, "x" * 50_000), breaks_after=20_480), attempt)
+    assert [(path.name, path.read_text()) for path in attempt.code.iterdir()] == [("checkpoint", "epoch 1")]

@@ -1,13 +1,16 @@
 """The batch script, which needs no Slurm to run a command."""
 
 import os
+import shutil
 import signal
 import subprocess
+import sys
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
+from task_agent_backends import log_copier
 from task_agent_backends.slurm.backend import JOB_SCRIPT
 from tests.support.waiting import wait_for
 
@@ -19,7 +22,9 @@ def start(tmp_path):
     def start(commands):
         (tmp_path / "job.ticket").touch()
         (tmp_path / "launch.sh").write_text(f"echo $$ >group\n{commands}")
-        jobs.append(subprocess.Popen(["bash", JOB_SCRIPT, tmp_path, "job", f"MARK={tmp_path}", tmp_path / "log"]))
+        shutil.copy(log_copier.__file__, tmp_path)
+        arguments = [tmp_path, "job", f"MARK={tmp_path}", tmp_path / "log", sys.executable]
+        jobs.append(subprocess.Popen(["bash", JOB_SCRIPT, *arguments], start_new_session=True))
         wait_for((tmp_path / "ready").exists)
         return jobs[0]
 

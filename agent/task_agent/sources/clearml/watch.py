@@ -59,8 +59,8 @@ class Watch:
                 return
             self.abort = self.abort or abort_reason(status, self.taken)
             wait_s = self._callback_s(status) if attempt.progress.started_at and not self.taken else 0
-            if self.abort and (signal_at := wait_s and time.time() + wait_s) < self._signal_at:
-                self._context.stop(attempt.id, Stop(Reason.ABORTED, self.abort, signal_at=signal_at))
+            if self.abort and (signal_at := wait_s and time.monotonic() + wait_s) < self._signal_at:
+                self._context.stop(attempt.id, Stop(Reason.ABORTED, self.abort, delay_s=wait_s))
                 self._signal_at = signal_at
 
     def _callback_s(self, status: Status) -> float:

@@ -1,0 +1,102 @@
+"""The state machine of one attempt. It has a thread of its own, and no error or hang of it reaches another."""
+
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from enum import Enum, auto
+
+from task_agent.host import live_attempts
+from task_agent.model.attempt import Progress
+from task_agent.model.errors import Cancelled
+from task_agent.worker import finishing
+from task_agent.worker.context import AttemptContext, growing_pauses
+from task_agent.worker.launching import Launcher
+from task_agent.worker.limits import Limits
+from task_agent.worker.log_context import log_as
+from task_agent.worker.monitoring import Monitor
+
+
+class Stage(Enum):
+    """Each stage ends by changing the record, and the record alone says which comes next.
+
+    SETUP ──► RUNNING ──► CLEANUP ──► SYNC ──► ENDED
+      └──────────────────────▲
+    """
+
+    SETUP = auto()  # until there is a handle, or an outcome
+    RUNNING = auto()  # until there is an outcome
+    CLEANUP = auto()  # until the GPUs are released
+    SYNC = auto()  # until the files and the log are on disk
+    ENDED = auto()
+
+    @classmethod
+    def of(cls, progress: Progress) -> "Stage":
+        if progress.ended_at:
+            return cls.ENDED
+        if progress.outcome:
+            return cls.SYNC if progress.released_at else cls.CLEANUP
+        return cls.RUNNING if progress.handle else cls.SETUP
+
+
+class AttemptMachine:
+    """A stage that raises is begun again, as it would be by a successor of this worker."""
+
+    def __init__(self, context: AttemptContext, limits: Limits, restart_worker: Callable[[], None]) -> None:
+        self._context, self._limits, self._restart_worker = context, limits, restart_worker
+        self._held = ExitStack()
+        self._admitted = False
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, name=f"attempt {self._context.attempt.id}", daemon=True).start()
+
+    def _run(self) -> None:
+        context = self._context
+        log_as(context.attempt)
+        with self._held:
+            self._repeat_until_done("reading its record", self._take_over)
+            while (stage := Stage.of(context.progress)) is not Stage.ENDED:
+                self._repeat_until_done(f"its {stage.name.lower()} stage", self._run_stage)
+
+    def _repeat_until_done(self, doing: str, step: Callable[[], None]) -> None:
+        for pause_s in growing_pauses():
+            try:
+                return step()
+            except Exception as error:
+                self._context.show_error(doing, error)
+                self._context.pause(min(pause_s, 2))
+
+    def _take_over(self) -> None:
+        context = self._context
+        context.record.load()
+        if context.progress.stop:  # a timeout, which only this record knows of
+            context.request_stop(context.progress.stop)
+        if not context.progress.ended_at:
+            with suppress(OSError):  # on a full disk, a running task must still be adopted
+                live_attempts.register(context.paths, context.attempt)
+
+    def _run_stage(self) -> None:
+        match Stage.of(self._context.progress):
+            case Stage.SETUP:
+                self._wait_for_admission()
+                Launcher(self._context, self._limits.setups, self._restart_worker).run()
+            case Stage.RUNNING:
+                Monitor(self._context).run()
+            case Stage.CLEANUP:
+                finishing.clean_up(self._context)
+            case Stage.SYNC:
+                finishing.sync(self._context)
+
+    def _wait_for_admission(self) -> None:
+        """Keeps the worker within its limit on open files. An attempt that may be running already cannot wait."""
+        context, attempts = self._context, self._limits.attempts
+
+        def while_waiting() -> None:
+            context.show_waiting(f"its worker has open files for {attempts.limit} tasks at once; raise `ulimit -n`")
+            context.pause(0)
+            if context.progress.stop:
+                raise Cancelled("the attempt was told to stop")
+
+        if not (self._admitted or context.progress.launched_at or context.record.damaged):
+            with suppress(Cancelled):  # the launcher then ends it
+                self._held.enter_context(attempts.take(while_waiting))
+                self._admitted = True
