@@ -13,6 +13,7 @@ from task_agent.host.attempt_folder import AttemptFolder
 from task_agent.host.clock import Clock
 from task_agent.host.files import write_whole
 from task_agent.model.attempt import Attempt, Phase, Progress
+from task_agent.model.logs import Part
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ class Record:
             if saved.attempt != known.attempt:
                 raise ValueError("it is not this attempt's")
         except FileNotFoundError:
-            self.damaged = bool(known.setups) or self._folder.scratch.exists()
+            self.damaged = bool(known.setups) or self._folder.scratch.exists() or self._folder.log(Part.TASK).exists()
         except (MsgspecError, ValueError, OSError) as error:
             if isinstance(error, OSError) and error.errno != errno.EIO:
                 raise  # which says nothing about the file
