@@ -25,6 +25,14 @@ def test_a_cut_keeps_only_what_was_synced(agent):
     assert str(agent.root) not in subprocess.run(["losetup", "--list"], capture_output=True, text=True).stdout
 
 
+def test_a_cut_keeps_the_files_that_were_chosen_as_written_back(agent):
+    with Power(agent) as power:
+        for name in ("early", "late"):
+            (agent.state / name).write_text("whole")
+        power.cut(written_back=lambda path: path.name == "early")
+        assert {path.name: path.read_text() for path in agent.state.iterdir()} == {"early": "whole", "late": ""}
+
+
 def test_a_reboot_ends_tasks_in_good_order_and_keeps_everything(agent):
     with Power(agent) as power:
         script = "trap 'echo saved; exit 1' TERM; echo begun; while :; do sleep 0.05; done"

@@ -30,12 +30,14 @@ from tests.support.waiting import wait_for
 BOOT_ID = "/proc/sys/kernel/random/boot_id"
 CLONE_FS, CLONE_NEWNS = 0x200, 0x20000
 EXT4_IOC_SHUTDOWN, EXT4_GOING_FLAGS_NOLOGFLUSH = 0x8004587D, 2
+SYNC_FILE_RANGE_AND_WAIT, WHOLE_FILE = 7, ctypes.c_int64(0)
 LIBC = ctypes.CDLL(None, use_errno=True)
 
 
 def run(*command):
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, f"{command}: {result.stderr}"
+    return result.stdout
 
 
 def check(result):
@@ -77,6 +79,8 @@ class Disk:
             return subprocess.run(["umount", self.folder], capture_output=True).returncode == 0
 
         wait_for(unmounted, f"the last file in {self.folder} to be closed")
+        # A task's mount namespace holds the file system a little longer, and mounting now would revive it as it was.
+        wait_for(lambda: not run("losetup", "--associated", self.image), "the loop device to be released")
 
     def sync(self):
         """Write everything to the device."""
@@ -86,6 +90,15 @@ class Disk:
         """Write names to the device but not contents, as any process's fsync does. A cut then leaves empty files."""
         os.utime(self.folder)
         run("sync", self.folder)
+
+    def write_back(self, chosen):
+        """Write all names to the device, and the contents of each file for which `chosen(path)` is true."""
+        for folder, _, names in os.walk(self.folder):
+            for path in (Path(folder, name) for name in names):
+                if path.is_file() and not path.is_symlink() and chosen(path):
+                    with path.open("rb") as file:  # unlike an fsync, this needs no commit for each file
+                        check(LIBC.sync_file_range(file.fileno(), WHOLE_FILE, WHOLE_FILE, SYNC_FILE_RANGE_AND_WAIT))
+        self.commit_journal()
 
     def lose_power(self):
         """Let no more writes reach the device, the kernel's own included. This is how xfstests cuts the power."""
@@ -129,10 +142,15 @@ class Power:
         for disk in self.disks:
             disk.sync()
 
-    def cut(self):
-        """Lose the agent's processes, and all that has not reached a device, in one instant. Then boot."""
+    def cut(self, written_back=None):
+        """Lose the agent's processes, and all that has not reached a device, in one instant. Then boot.
+
+        The kernel writes files back in any order. `written_back(path)` chooses those that it had got to.
+        """
         self._freeze()
         for disk in self.disks:
+            if written_back:
+                disk.write_back(written_back)
             disk.lose_power()
         self._boot()
 
