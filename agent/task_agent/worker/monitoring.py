@@ -81,6 +81,9 @@ class Monitor:
         facts: Facts | None = getattr(status, "facts", None)
         if facts:
             merged = replace(progress.facts, **{name: value for name, value in asdict(facts).items() if value})
+            # Those made during setup here stay beside those of the cluster.
+            substitutions = dict.fromkeys((*progress.facts.substitutions, *facts.substitutions))
+            merged = replace(merged, substitutions=tuple(substitutions))
             if merged != progress.facts:
                 self._record.save_if_possible(facts=merged)
         if isinstance(status, Exited | Lost):
