@@ -14,6 +14,7 @@ from task_agent.host.logs import read_secrets
 from task_agent.host.paths import Paths
 from task_agent.model.attempt import Gpu
 from task_agent.model.logs import Part
+from task_agent.model.package_settings import PackageSettings
 from task_agent.model.settings import QueueSettings
 from task_agent.model.task import Container, Provenance, Requirements
 from tests.rigs.conda import Channel
@@ -86,6 +87,7 @@ def run(tmp_path, shared, channel):
         job.folder.private.rmdir()
         return json.loads(bench.log(handle) or "null")
 
+    run.bench = bench
     yield run
     bench.close()
 
@@ -226,11 +228,14 @@ def test_a_bad_file_is_refused(run, yml, message):
         run(yml)
 
 
-def test_no_later_task_sees_what_one_changed(run):
+@pytest.mark.parametrize("private_view", ["auto", "never"])
+def test_no_later_task_sees_what_one_changed(run, private_view):
+    run.bench.queue = replace(run.bench.queue, packages=PackageSettings(private_view=private_view))
     script = "import os\npath = os.environ['CONDA_PREFIX'] + '/bin/tool'\nos.chmod(path, 0o755)\n"
     run("dependencies: [python=3.12, tool==1.0]", script + "open(path, 'a').write('echo changed')")
     assert run("dependencies: [python=3.12, tool==1.0]")["programs"] == ["tool 1.0"]
-    assert "building the environment" in run.log
+    if private_view == "never" or os.geteuid() == 0:
+        assert run.job.setup.facts.environment_reused == (private_view == "auto")
 
 
 def test_a_font_cache_is_no_change(run):
@@ -245,6 +250,16 @@ def test_a_damaged_package_cache_is_mended(run, shared):
     for path in shared.glob("cache/packages/conda/**/tool-1.0-0*"):
         (path / "bin/tool").unlink() if path.is_dir() else path.write_bytes(b"")
     assert run("dependencies: [python=3.12, tool<1.0.1]")["programs"] == ["tool 1.0"]
+
+
+def test_a_file_that_changed_unnoticed_by_its_times_is_unpacked_again(run, shared):
+    run("dependencies: [python=3.12, tool==1.0]")
+    [tool] = shared.glob("cache/packages/conda/**/tool-1.0-0/bin/tool")
+    status = tool.stat()
+    tool.chmod(0o755)
+    tool.write_text(tool.read_text().replace("1.0", "6.6"))
+    os.utime(tool, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert run("dependencies: [python=3.12, tool==1.0]")["programs"] == ["tool 1.0"]
 
 
 def test_a_users_environment_is_used_and_never_changed(run, tmp_path, shared, channel):

@@ -220,3 +220,22 @@ def test_clearml_tasks(agent, cluster):
             assert clearml.task(first)["execution"]["artifacts"][0]["key"] == "result"
         finally:
             server.close()
+
+
+def test_a_jobs_patch_stays_its_own_and_a_waiting_job_does_not_run_on_a_changed_environment(agent, cluster):
+    build_wheel(agent.wheels, "toy")
+    agent.write("requirements.txt", "toy")
+    agent.write("show.py", "import toy; print(toy.VERSION)")
+    agent.write("patch.py", "import toy; open(toy.__file__, 'a').write('VERSION = 666')")
+    agent.queue("bare", queue_file("packages.private_view = never"))
+    agent.queue("held", queue_file('slurm.arguments = ["--hold"]'))
+    assert agent("run", "--", "sh", "-c", "python patch.py; python show.py").stdout == "666\n"
+    later = agent("run", "show.py")
+    assert (later.stdout, "reusing the environment" in later.stderr) == ("1.0\n", True)
+
+    waiting = agent.submit("--queue=held", "show.py")
+    [job] = wait_for(lambda: jobs_of(agent, cluster, waiting), "the job to be submitted")
+    agent("run", "--queue=bare", "patch.py")
+    cluster.run("scontrol", "release", job)
+    assert agent.wait(waiting)["state"] == "failed"
+    assert "was changed while this job waited" in agent.log(waiting)

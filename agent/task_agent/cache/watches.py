@@ -1,111 +1,143 @@
-"""Having the kernel report changes below a folder, so that one that nobody has touched need not be looked at again."""
+"""Having the kernel report changes below a folder, so that one that nobody has touched need not be looked at again.
+
+inotify hears nothing of what other machines write to a network file system.
+"""
 
 import ctypes
 import os
+import select
 import struct
 import threading
-from collections import OrderedDict
+import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from functools import cache
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 _MODIFY, _ATTRIB, _CLOSE_WRITE, _MOVE, _CREATE, _DELETE = 0x2, 0x4, 0x8, 0xC0, 0x100, 0x200
-_DELETE_SELF, _MOVE_SELF, _DONT_FOLLOW = 0x400, 0x800, 0x2000000
+_DELETE_SELF, _MOVE_SELF, _OVERFLOW, _IGNORED, _DONT_FOLLOW = 0x400, 0x800, 0x4000, 0x8000, 0x2000000
 # A folder does not hear of a write through another hard link, so each file is watched too. Not for its attributes,
 # which change whenever another base links it.
 _OF_A_FILE = _MODIFY | _CLOSE_WRITE | _DONT_FOLLOW
 _OF_A_FOLDER = _OF_A_FILE | _ATTRIB | _MOVE | _CREATE | _DELETE | _DELETE_SELF | _MOVE_SELF
 _EVENT = struct.Struct("iIII")
-# The kernel's limits are for all of a user's processes, which include the other workers, and editors.
-_MOST_FOLDERS, _MOST_WATCHES, _SHARE_OF_LIMIT = 8, 150_000, 4
+# The kernel's limit is for all of a user's processes, which include the other workers, and editors.
+_MOST_WATCHES, _SHARE_OF_LIMIT = 100_000, 3
+_READ_EVERY_S = 0.05  # while events keep coming
 
 _libc = ctypes.CDLL(None)
-_watches: "OrderedDict[Path, Watch]" = OrderedDict()  # the least recently used first
-_table_lock = threading.Lock()
 
 
-class Watch:
-    """An inotify instance for one folder. It hears nothing of what other machines write to a network file system."""
+@dataclass
+class _Tree:
+    identity: tuple[int, int]
+    touched: set[str] = field(default_factory=set)
 
-    def __init__(self, root: Path) -> None:
-        self.root, self.lock = root, threading.Lock()
-        self.paths: dict[int, str] = {}  # relative, by watch descriptor
+
+class Watcher:
+    """One inotify instance for many trees, so that a file that several of them link is watched once."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
         self._descriptor = -1
-        self._identity = (0, 0)
+        self._trees: dict[Path, _Tree] = {}
+        self._places: defaultdict[int, dict[Path, str]] = defaultdict(dict)  # by watch: its path in each tree
 
-    def start(self, entries: Iterable[tuple[str, bool]]) -> None:
-        """Watch the folder and these paths in it, each with whether it is a folder. Past the limits, watch nothing."""
+    def watch(self, root: Path, entries: Iterable[tuple[str, bool]]) -> None:
+        """Watch the folder and these paths in it, each with whether it is a folder, as far as the limits allow."""
         entries = [("", True), *entries]
-        if not _make_room(self, len(entries)):
-            return self.stop()
-        if self._descriptor < 0:
-            self._descriptor = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
-        self._identity = _identity(self.root)
-        self.add(entries)
+        with self._lock:
+            self._read_events()
+            self._trees.pop(root, None)
+            if len(entries) > _budget():
+                return
+            if not self._add(root, entries):
+                self._reset()  # the other trees make room, and are watched again when they are next used
+                if not self._add(root, entries):
+                    return self._reset()
+            self._trees[root] = _Tree(_identity(root))
 
-    def add(self, entries: Iterable[tuple[str, bool]]) -> None:
+    def watch_more(self, root: Path, entries: Iterable[tuple[str, bool]]) -> None:
+        with self._lock:
+            if not self._add(root, entries):
+                self._trees.pop(root, None)
+
+    def forget(self, root: Path) -> None:
+        with self._lock:
+            self._trees.pop(root, None)
+
+    def take_changes(self, root: Path) -> set[str] | None:
+        """Return the paths that were touched since the last call or `watch`, or None if that is not known."""
+        with self._lock:
+            self._read_events()
+            tree = self._trees.get(root)
+            if not tree or tree.identity != _identity(root):
+                return None
+            touched, tree.touched = tree.touched, set()
+            return touched
+
+    def _add(self, root: Path, entries: Iterable[tuple[str, bool]]) -> bool:
+        budget, prefix = _budget(), os.fsencode(root) + b"/"
         for path, is_folder in entries:
+            if self._descriptor < 0 and not self._open():
+                return False
             events = _OF_A_FOLDER if is_folder else _OF_A_FILE
-            number = _libc.inotify_add_watch(self._descriptor, os.fsencode(f"{self.root}/{path}"), events)
-            if number < 0:
-                return self.stop()
-            self.paths[number] = path
+            number = _libc.inotify_add_watch(self._descriptor, prefix + os.fsencode(path), events)
+            if number < 0 or len(self._places) > budget:
+                return False
+            self._places[number][root] = path
+        return True
 
-    def changes(self) -> set[str] | None:
-        """The paths that were touched since the last call, or None if that is not known."""
-        if self._descriptor < 0:
-            return None
-        events = list(self._events())
-        if self._identity != _identity(self.root) or any(number not in self.paths for number, _ in events):
-            self.stop()  # it is another folder by now, or the kernel's queue ran over
-            return None
-        return {os.path.join(self.paths[number], name).rstrip("/") for number, name in events}
-
-    def stop(self) -> None:
+    def _open(self) -> bool:
+        self._descriptor = int(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
         if self._descriptor >= 0:
-            os.close(self._descriptor)
-        self._descriptor, self.paths = -1, {}
+            threading.Thread(target=self._keep_reading, args=[self._descriptor], daemon=True).start()
+        return self._descriptor >= 0
 
-    def _events(self) -> Iterator[tuple[int, str]]:
-        with suppress(BlockingIOError):
-            while data := os.read(self._descriptor, 1 << 16):
-                offset = 0
-                while offset < len(data):
-                    number, _, _, length = _EVENT.unpack_from(data, offset)
-                    offset += _EVENT.size + length
-                    yield number, os.fsdecode(data[offset - length : offset].rstrip(b"\0"))
+    def _reset(self) -> None:
+        """Drop every watch. The reading thread closes the instance."""
+        if self._descriptor >= 0 and self._places:
+            _libc.inotify_rm_watch(self._descriptor, next(iter(self._places)))  # an event, which wakes that thread
+            self._descriptor = -1
+        self._trees.clear()
+        self._places.clear()
 
+    def _keep_reading(self, descriptor: int) -> None:
+        """The kernel's queue is short: compiling or deleting one base would overrun it."""
+        readable = select.poll()
+        readable.register(descriptor, select.POLLIN)
+        while True:
+            readable.poll()
+            with self._lock:
+                if descriptor != self._descriptor:
+                    return os.close(descriptor)
+                self._read_events()
+            time.sleep(_READ_EVERY_S)
 
-@contextmanager
-def watch_of(root: Path) -> Iterator[Watch]:
-    """This process's watch on the folder, for one thread at a time. An error stops it, as changes may go unhandled."""
-    with _table_lock:
-        watch = _watches.setdefault(root, Watch(root))
-        _watches.move_to_end(root)
-    with watch.lock:
-        try:
-            yield watch
-        except BaseException:
-            watch.stop()
-            raise
-
-
-def _make_room(own: Watch, count: int) -> bool:
-    """Stop the least recently used watches until `count` paths fit. Return whether they do."""
-    if count > _budget():
-        return False
-    with _table_lock:
-        others = [watch for watch in _watches.values() if watch is not own and watch.paths]
-    while others and (len(others) >= _MOST_FOLDERS or count + sum(len(other.paths) for other in others) > _budget()):
-        oldest = others.pop(0)
-        if oldest.lock.acquire(blocking=False):
-            oldest.stop()
-            oldest.lock.release()
-    return True
+    def _read_events(self) -> None:
+        for number, mask, name in _events(self._descriptor) if self._descriptor >= 0 else ():
+            if mask & _OVERFLOW:
+                self._trees.clear()
+            for root, path in self._places.get(number, {}).items():
+                if root in self._trees:
+                    self._trees[root].touched.add(os.path.join(path, name) if name else path)
+                if not path and mask & (_DELETE_SELF | _MOVE_SELF):
+                    self._trees.pop(root, None)
+            if mask & _IGNORED:  # the file has lost its last link
+                self._places.pop(number, None)
 
 
-@cache
+def _events(descriptor: int) -> Iterator[tuple[int, int, str]]:
+    with suppress(BlockingIOError):
+        while data := os.read(descriptor, 1 << 16):
+            offset = 0
+            while offset < len(data):
+                number, mask, _, length = _EVENT.unpack_from(data, offset)
+                offset += _EVENT.size + length
+                yield number, mask, os.fsdecode(data[offset - length : offset].rstrip(b"\0"))
+
+
 def _budget() -> int:
     try:
         return min(int(Path("/proc/sys/fs/inotify/max_user_watches").read_text()) // _SHARE_OF_LIMIT, _MOST_WATCHES)

@@ -6,6 +6,8 @@ a sealed folder is also compared with its fingerprint before each use. A watch m
 
 import logging
 import os
+import threading
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +15,7 @@ from typing import NamedTuple
 
 from task_agent.backend import Job
 from task_agent.cache.entries import Entry, entries_of
-from task_agent.cache.watches import watch_of
+from task_agent.cache.watches import Watcher
 from task_agent.envs.portable import fingerprints, sealing
 from task_agent.envs.portable.downloads import Downloads
 from task_agent.host.attempt_folder import AttemptFolder
@@ -25,6 +27,10 @@ log = logging.getLogger(__name__)
 
 CHANGED = f"{fingerprints.NOTES}/changed"  # in a base that was found damaged: the first few paths
 _BASES, _DOWNLOADS = ("envs", "conda"), ("uv", "packages")  # kinds of cache entries
+
+_watcher = Watcher()
+# A thread that finds no change must not overtake the one that took the news of a change and is still checking.
+_checking: defaultdict[Path, threading.Lock] = defaultdict(threading.Lock)
 
 
 class View(NamedTuple):
@@ -49,17 +55,22 @@ def view_of(job: Job, shared: Iterable[Path]) -> View | None:
 
 def changes(root: Path, written_elsewhere: bool = False) -> list[str]:
     """Return the paths that differ in a sealed folder. `written_elsewhere` says that another machine has used it."""
-    with watch_of(root) as watch:
-        touched = None if written_elsewhere else watch.changes()
-        if touched is not None and (not touched or sealing.is_journalled(root, touched)):
-            watch.add((path, (root / path).is_dir()) for path in touched)
+    with _checking[root]:
+        touched = None if written_elsewhere else _watcher.take_changes(root)
+        if touched is not None and not touched:
+            return []
+        if touched and sealing.is_sound_bytecode(root, touched):
+            _watcher.watch_more(root, [(path, False) for path in touched if (root / path).is_file()])
             return []
         # Watched first, so that what happens during the check is heard of next time.
         entries = fingerprints.walk(root, sealing.is_exempt)
-        watch.start((path, entry.is_dir(follow_symlinks=False)) for path, entry in entries)
-        changed = sealing.check(root)
-        if changed:
-            watch.stop()
+        _watcher.watch(root, ((path, entry.is_dir(follow_symlinks=False)) for path, entry in entries))
+        changed = [fingerprints.NOTES]
+        try:
+            changed = sealing.check(root)
+        finally:
+            if changed:
+                _watcher.forget(root)
         return changed
 
 

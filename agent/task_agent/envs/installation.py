@@ -94,7 +94,7 @@ class Installation:
             # No hard link leads from one of a container's mounts to another.
             orders |= {"spare_pip": str(pip or ""), "link_mode": "copy" if self._runner else "hardlink"}
             built = self._install(run, "base", path, orders, [Mount(pip)] if pip else [])
-            sealing.make_read_only(path, folders=False)  # before the cache, which shares the files, records their times
+            sealing.make_files_read_only(path)
             return msgspec.convert(built, Built)
 
         with program(self._job, self._runner) as run:

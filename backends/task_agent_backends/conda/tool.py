@@ -100,7 +100,7 @@ class Tool:
             self._run(["create", *options, f"--clone={clone}"], env, packages)
         if specs:
             self._run(["install" if clone else "create", *options, *specs], env, packages)
-        sealing.make_read_only(prefix, folders=False)  # before the cache, which shares the files, records their times
+        sealing.make_files_read_only(prefix)
 
     def _run(self, arguments: list[str], env: dict[str, str], packages: Entry) -> None:
         result = self._setup.run([self._executable, *arguments], cwd=Path("/"), env=env, check=False)

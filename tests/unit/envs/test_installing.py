@@ -495,6 +495,11 @@ class TestPythons:
         task = machine.prepare(python="3.7")
         assert task.python("import sys; print(sys.base_prefix)").startswith(str(machine.paths.cache / "python"))
 
+        module = Path(task.python("import shlex; print(shlex.__file__)"))
+        module.chmod(0o644)
+        module.write_text("")
+        assert machine.prepare(python="3.7").python("import shlex; print(shlex.quote(''))") == "''"
+
 
 class TestBundle:
     def build(self, machine, job, *args, image=False, **variables):

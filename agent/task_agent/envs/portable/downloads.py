@@ -22,6 +22,7 @@ _CONDA_PACKAGE = re.compile(r"(.*?-[^/]*)/info/(?:index|repodata_record)\.json")
 _UV_SOURCES = re.compile(r"git-v\d+|sdists-v\d+/.*?/src(?=/|$)")  # builds and fetches write into these
 _UV_TEMPORARY = re.compile(r"builds-v\d+|\.tmp\w+|\.lock|(wheels|sdists|simple|git)-v\d+/.*(\.lock|/\.tmp\w+)")
 _TRIES = 3
+_FEW_FILES = 2000  # which cost nothing to read again after the installer has linked them
 
 
 class _Damage(NamedTuple):
@@ -36,7 +37,7 @@ class Downloads:
     def __init__(self, root: Path, say: "Callable[[str], None]", pause: "Callable[[float], None]" = time.sleep) -> None:
         """`pause` is called while another installation is in the way, and may raise."""
         self.root, self._say, self._pause = root, say, pause
-        self.stamps: Stamps = {}  # as of the end of `install`
+        self.stamps: Stamps = {}  # as of the last look at the whole cache
         self._doubtful: set[str] = set()  # sources that could not be deleted, since the cache was in use
 
     def install(self, run: "Callable[[], T]") -> T:
@@ -89,7 +90,8 @@ class Downloads:
     def _delete_damaged(self, alone: bool) -> _Damage:
         """Packages and sources are deleted only if `alone`, which says that no installer is at work."""
         fingerprint = fingerprints.load(self.root) or fingerprints.Fingerprint({}, this_boot=False, synced=False)
-        before, now = fingerprint.stamps, fingerprints.scan(self.root, fingerprint.trusted, _is_temporary)
+        self.stamps = fingerprints.scan(self.root, [*self.stamps.values(), *fingerprint.trusted], _is_temporary)
+        before, now = fingerprint.stamps, self.stamps
         damage = _damage(before, now, added_is_sound=fingerprint.this_boot)
         # Sources that an earlier boot left are waited for, as packages are: nobody would doubt them again.
         if not fingerprint.this_boot:
@@ -110,7 +112,6 @@ class Downloads:
             for earlier in self.root.glob(f"{NOTES}/checked-*"):
                 earlier.unlink()
             self._mark().touch()
-        self.stamps = now
         return damage
 
     def _delete_dangling_pointers(self, stamps: Stamps) -> "set[str]":
@@ -128,7 +129,7 @@ class Downloads:
             fingerprint = fingerprints.load(self.root)
             before = fingerprint.stamps if fingerprint else {}
             known = [*before.values(), *self.stamps.values()]
-            self.stamps = fingerprints.scan(self.root, known, _is_temporary, just_linked=True)
+            self.stamps = fingerprints.scan(self.root, known, _is_temporary, just_linked=len(before) > _FEW_FILES)
             damaged = _damage(before, self.stamps, added_is_sound=True).packages
             fingerprints.save(self.root, _with_old_stamps(self.stamps, before, damaged | self._doubtful))
         return not damaged
@@ -190,4 +191,4 @@ def _is_within(path: str, folders: "set[str]") -> bool:
 
 
 def _is_temporary(path: str) -> bool:
-    return bool(_UV_TEMPORARY.fullmatch(path))
+    return not path.startswith(("archive-v", "files-v")) and bool(_UV_TEMPORARY.fullmatch(path))

@@ -60,26 +60,28 @@ class Fingerprint(NamedTuple):
 def scan(root: Path, known: "Iterable[Stamp]", skip: "Callable[[str], bool]", just_linked: bool = False) -> Stamps:
     """Stamp everything below `root`. A file that matches one of `known` is not read.
 
-    A new hard link changes a file's ctime. With `just_linked`, large files are not read again for that alone.
+    A new hard link changes a file's ctime. With `just_linked`, no file is read again for that alone.
     """
-
-    def identity(inode: int, mtime_ns: int, ctime_ns: int, size: int) -> "tuple[int, int, int, int]":
-        return inode, mtime_ns, 0 if just_linked and size > _LARGE_BYTES else ctime_ns, size
-
-    checksums = {identity(*stamp[:4]): stamp.checksum for stamp in known}
+    by_inode = {stamp.inode: stamp for stamp in known}
     stamps: Stamps = {}
-    large: dict[tuple[int, ...], list[tuple[str, os.stat_result]]] = {}  # the links of each file that is still to read
-    for path, status, target in _statuses(root, skip):
+    large: dict[int, list[tuple[str, os.stat_result]]] = {}  # by inode, the links of those that are still to read
+    for path, entry in walk(root, skip):
+        try:
+            status = entry.stat(follow_symlinks=False)
+            target = os.readlink(entry.path) if entry.is_symlink() else ""
+        except OSError:  # it has just gone
+            continue
+        old = by_inode.get(status.st_ino)
         if not stat.S_ISREG(status.st_mode):
             stamps[path] = Stamp.of(status, zlib.crc32(os.fsencode(target)))
-            continue
-        key = identity(status.st_ino, status.st_mtime_ns, status.st_ctime_ns, status.st_size)
-        if key not in checksums and status.st_size > _LARGE_BYTES:
-            large.setdefault(key, []).append((path, status))
-            continue
-        if key not in checksums:
-            checksums[key] = checksum(f"{root}/{path}")
-        stamps[path] = Stamp.of(status, checksums[key])
+        elif old and old[1:4] == (status.st_mtime_ns, status.st_ctime_ns, status.st_size):
+            stamps[path] = old
+        elif old and just_linked and (old.mtime_ns, old.size) == (status.st_mtime_ns, status.st_size):
+            stamps[path] = by_inode[status.st_ino] = Stamp.of(status, old.checksum)
+        elif status.st_size > _LARGE_BYTES:
+            large.setdefault(status.st_ino, []).append((path, status))
+        else:
+            stamps[path] = by_inode[status.st_ino] = Stamp.of(status, checksum(entry.path))
     for links, value in zip(large.values(), _in_parallel([f"{root}/{links[0][0]}" for links in large.values()])):
         stamps.update((path, Stamp.of(status, value)) for path, status in links)
     return stamps
@@ -87,7 +89,8 @@ def scan(root: Path, known: "Iterable[Stamp]", skip: "Callable[[str], bool]", ju
 
 def differences(before: Stamps, now: Stamps) -> "set[str]":
     """The paths that were added, removed or changed."""
-    return {path for path, stamp in now.items() if not stamp.same_contents(before.get(path))} | (set(before) - set(now))
+    changed = {path for path, stamp in now.items() if not stamp.same_contents(before.get(path))}
+    return changed | (before.keys() - now.keys())
 
 
 def checksum(path: str) -> int:
@@ -108,7 +111,7 @@ def load(root: Path) -> "Fingerprint | None":
         return None
     boot, stamps = json.loads(body)
     synced = read_or_empty(root / _SYNCED) == header
-    return Fingerprint({path: Stamp(*values) for path, values in stamps.items()}, boot == boot_id(), synced)
+    return Fingerprint(dict(zip(stamps, map(Stamp._make, stamps.values()))), boot == boot_id(), synced)
 
 
 def save(root: Path, stamps: Stamps) -> None:
@@ -160,15 +163,6 @@ def walk(root: Path, skip: "Callable[[str], bool]") -> "Iterator[tuple[str, os.D
                 yield path, entry
                 if entry.is_dir(follow_symlinks=False):
                     pending.append(entry.path)
-
-
-def _statuses(root: Path, skip: "Callable[[str], bool]") -> "Iterator[tuple[str, os.stat_result, str]]":
-    """Each path with its status and, for a link, its target. What vanishes meanwhile is left out."""
-    for path, entry in walk(root, skip):
-        try:
-            yield path, entry.stat(follow_symlinks=False), os.readlink(entry.path) if entry.is_symlink() else ""
-        except OSError:
-            continue
 
 
 def _in_parallel(paths: "list[str]") -> "list[int]":

@@ -24,19 +24,25 @@ FONT_CACHE = "var/cache/fontconfig"  # conda's matplotlib, ffmpeg and the like f
 def seal(root: Path, known: "Iterable[Stamp]" = ()) -> None:
     """Make `root` read-only and save its fingerprint. `known` spares reading the files that it shares with a cache."""
     (root / NOTES).mkdir(exist_ok=True)
-    sources = (entry.path for _, entry in fingerprints.walk(root, is_exempt) if entry.name.endswith(".py"))
-    for folder in set(map(os.path.dirname, sources)):
-        os.makedirs(folder + "/__pycache__", exist_ok=True)
-    make_read_only(root, folders=True)
+    entries = [entry for _, entry in fingerprints.walk(root, is_exempt)]
+    for folder in {os.path.dirname(entry.path) for entry in entries if entry.name.endswith(".py")}:
+        with suppress(FileExistsError):
+            os.mkdir(folder + "/__pycache__", 0o555)
+    _take_write_access(entries)
     fingerprints.save(root, fingerprints.scan(root, known, is_exempt))
     (root / _SEAL).touch()
     root.chmod(root.stat().st_mode & 0o5555)
 
 
-def make_read_only(root: Path, folders: bool) -> None:
-    for _, entry in fingerprints.walk(root, is_exempt):
+def make_files_read_only(root: Path) -> None:
+    """Do the part of `seal` that changes the ctime of linked files, before an installer's cache records it."""
+    _take_write_access(entry for _, entry in fingerprints.walk(root, is_exempt) if entry.is_file())
+
+
+def _take_write_access(entries: "Iterable[os.DirEntry[str]]") -> None:
+    for entry in entries:
         mode = entry.stat(follow_symlinks=False).st_mode
-        if mode & 0o222 and (stat.S_ISREG(mode) or (folders and stat.S_ISDIR(mode))):
+        if mode & 0o222 and not entry.is_symlink():
             os.chmod(entry.path, mode & 0o5555)
 
 
@@ -77,15 +83,17 @@ def check(root: Path) -> "list[str]":
     return []
 
 
-def is_journalled(root: Path, paths: "Iterable[str]") -> bool:
-    """Whether all of these are bytecode, or its folders, as the compiler left them."""
+def is_sound_bytecode(root: Path, paths: "Iterable[str]") -> bool:
+    """Whether all of these are bytecode or its folders, and either as the compiler left them or gone."""
     journal = read_journal(root)
-    return all(
-        os.access(f"{root}/{path}/", os.R_OK | os.X_OK)
-        if os.path.basename(path) == "__pycache__"
-        else journal.get(path) == fingerprints.checksum(f"{root}/{path}")
-        for path in paths
-    )
+
+    def is_sound(path: str) -> bool:
+        place = f"{root}/{path}"
+        if os.path.basename(path) == "__pycache__":
+            return os.access(place + "/", os.R_OK | os.X_OK)
+        return not os.path.lexists(place) or journal.get(path) == fingerprints.checksum(place)
+
+    return all(is_bytecode(path) and is_sound(path) for path in paths)
 
 
 def read_journal(root: Path) -> "dict[str, int]":
