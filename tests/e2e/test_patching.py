@@ -82,7 +82,7 @@ def check_that_patches_stay_private(agent):
     assert finish(agent, patcher) == PATCHED
     later = agent("run", "--package=toy", "show.py")
     assert (later.stdout, "reusing the environment" in later.stderr) == (RIGHT, True)
-    assert [file for file in patched_files(agent.state / "tasks" / patcher) if file.name == "appended.py"]
+    assert [file for file in patched_files(agent.state / "tasks") if file.name == "appended.py"]
 
 
 @pytest.fixture

@@ -223,7 +223,7 @@ def test_clearml_tasks(agent, cluster):
 
 
 def test_a_jobs_patch_stays_its_own_and_a_waiting_job_does_not_run_on_a_changed_environment(agent, cluster):
-    build_wheel(agent.wheels, "toy")
+    agent.env["PIP_FIND_LINKS"] = build_wheel(agent.wheels, "toy").parent.as_uri()
     agent.write("requirements.txt", "toy")
     agent.write("show.py", "import toy; print(toy.VERSION)")
     agent.write("patch.py", "import toy; open(toy.__file__, 'a').write('VERSION = 666')")

@@ -26,6 +26,8 @@ _IMPORT = re.compile(r"\n(?:from +(\.*)([\w.]*) +)?import +(\([^)]*|[^#\n]*)")
 def main(site: str, lock: str, done: str, sealed: str, *scripts: str) -> None:
     with open(lock, "a") as held:
         fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if sealed:  # if it is deleted, and another is built in its place, this process must not write there
+            os.chdir(f"{sealed}/.notes")
         # One process for each processor that the task leaves.
         shares = max(1, min(len(os.sched_getaffinity(0)) - 1, _MOST_PROCESSES))
         share = next((share for share in range(1, shares) if os.fork() == 0), 0)
@@ -81,16 +83,19 @@ def _sources(site: str) -> "Iterator[str]":
 
 def _compile_sealed(source: str, root: str) -> None:
     """Compile it aside, list the result in the journal that sealing.py reads, and only then put it in its place."""
-    target, temporary = importlib.util.cache_from_source(source), f"{root}/.notes/bytecode-{os.getpid()}"
+    target, temporary = importlib.util.cache_from_source(source), f"bytecode-{os.getpid()}"
     folder = os.path.dirname(target)
+    if not os.path.exists(".sealed"):
+        sys.exit("the folder was retired")
     if _is_current(target, source):
         return
     with suppress(OSError, py_compile.PyCompileError):
         py_compile.compile(source, temporary, doraise=True)
         os.chmod(temporary, os.stat(temporary).st_mode & 0o444)
-        with open(temporary, "rb") as file, open(f"{root}/.notes/bytecode", "ab", buffering=0) as journal:
+        with open(temporary, "rb") as file, open("bytecode", "ab", buffering=0) as journal:
             journal.write(b"%d %s\n" % (zlib.crc32(file.read()), os.fsencode(os.path.relpath(target, root))))
-        os.makedirs(folder, exist_ok=True)
+        with suppress(FileExistsError):
+            os.mkdir(folder)
         mode = os.stat(folder).st_mode
         for _ in range(_MOST_PROCESSES):  # another of these processes may close the folder in between
             os.chmod(folder, mode | 0o200)
