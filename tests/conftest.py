@@ -7,7 +7,7 @@ from hypothesis import settings
 from tests.support.agent import Agent
 from tests.support.gates import Gates
 
-pytest.register_assert_rewrite("task_agent.backend.suite")
+pytest.register_assert_rewrite("task_agent.backend.suite", "tests.contract.shipped", "tests.support.released")
 pytest_plugins = ["tests.rigs.clearml"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=["too_slow"])

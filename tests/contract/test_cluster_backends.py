@@ -1,14 +1,14 @@
 import pytest
 
-from task_agent.backend.suite import BackendContract
 from task_agent.model.settings import QueueSettings
+from tests.contract.shipped import ShippedBackendContract
 from tests.rigs.kubernetes import IMAGE, Kubernetes
 from tests.rigs.slurm import Slurm
 from tests.support.netns import entered
 
 
 @pytest.mark.xdist_group("kubernetes")
-class TestKubernetes(BackendContract):
+class TestKubernetes(ShippedBackendContract):
     @pytest.fixture(scope="class")
     @staticmethod
     def cluster():
@@ -23,7 +23,7 @@ class TestKubernetes(BackendContract):
 
 
 @pytest.mark.xdist_group("slurm")
-class TestSlurm(BackendContract):
+class TestSlurm(ShippedBackendContract):
     @pytest.fixture(scope="class")
     @staticmethod
     def cluster():

@@ -1,13 +1,15 @@
 import math
 
+import psutil
 import pytest
 
 from task_agent.backend import Lost, Running
-from task_agent.backend.suite import WAITS, BackendContract
+from task_agent.backend.suite import WAITS, processes_with
 from task_agent.host.paths import Paths
 from task_agent.model.logs import Part
 from task_agent.model.settings import QueueSettings
 from task_agent_backends.containers.control import Control
+from tests.contract.shipped import ShippedBackendContract
 from tests.rigs.engines import Docker, Podman
 
 pytestmark = pytest.mark.xdist_group("engine-contract")
@@ -25,7 +27,7 @@ def cache(tmp_path_factory):
     return tmp_path_factory.mktemp("cache")
 
 
-class TestEngine(BackendContract):
+class TestEngine(ShippedBackendContract):
     @pytest.fixture
     def paths(self, tmp_path, cache):
         return Paths(tmp_path / "config", tmp_path / "state", cache)
@@ -74,6 +76,31 @@ class TestEngine(BackendContract):
         engine("kill", *engine.containers())
         (job.folder.scratch / "boot").write_text("an earlier boot")
         assert bench.end(handle) == Lost("the machine restarted while it ran")
+
+    def test_with_no_worker_the_container_syncs_its_files_itself(self, bench):
+        waits = "import os, time\nwhile not os.path.exists('go'):\n    time.sleep(0.02)"
+        for worker_lives in (True, False):
+            job, backend = bench.job(waits), bench.backend()
+            handle = backend.start(job, backend.prepare(job))
+            if not worker_lives:
+                backend._announced.pop(job.attempt).close()
+            (job.cwd / "go").touch()
+            backend.engine.wait(backend._containers.name(job.attempt))
+            assert bench.end(handle).synced is not worker_lives
+
+    def test_output_that_the_log_cannot_take_just_now_is_not_lost(self, bench):
+        """A limit on the copier's file size stands in for a full disk."""
+        script = "import os, time\nprint('ready')\nwhile not os.path.exists('go'):\n    time.sleep(0.02)\n"
+        handle = bench.start(job := bench.job(script + "print(*range(9000))"))
+        bench.ready(handle)
+        copiers = processes_with("/.task-agent/log_copier.py")
+        [copier] = (each for each in copiers if str(job.folder.output) in each.environ().values())
+        copier.rlimit(psutil.RLIMIT_FSIZE, (100, psutil.RLIM_INFINITY))
+        (job.cwd / "go").touch()
+        bench.until(lambda: "draining" in Control.of(job.folder, "task").record())
+        copier.rlimit(psutil.RLIMIT_FSIZE, (psutil.RLIM_INFINITY,) * 2)
+        assert bench.exit_code(handle) == 0
+        assert bench.log(handle).split() == ["ready", *map(str, range(9000))]
 
     def test_the_sweep_removes_only_this_agents_leftovers(self, bench, engine):
         kept, _ = (bench.start(bench.job(WAITS)) for _ in range(2))

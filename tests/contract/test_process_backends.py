@@ -2,11 +2,12 @@ import psutil
 import pytest
 
 from task_agent.backend import BackendUnavailable, Lost
-from task_agent.backend.suite import WAITS, BackendContract, processes_with
+from task_agent.backend.suite import WAITS, processes_with
 from task_agent.model.settings import QueueSettings
+from tests.contract.shipped import ShippedBackendContract
 
 
-class TestVenv(BackendContract):
+class TestVenv(ShippedBackendContract):
     @pytest.fixture
     def queue(self):
         return QueueSettings(name="contract", backend="venv")
@@ -18,6 +19,16 @@ class TestVenv(BackendContract):
             patch.setattr("task_agent_backends.process.SHIM", tmp_path / "shim.py")
             bench.start(job)
         assert bench.exit_code(bench.start(job)) == 0
+
+    @pytest.mark.parametrize("name", ["record", "lock", "boot"])
+    @pytest.mark.parametrize("text", [None, b"\0\xff 1"])
+    def test_a_damaged_file_of_the_shims_leads_to_an_ending(self, bench, name, text):
+        handle = bench.start(job := bench.job(WAITS, token := f"token-{id(bench)}"))
+        bench.ready(handle)
+        (job.folder.scratch / name).unlink() if text is None else (job.folder.scratch / name).write_bytes(text)
+        processes_with(token)[0].parent().kill()
+        assert isinstance(bench.end(handle), Lost)
+        assert processes_with(token) == []
 
     def test_a_killed_shim_takes_its_task_with_it(self, bench):
         script = "import os\nif os.fork() == 0:\n    os.setsid()\n" + WAITS

@@ -58,6 +58,28 @@ def test_a_result_outlasts_a_full_disk_and_a_dispatcher_that_dies_on_it(cramped)
     cramped("wait", queued)
 
 
+def test_the_last_output_waits_for_room_however_long_that_takes(cramped):
+    gate = cramped.root / "gate"
+    task = cramped.submit("--", "sh", "-c", f"echo 0; until [ -e {gate} ]; do sleep 0.02; done; seq 9000")
+    cramped.wait_for_output(task, "0")
+    scratch = cramped.disk / f"tasks/.agent/attempts/{task}/1/backend"
+    (scratch / "spare").write_bytes(b"")  # as if another writer had taken that room first
+    fill(cramped.disk / "filler")
+    gate.touch()
+    wait_for(lambda: "disk-full" in (scratch / "record").read_text(), "the shim to wait")
+    (cramped.disk / "filler").unlink()
+    assert cramped.wait(task)["state"] == "completed"
+    assert cramped.log(task).split() == [str(number) for number in range(9001)]
+
+
+def test_a_task_that_has_filled_the_disk_still_ends_with_its_whole_log(cramped):
+    task = cramped.submit("--", "sh", "-c", "cat /dev/zero >big 2>/dev/null; seq 9000; exit 3")
+    wait_for((cramped.disk / f"tasks/.agent/attempts/{task}/1/closing.log").exists, "the attempt to end")
+    (cramped.disk / f"tasks/{task}/1/code/big").unlink()
+    assert cramped.wait(task)["exit_code"] == 3
+    assert cramped.log(task).split() == [str(number) for number in range(1, 9001)]
+
+
 def test_when_inodes_run_low_caches_go_first_and_then_tasks_wait(cramped):
     cramped("run", "true")
     cached, crowd = cramped.disk / "cache/mirrors/old", cramped.disk / "crowd"

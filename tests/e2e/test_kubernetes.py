@@ -18,6 +18,7 @@ from tests.rigs.cluster import SAVES_SLOWLY
 from tests.rigs.kubernetes import BUSYBOX_IMAGE, IMAGE, MANIFESTS, NAMESPACE, NODE_ADDRESS, Kubernetes
 from tests.support.agent import COMMAND, Agent
 from tests.support.netns import entered
+from tests.support.released import check_upgrade_while_running
 from tests.support.waiting import wait_for
 from tests.support.wheels import build_wheel
 
@@ -375,3 +376,9 @@ def test_the_packaged_manifests_run_an_agent_that_outlives_its_pod(cluster, tmp_
         assert command("logs", task) == "begun\nended"
     finally:
         cluster.kubectl("delete", "statefulset", "task-agent", "--wait=false")
+
+
+def test_a_pod_of_the_released_agent_is_adopted(agent):
+    (shared := agent.root / "shared").mkdir()
+    agent.queue("default", queue_file(mounting(shared)))
+    check_upgrade_while_running(agent, shared / "gate")

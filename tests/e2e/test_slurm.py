@@ -14,6 +14,7 @@ from tests.rigs.cluster import SAVES_SLOWLY
 from tests.rigs.slurm import Slurm
 from tests.support.agent import Agent
 from tests.support.netns import entered
+from tests.support.released import check_upgrade_while_running
 from tests.support.waiting import wait_for
 from tests.support.wheels import build_wheel
 
@@ -239,3 +240,7 @@ def test_a_jobs_patch_stays_its_own_and_a_waiting_job_does_not_run_on_a_changed_
     cluster.run("scontrol", "release", job)
     assert agent.wait(waiting)["state"] == "failed"
     assert "was changed while this job waited" in agent.log(waiting)
+
+
+def test_a_job_of_the_released_agent_is_adopted(agent):
+    check_upgrade_while_running(agent, agent.root / "gate")

@@ -18,8 +18,8 @@ ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 
-def install_agent(venv, python, *arguments):
-    """Install this checkout in a new environment that everyone may read, and return its `task-agent` command.
+def install_agent(venv, python, *arguments, checkout=ROOT):
+    """Install the checkout in a new environment that everyone may read, and return its `task-agent` command.
 
     `arguments` go to `uv pip install`.
     """
@@ -29,7 +29,7 @@ def install_agent(venv, python, *arguments):
     with tempfile.TemporaryDirectory() as scratch:
         # From a copy, because setuptools leaves a build folder whose stale files would get into later wheels.
         leftovers = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "__pycache__")
-        source = shutil.copytree(ROOT, Path(scratch, "source"), ignore=leftovers)
+        source = shutil.copytree(checkout, Path(scratch, "source"), ignore=leftovers)
         install = [*uv, "pip", "install", "--compile-bytecode", "--python", venv / "bin/python"]
         subprocess.run([*install, source, *arguments], **options)
     return venv / "bin/task-agent"

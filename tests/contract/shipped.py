@@ -1,0 +1,26 @@
+"""What the backends of this package do beyond the contract."""
+
+from task_agent.backend.suite import BackendContract
+
+
+class ShippedBackendContract(BackendContract):
+    def test_what_it_writes_beside_and_above_its_code_stays_whatever_the_name(self, bench):
+        names = ["progress.json", "task.log", "backend/a", "private/a", "env/a", "../above"]
+        script = (
+            "import pathlib, sys\n"
+            "for name in sys.argv[1:]:\n"
+            "    path = pathlib.Path('../..', name)\n"
+            "    path.parent.mkdir(exist_ok=True)\n"
+            "    path.write_text('mine')\n"
+        )
+        handle = bench.start(job := bench.job(script, *names))
+        assert (bench.exit_code(handle), bench.log(handle)) == (0, "")
+        bench.backend().destroy(job.attempt)
+        assert [(job.folder.workspace / name).read_text() for name in names] == ["mine"] * len(names)
+
+    def test_what_it_leaves_running_is_named(self, bench):
+        status = bench.end(bench.start(bench.job("import subprocess\nsubprocess.Popen(['sleep', '617'])")))
+        assert (status.code, [command.strip() for command in status.killed]) == (0, ["sleep 617"])
+
+    def test_nothing_is_named_if_it_leaves_nothing(self, bench):
+        assert bench.end(bench.start(bench.job("print('done')"))).killed == ()
