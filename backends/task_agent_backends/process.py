@@ -32,7 +32,7 @@ from task_agent.backend.contract import OptionsT
 from task_agent.envs import View
 from task_agent.host.files import open_log, sync_folder
 from task_agent.host.locks import try_lock
-from task_agent.host.processes import MARKER, Unkillable, boot_id, inherited_environment, kill_marked
+from task_agent.host.processes import MARKER, Unkillable, boot_id, inherited_environment, kill_marked, limit_marker
 from task_agent.model.errors import TaskAgentError
 from task_agent.model.logs import Part
 from task_agent_backends import cgroups
@@ -81,7 +81,8 @@ class ProcessBackend(Backend[OptionsT, Launch]):
         }
         cgroup = cgroups.create(self._cgroup_name(job.attempt))
         view = prepared.view and prepared.view[:]  # marshal takes only a plain tuple
-        launch = (prepared.argv, str(job.cwd), environment, job.queue.stop_grace_s, cgroup, view)
+        mark = limit_marker(job.folder.path)
+        launch = (prepared.argv, str(job.cwd), environment, job.queue.stop_grace_s, cgroup, view, mark)
         with open(scratch / "lock", "w") as lock, open(open_log(job.folder.log(Part.TASK)), "ab") as log:
             # Taken here and handed down, so that there is no moment at which a shim lives and the lock is free.
             fcntl.flock(lock, fcntl.LOCK_EX)

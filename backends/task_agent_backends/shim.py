@@ -10,6 +10,7 @@ import _thread
 import ctypes
 import marshal
 import os
+import resource
 import signal
 import sys
 import time
@@ -18,6 +19,7 @@ sys.path.append(os.path.dirname(os.path.dirname(__file__)))
 from task_agent_backends import log_copier, views
 
 PR_SET_CHILD_SUBREAPER = 36
+RLIMIT_LOCKS = 10
 SETTLE_S = 0.25  # for the command's helpers to notice that it has exited, and follow
 LEFTOVER_GRACE_S = 2.0  # for what is still running after that
 UNKILLABLE_S = 5.0
@@ -62,6 +64,14 @@ def write_record(descriptor: int, *words: object) -> None:
     """Overwrites one block in place, which needs no free space and is never seen half-written."""
     os.pwrite(descriptor, " ".join(map(str, words)).ljust(RECORD_BYTES).encode(), 0)
     os.fsync(descriptor)
+
+
+def set_mark(mark: int) -> None:
+    """Lets the agent find this process and all that it starts, should the shim be killed."""
+    try:  # noqa: SIM105
+        resource.setrlimit(RLIMIT_LOCKS, (mark, resource.getrlimit(RLIMIT_LOCKS)[1]))
+    except ValueError:  # an administrator has lowered the hard limit
+        pass
 
 
 def become_command(
@@ -177,7 +187,7 @@ def sync_if_uncollected(folder: str, record: int, worker: int) -> None:
 def main() -> None:
     folder, lock, worker = sys.argv[1], int(sys.argv[2]), os.getppid()
     os.set_inheritable(lock, False)
-    argv, cwd, environment, grace_s, cgroup, view = marshal.load(sys.stdin.buffer)
+    argv, cwd, environment, grace_s, cgroup, view, mark = marshal.load(sys.stdin.buffer)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     record = os.open(f"{folder}/record", os.O_WRONLY | os.O_CREAT, 0o600)
@@ -191,6 +201,7 @@ def main() -> None:
     pipe, output = os.pipe()
     command = os.fork()
     if command == 0:
+        set_mark(mark)
         become_command(argv, cwd, environment, cgroup, view, output)
     os.close(output)
     copier = Copier(pipe, folder)

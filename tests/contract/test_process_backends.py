@@ -4,6 +4,7 @@ import pytest
 from task_agent.backend import BackendUnavailable, Lost
 from task_agent.backend.suite import WAITS, processes_with
 from task_agent.model.settings import QueueSettings
+from task_agent.model.task import Command
 from tests.contract.shipped import ShippedBackendContract
 
 
@@ -27,6 +28,17 @@ class TestVenv(ShippedBackendContract):
         bench.ready(handle)
         (job.folder.scratch / name).unlink() if text is None else (job.folder.scratch / name).write_bytes(text)
         processes_with(token)[0].parent().kill()
+        assert isinstance(bench.end(handle), Lost)
+        assert processes_with(token) == []
+
+    def test_a_killed_shim_takes_along_a_daemon_that_has_left_its_session_and_its_variables(self, bench):
+        daemon = 'env -i setsid -f sh -c "echo ready; sleep 600; :" "$0"; exec sleep 600'
+        token = f"token-{id(bench)}"
+        handle = bench.start(job := bench.job("", command=Command("program", ("sh", "-c", daemon, token))))
+        bench.ready(handle)
+        [shim] = processes_with(str(job.folder.scratch))
+        bench.until(lambda: [each.parent() for each in processes_with(token)] == [shim])
+        shim.kill()
         assert isinstance(bench.end(handle), Lost)
         assert processes_with(token) == []
 

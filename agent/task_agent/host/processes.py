@@ -49,8 +49,18 @@ class Unkillable(BackendUnavailable):
         super().__init__(f"process {listed} was sent SIGKILL and has not ended; a driver or a file server may hold it")
 
 
+def limit_marker(folder: Path) -> int:
+    """A second mark, for processes that clear or overwrite their variables: their soft limit on file locks.
+
+    Linux enforces no such limit, and a process inherits it whatever else it leaves behind.
+    """
+    import hashlib
+
+    return int.from_bytes(hashlib.sha256(os.fsencode(folder)).digest()[:7])
+
+
 def kill_marked(folder: Path, session: int | None = None) -> None:
-    """Kills whatever carries the attempt's marker or is in its session, with all descendants, and waits for that.
+    """Kills whatever carries one of the attempt's marks or is in its session, with all descendants, and waits.
 
     Raises Unkillable if that takes longer than KILL_PATIENCE_S.
     """
@@ -73,7 +83,7 @@ def kill_marked(folder: Path, session: int | None = None) -> None:
 
 
 def signal_marked(folder: Path, number: signal.Signals) -> bool:
-    """Signals whatever carries the attempt's marker, with all descendants. Returns whether there was any."""
+    """Signals whatever carries one of the attempt's marks, with all descendants. Returns whether there was any."""
     import psutil
 
     found = _marked(set(psutil.pids()), folder, None, set())
@@ -86,12 +96,14 @@ def _marked(pids: set[int], folder: Path, session: int | None, strangers: set[in
     import psutil
 
     found: set[int] = set()
+    limit = limit_marker(folder)
     for pid in pids:
         try:
             process = psutil.Process(pid)
             if process.status() == psutil.STATUS_ZOMBIE:
                 continue
-            if os.getsid(pid) == session or (environment := process.environ()).get(MARKER) == str(folder):
+            is_ours = os.getsid(pid) == session or process.rlimit(psutil.RLIMIT_LOCKS)[0] == limit
+            if is_ours or (environment := process.environ()).get(MARKER) == str(folder):
                 found.update(each.pid for each in (process, *process.children(recursive=True)))
             elif environment:  # it is empty during an exec
                 strangers.add(pid)
