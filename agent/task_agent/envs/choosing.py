@@ -3,7 +3,6 @@
 import itertools
 import os
 import re
-from contextlib import suppress
 from pathlib import Path
 
 from task_agent.backend import Job
@@ -13,7 +12,7 @@ from task_agent.envs.projects import read_inline, read_pyproject, workspace_root
 from task_agent.envs.recorded import read_recorded
 from task_agent.envs.requirements import Reader, Wanted, parse, read_text
 from task_agent.host.files import inside
-from task_agent.model.errors import InvalidSpec, TaskAgentError
+from task_agent.model.errors import InvalidSpec, PrepareFailed
 from task_agent.model.task import Provenance
 
 _FILES = (*LOCKS, "requirements.txt", "pyproject.toml")
@@ -104,16 +103,15 @@ def _original(job: Job) -> Wanted:
 
 
 def _with_hints(job: Job, wanted: Wanted) -> Wanted:
+    """Add the repository's pins to a recorded list, which may name only what the script imports."""
+    try:
+        own = _from_files(job, _FILES) or Wanted("")
+    except (InvalidSpec, PrepareFailed) as error:
+        wanted.remarks.append(f"the repository's pins are not used: {error.message}")
+        return wanted
     named = set(map(name_of, wanted.lines))
-    # It may name only what the script imports. The repository knows which versions of the rest go with those.
-    with suppress(TaskAgentError):
-        if own := _from_files(job, _FILES):
-            pins = (
-                re.sub(r"\[.*?\]", "", bare(line))
-                for line in own.lines + own.constraints + own.hints
-                if "@" not in line
-            )
-            wanted.hints = [pin for pin in pins if name_of(pin) not in {*named, "", pin}]
+    pins = (re.sub(r"\[.*?\]", "", bare(line)) for line in own.lines + own.constraints + own.hints if "@" not in line)
+    wanted.hints = [pin for pin in pins if name_of(pin) not in {*named, "", pin}]
     return wanted
 
 

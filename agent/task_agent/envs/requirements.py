@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import Struct
 from packaging.requirements import InvalidRequirement, Requirement
@@ -31,7 +32,7 @@ _PATH_OPTIONS = ("--requirement", "--constraint", "--find-links")
 _OPTION = re.compile(r"(--[\w-]+|-\w)[=\s]*(.*)")
 _URL = re.compile(r"(?:([\w.-]+)\s*(\[[^]]*\])?\s*@\s*)?((?:[a-z+]+://|git\+git@|file:)\S+?);?(?:\s+;?\s*(.*))?")
 _NAMED_PATH = re.compile(r"([\w.-]+)\s*(\[[^]]*\])?\s*@\s*(?![\w+@.-]+:)([^\s;][^;]*)(?:;(.*))?")
-_ARCHIVE = r"(?:whl|zip|egg|tar(?:\.\w+)?|t[gbxl]z)"
+_ARCHIVE = r"(?:whl|zip|tar(?:\.(?:gz|bz2|xz|lz|lzma))?|t[gbxl]z)"
 _PATH = re.compile(
     rf"((?:[.~]|[^\s=<>!@;\[]*/|[^\s=<>!@;\[]+\.(?={_ARCHIVE}\s*(?:$|[;\[])))[^;\[]*)(\[[^]]*\])?\s*(?:;\s*(.*))?"
 )
@@ -56,6 +57,16 @@ class Wanted(Struct):
     remarks: list[str] = []  # for the log
     substitutions: list[str] = []  # how the lines differ from what the source says
     fall_back_always: bool = False  # on any refusal; else only for an obstacle of the machine that froze it
+
+
+class _PathLine(NamedTuple):
+    """The parts of a requirement that names a file or a folder, in any of its spellings."""
+
+    name: str
+    extras: str
+    path: str
+    marker: str
+    fragment: str = ""  # of a file: URL
 
 
 def read_text(path: Path) -> str:
@@ -138,24 +149,28 @@ class Reader:
     def _requirement(self, line: str, folder: Path, editable: str) -> list[str]:
         line, *rest = re.split(r"\s+(?=--\w)", re.sub(r"--hash\s+", "--hash=", line))
         options = "".join(f" {option}" for option in sorted(rest))
-        fragment = ""
         if match := _NAMED_PATH.fullmatch(line):  # uv takes `name @ ./folder`
-            name, extras, path, marker = match.groups("")
+            named = _PathLine(*match.groups(""))
         elif match := _URL.fullmatch(line):
             name, extras, url, marker = match.groups("")
             if url.startswith("git+file:") and self._is_old_checkout(path_in(url).rsplit("@", 1)[0]):
                 url = re.sub(r"@[^#]*", "", url.removeprefix("git+"))
             if not url.startswith("file:"):
                 return [_url_line(name, extras, url, marker) + options]
-            name, path, fragment = name or _name_in(url), path_in(url), url.partition("#")[2]
-            extras = extras or _egg_extras(fragment)
+            fragment = url.partition("#")[2]
+            named = _PathLine(name or _name_in(url), extras or _egg_extras(fragment), path_in(url), marker, fragment)
         elif match := _PATH.fullmatch(f"./{line}" if editable and not _PATH.fullmatch(line) else line):
-            (path, extras, marker), name = match.groups(""), ""
+            path, extras, marker = match.groups("")
+            named = _PathLine("", extras, path, marker)
         else:
             return [normal(line) + options]
+        return self._path_requirement(named, folder, editable, re.findall(r"--hash=(\S+)", options))
+
+    def _path_requirement(self, named: _PathLine, folder: Path, editable: str, hashes: list[str]) -> list[str]:
+        """Add a file or a folder to `wanted.local`. For one that is not on this machine, return a line instead."""
+        name, extras, path, marker, fragment = named._replace(path=named.path.strip())
         subdirectory = "".join(re.findall(r"(?:^|&)subdirectory=([^&]*)", fragment))
-        hashes = re.findall(r"--hash=(\S+)", options)
-        place = locate(os.path.join(path.strip(), subdirectory), folder, self._root)
+        place = locate(os.path.join(path, subdirectory), folder, self._root)
         if (self._root / place).is_dir():
             if hashes:
                 raise ValueError("a folder has no hash")
@@ -168,15 +183,12 @@ class Reader:
         if hashes or place.startswith(".") or not path.startswith(("/", "~")):
             raise ValueError(f"there is no {place} in the task's code")
         if name and is_conda_build(place):
-            line = (
-                name
-                + extras
-                + "".join(f"=={version}" for version in re.findall(r"/[\w.]+-([^-/]+)-[^/]*\.whl$", place))
-            )
+            wheel = re.search(r"/[\w.]+-([^-/]+)-[^/]*\.whl$", place)
+            line = f"{name}{extras}=={wheel[1]}" if wheel else name + extras
             self.wanted.substitutions.append(f"{line} is installed by name: {place} is only where conda built it")
             return [normal(with_markers(line, marker))]
         # The path may be in the task's image or on its cluster, so whoever installs the list decides.
-        url = Path(locate(path.strip(), folder, self._root)).as_uri() + (f"#{fragment}" if fragment else "")
+        url = Path(locate(path, folder, self._root)).as_uri() + (f"#{fragment}" if fragment else "")
         return [_url_line(name, extras, url, marker)]
 
     def _is_old_checkout(self, path: str) -> bool:

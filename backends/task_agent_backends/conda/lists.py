@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -65,9 +64,10 @@ def choose(job: Job, python: str) -> list[CondaList]:
     if not lists:
         return [_from_file(job, path, asked) if path else nothing]
     own = None
-    if path:
-        with suppress(InvalidSpec):  # what is only kept in reserve must not fail the task
-            own = _from_file(job, path, asked)
+    try:
+        own = _from_file(job, path, asked) if path else None
+    except InvalidSpec as error:  # the task's own list counts, so this must not fail it
+        job.setup.substituted(f"the project's channels and variables are not used: {error.message}")
     lists += _reserve(lists[-1], own, asked, python)
     if own:  # freezing keeps neither of these
         lists = [found._replace(channels=found.channels or own.channels, variables=own.variables) for found in lists]

@@ -52,6 +52,13 @@ def test_a_misnamed_list_is_pointed_out(machine, name):
     assert plan(machine.job({name: "a"})).remarks[0].startswith(f"{name} is not read")
 
 
+def test_a_bad_file_beside_a_recorded_list_is_named(machine):
+    job = machine.job({"requirements.txt": "a=1", "environment.yml": "Variables: {A: b}"}, recorded="b", conda="b")
+    assert "the repository's pins are not used: requirements.txt" in plan(job).remarks[0]
+    assert lists.choose(job, "3.12")[0].specs == ("b",)
+    assert "channels and variables are not used: environment.yml" in job.setup.facts.substitutions[0]
+
+
 def test_keys_that_only_look_alike_pass(machine):
     text = f"""{PROJECT}dependencies = ["a"]
         description = "café"

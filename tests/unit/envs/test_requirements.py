@@ -44,6 +44,7 @@ INLINE = '# /// script\n# requires-python = ">=3.9"\n# dependencies = [\n#   "in
         ("pkg @ file:///no/such/conda-bld/work", "pkg"),
         ("pkg @ https://${LOGIN}@h/x.zip", "pkg @ https://me:pw@h/x.zip"),
         ("pkg; platform_release == 'a/b'", 'pkg; platform_release == "a/b"'),
+        ("zc.recipe.egg", "zc-recipe-egg"),
         ("zope.interface", "zope-interface"),
         ("ruamel.zipper==1", "ruamel-zipper==1"),
     ],
