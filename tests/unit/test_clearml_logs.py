@@ -156,12 +156,12 @@ def test_a_huge_line_takes_little_memory(shipping):
             self.total += sum(len(event["msg"]) for event in events)
 
     with shipping.folder.log(Part.TASK).open("wb") as file:
-        file.truncate(1 << 30)
+        file.writelines([b"x" * (1 << 20)] * 128)
     server = Counting()
     tracemalloc.start()
     while not shipping.shipper.done:
         shipping.shipper.ship(server, ended=True)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert server.total == 1 << 30
+    assert server.total == 128 << 20
     assert peak < 16 << 20

@@ -87,8 +87,9 @@ class TaskOptions(Struct, frozen=True):
         """Without the code, and what depends on where that is."""
         shown = [*(["-m"] if self.module else []), *self.arguments]
         environment = self._environment()
+        secrets = list(secrets_in((self.arguments, environment)))
         return TaskSpec(
-            name=self.name or hide(shlex.join(shown), secrets_in(environment))[:200],
+            name=hide(self.name, secrets) if self.name else hide(shlex.join(shown), secrets)[:200],
             command=self._command(),
             requirements=Requirements(self.python, self.packages, activated=_activated_python()),
             container=Container(self.image),

@@ -4,7 +4,6 @@ import base64
 import hashlib
 import os
 import shlex
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +15,6 @@ from task_agent.host.setup import Setup
 from task_agent.model.git_settings import REPOSITORY_HOST, GitHost, GitSettings
 
 _SSH_SCRIPT = Path(__file__).with_name("ssh.sh")
-_KEEP_UNUSED_S = 7 * 24 * 3600
 
 
 def git_environment(settings: GitSettings, setup: Setup) -> dict[str, str]:
@@ -30,7 +28,7 @@ def git_environment(settings: GitSettings, setup: Setup) -> dict[str, str]:
 def login_environment(hosts: Iterable[GitHost], setup: Setup, config: str = "") -> dict[str, str]:
     """The same without the rewriting of URLs."""
     hosts = [entry for entry in hosts if Address.of(entry).host != REPOSITORY_HOST]
-    folder = setup.paths.internal / "git"
+    folder = setup.folder.git_logins
     # In git's configuration the last match counts.
     config += "".join(_login_config(entry, folder, setup) for entry in reversed(hosts) if entry.password or entry.user)
     given = setup.environment
@@ -44,7 +42,7 @@ def login_environment(hosts: Iterable[GitHost], setup: Setup, config: str = "") 
         variables[f"GIT_CONFIG_VALUE_{slot}"] = str(_stored(folder, config))
 
     if "GIT_SSH_COMMAND" in given or "GIT_SSH" not in given:  # GIT_SSH may be any program, so it gets no options
-        ssh_config = _stored(folder, _ssh_config(hosts, folder))
+        ssh_config = _shared_ssh_config(hosts, setup.paths.internal / "git")
         variables["TASK_AGENT_SSH_COMMAND"] = given.get("TASK_AGENT_SSH_COMMAND", given.get("GIT_SSH_COMMAND", ""))
         variables["GIT_SSH_COMMAND"] = shlex.join(["sh", str(_SSH_SCRIPT), str(ssh_config)])
         variables["GIT_SSH_VARIANT"] = given.get("GIT_SSH_VARIANT", "ssh")
@@ -89,6 +87,8 @@ def _ssh_config(hosts: list[GitHost], folder: Path) -> str:
     def quoted(path: str | Path) -> str:
         return '"' + str(path).replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%") + '"'
 
+    # The file has no way to spell a line break. OpenSSH before 8.4 has no variables, so the path stays where it can.
+    known_hosts = "${TASK_AGENT_SSH_FOLDER}/known_hosts" if "\n" in str(folder) else folder / "known_hosts"
     lines = []
     for entry in hosts:
         lines.append(f"Host {Address.of(entry).host.strip('[]')}")
@@ -101,7 +101,7 @@ def _ssh_config(hosts: list[GitHost], folder: Path) -> str:
         "BatchMode yes",
         "Include ~/.ssh/config /etc/ssh/ssh_config",
         "StrictHostKeyChecking accept-new",
-        f"UserKnownHostsFile {quoted(folder / 'known_hosts')} ~/.ssh/known_hosts",
+        f"UserKnownHostsFile {quoted(known_hosts)} ~/.ssh/known_hosts",
         "ConnectTimeout 20",
         "ServerAliveInterval 60",
     ]
@@ -109,16 +109,27 @@ def _ssh_config(hosts: list[GitHost], folder: Path) -> str:
 
 
 def _stored(folder: Path, text: str) -> Path:
-    """A private file that is named for its content, so that all workers share it and none sees it change."""
-    data = os.fsencode(text)
-    path = folder / f"{hashlib.sha256(data).hexdigest()[:32]}.conf"
-    try:
-        os.utime(path)
-    except FileNotFoundError:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for old in folder.glob("*.conf"):  # passwords that have since been replaced
-            with suppress(FileNotFoundError):
-                if old.stat().st_mtime < time.time() - _KEEP_UNUSED_S:
-                    old.unlink()
-        write_whole(path, data, durable=False)
+    """Return a private file in the attempt's `folder` that holds `text`."""
+    folder.mkdir(mode=0o700, exist_ok=True)
+    path = folder / _digest(text)
+    path.touch(0o600)
+    path.write_bytes(os.fsencode(text))
     return path
+
+
+def _shared_ssh_config(hosts: list[GitHost], folder: Path) -> Path:
+    """Return a file that all attempts with these settings share. It holds no secret."""
+    text = _ssh_config(hosts, folder)
+    path = folder / f"ssh-{_digest(text)}"
+    with suppress(FileNotFoundError):
+        if path.read_bytes() == os.fsencode(text):
+            return path
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    for old in folder.glob("*.conf"):  # stored format 1 kept passwords here, beyond the removal of their tasks
+        old.unlink(missing_ok=True)
+    write_whole(path, os.fsencode(text), durable=False)
+    return path
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:32]

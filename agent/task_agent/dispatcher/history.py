@@ -11,11 +11,12 @@ from task_agent.dispatcher.store import Store, TaskRow
 from task_agent.host.attempt_folder import AttemptFolder
 from task_agent.host.logs import read_log
 from task_agent.host.paths import Paths
-from task_agent.model.attempt import Attempt, State
+from task_agent.host.processes import boot_id
+from task_agent.model.attempt import Attempt, Reason, State
 from task_agent.model.errors import InvalidSpec
 from task_agent.model.logs import Chunk, Cursor
 from task_agent.model.messages import ListTasks, ReadLog, ShowTask
-from task_agent.model.secrets import hide, secrets_in
+from task_agent.model.secrets import hide, task_secrets
 from task_agent.model.task import InPlace
 from task_agent.model.views import AttemptView, TaskDetail, TaskView
 
@@ -89,7 +90,7 @@ class History:
         spec = self._store.spec(row.id) or (last.spec if last else None)
         return TaskDetail(
             **asdict(self.view(row)),
-            command=hide(spec.command.argv("python"), secrets_in(spec.environment)) if spec else (),
+            command=hide(spec.command.argv("python"), task_secrets(spec)) if spec else (),
             in_place=bool(spec and isinstance(spec.code, InPlace)),
             after=tuple(needed.id for needed in self._store.needs(row.id)),
             output_dir=str(AttemptFolder.of(self._paths, f"{row.id}.1").output),
@@ -123,7 +124,9 @@ class History:
         if not (request.later_attempts or request.follow) and cursor.attempt > max(row.attempts, 1):
             raise InvalidSpec(f"task {row.id} has had {row.attempts} attempts", "leave --attempt out to see them all")
         while attempt := self._store.attempt(row.id, cursor.attempt):
-            chunk = read_log(AttemptFolder.of(self._paths, attempt.id), cursor, attempt.outcome is not None)
+            folder, outcome = AttemptFolder.of(self._paths, attempt.id), attempt.outcome
+            interrupted = outcome.reason is Reason.INTERRUPTED if outcome else attempt.progress.boot_id != boot_id()
+            chunk = read_log(folder, cursor, outcome is not None, keep_zeros=not interrupted)
             if not chunk.done:
                 phases = attempt.progress.phases
                 activity = attempt.progress.waiting or (phases[-1].name if phases else "starting")

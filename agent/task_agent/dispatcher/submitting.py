@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from task_agent.dispatcher.core import Dispatcher
 from task_agent.model.errors import InvalidSpec
 from task_agent.model.messages import Submit
-from task_agent.model.secrets import hide, secrets_in
+from task_agent.model.secrets import without_secrets_in_name
 from task_agent.model.settings import QueueSettings
 from task_agent.model.task import InPlace, TaskSpec
 
@@ -60,7 +60,7 @@ def expand(spec: TaskSpec, sweep: Mapping[str, Sequence[str]]) -> list[TaskSpec]
         suffix = "" if placeholder.search(spec.name) else "".join(f" {key}={value}" for key, value in point.items())
         command = replace(spec.command, args=tuple(map(fill, spec.command.args)))
         environment = {name: fill(value) for name, value in spec.environment.items()}
-        name = hide(fill(spec.name) + suffix, secrets_in(environment)) if environment else fill(spec.name) + suffix
-        return replace(spec, name=name, command=command, environment=environment)
+        filled = replace(spec, name=fill(spec.name) + suffix, command=command, environment=environment)
+        return without_secrets_in_name(filled, point)
 
     return [at(dict(zip(sweep, values, strict=True))) for values in itertools.product(*sweep.values())]

@@ -91,8 +91,13 @@ class AttemptFolder(NamedTuple):
 
     @property
     def secrets(self) -> Path:
-        """What to mask in the log: one JSON string a line."""
+        """What to mask in the log: a checksum, then one JSON string a line. A spare copy lies beside it."""
         return self.path / "secrets"
+
+    @property
+    def git_logins(self) -> Path:
+        """The passwords that git uses during the setup. Removed when the attempt ends."""
+        return self.path / ".git-logins"
 
     @property
     def log_gap(self) -> Path:

@@ -16,8 +16,9 @@ from task_agent.host.files import remove_tree, sync_folder, write_whole
 from task_agent.host.inventory import Inventory
 from task_agent.host.paths import Paths
 
-_RECORDS = ("setup.log", "task.log", "task.log.gap", "closing.log", "secrets", "progress.json")
-_WHILE_LIVE = ("backend", "env", "inventory", "launched", "private", "reserve")
+_SECRETS = ("secrets", ".secrets.spare", ".secrets.lock")
+_RECORDS = ("setup.log", "task.log", "task.log.gap", "closing.log", *_SECRETS, "progress.json")
+_WHILE_LIVE = (".git-logins", "backend", "env", "inventory", "launched", "private", "reserve")
 
 
 def agents_paths(folder: AttemptFolder) -> list[Path]:

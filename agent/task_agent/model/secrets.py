@@ -1,55 +1,144 @@
-"""Which values are secret, and how they are hidden."""
+"""Finding the secrets in what a task is given, and hiding them in text."""
 
+import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, quote_plus, unquote
 
 from msgspec import to_builtins
+from msgspec.structs import replace
 
+from task_agent.model.secret_names import looks_secret
 from task_agent.model.settings import QueueSettings
 from task_agent.model.task import TaskSpec
 
 # Shorter values ("1", "yes") would blank out ordinary text, and give the secret away by where they did.
 MIN_SECRET_LENGTH = 4
 HIDDEN = "********"
-_SECRET_NAME = re.compile(
-    r"(secret|password|passwd|passphrase|(^|_)(token|pass|pat|key|apikey|credentials?|auth|connection_string)|_pwd)$"
-    r"|(?-i:[a-z](Token|Key)$)"
-    r"|(^|_)secret_(?!file|path|name|dir)",
-    re.IGNORECASE,
-)
+_MIN_LINE_LENGTH = 16  # of one line of a key that spans several
+
 _URL_PASSWORD = re.compile(r"(?<=://)([^/@:\s]*:)([^/\s]+)(?=@)|(?<=https://)()([^/@:\s]{16,})(?=@)")
-
-
-def looks_secret(name: str, value: str) -> bool:
-    is_path_or_switch = value.startswith(("/", "~/")) and name.upper().endswith("CREDENTIALS")
-    is_path_or_switch |= value.lower() in ("", "true", "false", "none")
-    return bool(_SECRET_NAME.search(name)) and not is_path_or_switch
+# NAME=VALUE, "NAME": "VALUE", --NAME VALUE, or an HTTP header. The value is only looked at, as it may hold more.
+_NAMED_IN_TEXT = re.compile(
+    r"""(?<![\w.-])(?:([\w.-]+)(?:=|["']\s*:\s*(?=["']))|(--[\w.-]+)[ ]+(?!-)|(Authorization):[ ]*\w+[ ]+)"""
+    r"""(?="([^"]*)"|'([^']*)'|([^\s"']\S*))"""
+)
+# What only says where the value will come from: a sweep's {key}, and in a script $TOKEN, $(cat file) or os.environ.
+_PLACEHOLDER = re.compile(r"\{[\w.-]+\}")
+_EXPANSION = re.compile(r"\$[A-Z_]+\W*$|\$[({]|os\.\w+[.\[(]")
 
 
 def secrets_in(value: Any, name: str = "") -> Iterator[str]:
-    """The secrets in plain data: values under secret-looking names, in NAME=VALUE items, and passwords in URLs."""
+    """Yield the secrets in plain data: values under secret-looking names, also within text, and passwords in URLs.
+
+    A list is read as a command's arguments.
+    """
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield from secrets_in(item, str(key))
     elif isinstance(value, list | tuple):
+        yield from _secret_arguments(value)
         for item in value:
             yield from secrets_in(item, name)
     elif isinstance(value, str):
         if looks_secret(name, value):
             yield value
-        for key, assigned in re.findall(r"(?<!\w)(?=(\w+)=(\S+))", value):
-            if looks_secret(key, assigned):
-                yield assigned.strip("\"'")
-        for match in _URL_PASSWORD.finditer(value):
-            password = match[2] or match[4]
-            yield from (password, unquote(password))
+        yield from _secrets_in_text(value)
+
+
+def _secret_arguments(arguments: Sequence[Any]) -> Iterator[str]:
+    """Yield the values of `--password VALUE` and `--password=VALUE`, whatever spaces and quotes they hold."""
+    option = ""
+    for argument in arguments:
+        if not isinstance(argument, str):
+            continue
+        if option and not argument.startswith("--") and _is_given_secret(option, argument):
+            yield argument
+        name, equals, assigned = argument.partition("=")
+        is_script = option.endswith("c") and not option.startswith("--")  # sh -c 'TOKEN=x python train.py'
+        if equals and " " not in name and not is_script and _is_given_secret(name, assigned):
+            yield assigned
+        option = argument if argument.startswith("-") and not equals else ""
+
+
+def _secrets_in_text(text: str) -> Iterator[str]:
+    for match in _NAMED_IN_TEXT.finditer(text):
+        name, in_quotes, bare = match[1] or match[2] or match[3], match[4] or match[5] or "", match[6] or ""
+        # A bare value may run on into the next parameter of a URL, or into the next command.
+        for value in (in_quotes, bare.rstrip("\"'"), re.split(r"[&;,)]", bare)[0].rstrip("\"'")):
+            if _is_given_secret(name, value) and not _EXPANSION.match(value):
+                yield value
+    for match in _URL_PASSWORD.finditer(text):
+        password = match[2] or match[4]
+        yield from (password, unquote(password))
+
+
+def _is_given_secret(name: str, value: str) -> bool:
+    return looks_secret(name, value) and not _PLACEHOLDER.fullmatch(value)
+
+
+def task_secrets(spec: TaskSpec) -> set[str]:
+    """Return the secrets that a task's own description holds."""
+    code = (getattr(spec.code, "url", None), getattr(spec.code, "origin", None))
+    given = (spec.command.args, spec.environment, spec.container.arguments, to_builtins(spec.requirements), code)
+    return {*spec.secrets, *secrets_in(given)}
+
+
+def known_secrets(spec: TaskSpec, queue: QueueSettings) -> set[str]:
+    """Return the secrets that an attempt is given by its task and by its queue."""
+    return {*task_secrets(spec), *secrets_in(to_builtins(queue))}
+
+
+def without_secrets_in_name(spec: TaskSpec, sweep_values: Mapping[str, str] = {}) -> TaskSpec:
+    """Return the task with a name that is fit to show. Secrets among its `sweep_values` are masked in its log too."""
+    spec = replace(spec, secrets=(*spec.secrets, *secrets_in(sweep_values)))
+    return replace(spec, name=hide(spec.name, task_secrets(spec)))
+
+
+@lru_cache(maxsize=1024)
+def printed_forms(secret: str) -> frozenset[str]:
+    """Return the ways in which programs print a secret: as it is, trimmed, line by line, and escaped."""
+    # A key that spans lines is often printed with other line ends, or indented.
+    lines = [line.strip() for line in secret.splitlines() if len(line.strip()) >= _MIN_LINE_LENGTH]
+    plain = {secret, secret.strip(), secret.strip().strip("\"'"), *lines}
+    escaped = {form for text in plain if len(text) >= MIN_SECRET_LENGTH for form in (text, *_escaped(text))}
+    # Twice, as when an exception's repr() holds a JSON body.
+    return frozenset({*escaped, *(form for text in escaped for form in _string_literals(text))})
+
+
+def _escaped(text: str) -> list[str]:
+    data = os.fsencode(text)
+    markup = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return [
+        *_string_literals(text),
+        quote(data),
+        quote(data, safe=""),
+        quote_plus(data),
+        text.replace("'", "'\"'\"'"),  # shlex.quote
+        text.replace("'", "'\\''"),  # set -x
+        text.replace("'", "''"),  # YAML and SQL
+        re.sub(r"[^\w%+./:=@~#-]", r"\\\g<0>", text),  # printf %q
+        markup,
+        markup.replace('"', "&quot;").replace("'", "&#x27;"),
+    ]
+
+
+def _string_literals(text: str) -> list[str]:
+    """Return what stands between the quotes in Python's and JSON's string literals."""
+    import json  # here, since most commands meet no secret and must start quickly
+
+    literals = [repr(text), ascii(text), repr(os.fsencode(text))[1:]]
+    literals += [json.dumps(text), json.dumps(text, ensure_ascii=False)]
+    # Python escapes a single quote only if the string around the secret also holds a double one.
+    return [*(literal[1:-1] for literal in literals), repr(f'"{text}')[2:-1]]
 
 
 def hide(value: Any, known: Iterable[str] = ()) -> Any:
-    """A copy of plain data (or of one string) that is fit to show."""
-    secrets = sorted({s for s in (*secrets_in(value), *known) if len(s) >= MIN_SECRET_LENGTH}, key=len, reverse=True)
+    """Return a copy of plain data, or of one string, with its own secrets and the `known` ones replaced."""
+    forms = {form for secret in {*secrets_in(value), *known} for form in printed_forms(secret)}
+    longest_first = sorted(forms, key=len, reverse=True)
 
     def walk(item: Any, name: str) -> Any:
         if isinstance(item, Mapping):
@@ -60,15 +149,8 @@ def hide(value: Any, known: Iterable[str] = ()) -> Any:
             return item
         if looks_secret(name, item):
             return HIDDEN
-        for secret in secrets:
-            item = item.replace(secret, HIDDEN)
+        for form in longest_first:
+            item = item.replace(form, HIDDEN)
         return item
 
     return walk(value, "")
-
-
-def known_secrets(spec: TaskSpec, queue: QueueSettings) -> set[str]:
-    """All that an attempt is known to be given. Commands are left out: `--key=lr` is no secret."""
-    code = (getattr(spec.code, "url", None), getattr(spec.code, "origin", None))
-    given = (spec.environment, spec.container.arguments, spec.requirements, code, queue)
-    return {*spec.secrets, *secrets_in(to_builtins(given))}

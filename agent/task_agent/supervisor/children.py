@@ -8,6 +8,7 @@ import time
 from typing import NoReturn
 
 from task_agent.dispatcher.main import run_dispatcher
+from task_agent.host.daemon_log import MaskingFormatter
 from task_agent.host.paths import Paths
 from task_agent.host.processes import set_title
 from task_agent.model.errors import TaskAgentError
@@ -21,7 +22,9 @@ def take_name(name: str) -> None:
     """For `ps` and for the log."""
     set_title(f"task-agent: {name}")
     stamp = "" if "JOURNAL_STREAM" in os.environ else "%(asctime)s "
-    logging.basicConfig(level=logging.INFO, format=f"{stamp}{name.replace('%', '%%')}: %(message)s", force=True)
+    handler = logging.StreamHandler()
+    handler.setFormatter(MaskingFormatter(f"{stamp}{name.replace('%', '%%')}: %(message)s"))
+    logging.basicConfig(level=logging.INFO, handlers=[handler], force=True)
 
 
 def serve(supervisor: int, role: str, arguments: list[str]) -> NoReturn:

@@ -34,6 +34,7 @@ def clean_up(context: AttemptContext) -> None:
     with _logged(context, "cleaning up"):
         remove_tree(context.folder.scratch)
         remove_tree(context.folder.private)
+        remove_tree(context.folder.git_logins)
     _say_outcome(context)
     queue_hooks = context.attempt.queue.hooks
     if queue_hooks.after and context.progress.setups:

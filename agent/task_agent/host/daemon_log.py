@@ -1,0 +1,33 @@
+"""Keeping secrets out of the daemon's own log, whose errors quote what tools, engines and servers said."""
+
+import logging
+import os
+import threading
+from collections.abc import Iterable
+
+from task_agent.model.secrets import hide, secrets_in
+
+_MAX_REMEMBERED = 1000
+_recent: dict[str, None] = {}  # the secrets that this process has met, with the latest last
+_lock = threading.Lock()
+
+
+def hide_in_daemon_log(secrets: Iterable[str]) -> None:
+    with _lock:
+        for secret in secrets:
+            _recent.pop(secret, None)
+            _recent[secret] = None
+        while len(_recent) > _MAX_REMEMBERED:
+            del _recent[next(iter(_recent))]
+
+
+class MaskingFormatter(logging.Formatter):
+    """Hides secrets in warnings and errors, tracebacks included. Routine lines hold only ids and states."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        text = super().format(record)
+        if record.levelno < logging.WARNING:
+            return text
+        with _lock:
+            known = list(_recent)
+        return str(hide(text, [*known, *secrets_in(os.environ)]))
