@@ -30,9 +30,14 @@ def without_settings(environment: Mapping[str, str], **variables: str | Path) ->
     )
 
 
-def git(setup: "Setup", folder: Path, *args: str | Path, stdin: bytes = b"", check: bool = True) -> "Result":
+def git(
+    setup: "Setup", folder: Path, *args: str | Path, stdin: bytes = b"", check: bool = True, objects: Path | None = None
+) -> "Result":
+    """Run git in the repository at `folder`. With `objects`, it reads that folder of objects in place of its own."""
     # The folder is named, so that git never takes a repository further up for a damaged one here.
     env = without_settings(setup.environment, GIT_DIR=".git" if (folder / ".git").exists() else ".")
+    if objects:
+        env["GIT_OBJECT_DIRECTORY"] = str(objects)
     argv = ["git", "-c", f"core.attributesFile={os.devnull}", *args]
     return setup.run(argv, cwd=folder, env=env, stdin=stdin, capture=True, quiet=True, check=check)
 

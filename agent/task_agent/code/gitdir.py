@@ -1,18 +1,15 @@
 """A checkout with a `.git` of its own, which works in a container and after its source is gone."""
 
 import os
-import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from task_agent.code.git import git
-from task_agent.host.files import walk
 
 if TYPE_CHECKING:
     from task_agent.host.setup import Setup
 
-UNCOMMITTED = ".uncommitted.pack"  # ends the name of a snapshot's pack that must be in no checkout's `.git`
 _MAX_CHECKOUT_WORKERS = 8
 
 
@@ -32,9 +29,10 @@ def add_config(git_dir: Path, text: str) -> None:
 
 
 def initialize(git_dir: Path, bare: bool, sha256: bool = False) -> None:
-    """An empty repository, without the cost of a process."""
+    """Make an empty repository, without the cost of a process. One that exists gets a new config and HEAD."""
     for folder in ("objects/pack", "refs", "info"):
-        (git_dir / folder).mkdir(parents=True)
+        (git_dir / folder).mkdir(parents=True, exist_ok=True)
+    (git_dir / "config").unlink(missing_ok=True)
     core = config_section("core", None, ("repositoryformatversion", str(int(sha256))), ("bare", str(bare).lower()))
     add_config(git_dir, core + (config_section("extensions", None, ("objectformat", "sha256")) if sha256 else ""))
     (git_dir / "HEAD").write_text("ref: refs/heads/main\n")
@@ -42,7 +40,6 @@ def initialize(git_dir: Path, bare: bool, sha256: bool = False) -> None:
 
 def create(
     target: Path,
-    store: Path,
     *,
     head: str | None,
     branch: str | None = None,
@@ -50,13 +47,12 @@ def create(
     origin: str | None = None,
     shallow: Iterable[str] = (),
 ) -> None:
-    """Makes `target/.git` from hard links to the objects of the bare `store`, which must not be repacked meanwhile.
+    """Make `target/.git` with these refs, and no objects yet.
 
     `head` is a commit id, or None before the first commit. With `branch`, a short name, HEAD is on that branch.
     """
     git_dir = target / ".git"
-    initialize(git_dir, bare=False, sha256=b"sha256" in (store / "config").read_bytes())
-    _link_objects(f"{store}/objects", f"{git_dir}/objects")
+    initialize(git_dir, bare=False, sha256=len(head or "") == 64)
     if head and branch:
         refs = {**refs, f"refs/heads/{branch}": head}
     if head or branch:
@@ -76,21 +72,10 @@ def turn_filters_off(git_dir: Path) -> Path:
     return attributes
 
 
-def fill(target: Path, tree: str, setup: "Setup") -> None:
-    """Writes the files of a tree or commit, and the index."""
+def fill(target: Path, tree: str, objects: Path, setup: "Setup") -> None:
+    """Write the files of a tree or commit, and the index.
+
+    They come from the source's `objects`, and never from the checkout's, which another task may have written to.
+    """
     workers = min(len(os.sched_getaffinity(0)), _MAX_CHECKOUT_WORKERS)
-    git(setup, target, "-c", f"checkout.workers={workers}", "read-tree", "--reset", "-u", tree)
-
-
-def _link_objects(source: str, target: str) -> None:
-    for entry in walk(source, skip=("info",)):
-        if entry.name.startswith(("tmp_", ".tmp")):  # still being written
-            continue
-        path = target + entry.path.removeprefix(source)
-        if entry.is_dir():
-            os.makedirs(path, exist_ok=True)
-            continue
-        try:
-            os.link(entry.path, path)
-        except OSError:  # another file system, or too many links
-            shutil.copy(entry.path, path)
+    git(setup, target, "-c", f"checkout.workers={workers}", "read-tree", "--reset", "-u", tree, objects=objects)

@@ -11,9 +11,11 @@ from task_agent.cache.entries import Entry
 from task_agent.code.git import git
 from task_agent.code.gitdir import add_config, config_section
 from task_agent.code.remote import Remote
+from task_agent.host.files import remove_tree
 from task_agent.host.setup import Setup
 from task_agent.model.errors import PrepareFailed
 
+_IN_LFS = ":(attr:filter=lfs)"
 _MAX_POINTER_BYTES = 1024
 _POINTER = re.compile(rb"version https://git-lfs\S+\s.*?oid sha256:([0-9a-f]{64})", re.DOTALL)
 
@@ -27,7 +29,10 @@ def fetch_large_files(remote: Remote, target: Path, setup: Setup) -> None:
         raise PrepareFailed(f"{remote.url} keeps files in Git LFS, and git-lfs is not installed", hint)
     setup.say(f"checking out the LFS files of {remote.url}")
     paths = b"\0".join(map(os.fsencode, pointers))
-    git(setup, target, "update-index", "--add", "-z", "--stdin", stdin=paths)
+    # Only those that a patch changed: adding a file that git has already would touch the pack that holds it.
+    patched = git(setup, target, "ls-files", "-z", "--modified", "--others", "--", _IN_LFS).stdout.split(b"\0")
+    added = b"\0".join(path for path in patched if os.fsdecode(path) in pointers)
+    git(setup, target, "update-index", "--add", "-z", "--stdin", stdin=added)
     for path in pointers:
         (target / path).unlink()
     # Not `required` here, so that git also works in an image without git-lfs.
@@ -37,13 +42,16 @@ def fetch_large_files(remote: Remote, target: Path, setup: Setup) -> None:
         options = ["-c", "filter.lfs.required=true", "-c", f"remote.origin.url={url}", "--literal-pathspecs"]
         return [*options, "checkout", "--pathspec-from-file=-", "--pathspec-file-nul"]
 
-    entry = Entry.of(setup.paths.cache, "lfs", hashlib.sha256(os.fsencode(remote.source)).hexdigest()[:16])
+    entry = Entry.of(setup.paths.cache, "lfs", remote.cache_key(remote.source))
     objects = {entry.path / "objects" / digest[:2] / digest[2:4] / digest for digest in pointers.values()}
-    all_here = all(path.exists() for path in objects)
+    all_here = all(map(_is_whole, objects))
     with setup.lock(entry.lock, f"another task that fetches the large files of {remote.url}", shared=all_here):
         entry.path.mkdir(exist_ok=True)
         entry.touch()
-        _drop_damaged(objects)
+        if not all_here:
+            remove_tree(entry.path / "incomplete")  # git-lfs would go on from these, whatever they hold
+            for damaged in (path for path in objects if not _is_whole(path)):
+                damaged.unlink(missing_ok=True)
         # `-c lfs.storage` would also apply to a remote that is a folder on this machine.
         (target / ".git/lfs").symlink_to(entry.path)
         try:
@@ -57,7 +65,7 @@ def _pointers(target: Path, setup: Setup) -> dict[str, str]:
     # The index holds each path as plain text, which spares most repositories a process.
     if b".gitattributes" not in (target / ".git/index").read_bytes():
         return {}
-    listing = git(setup, target, "ls-files", "-z", "--cached", "--others", "--", ":(attr:filter=lfs)").stdout
+    listing = git(setup, target, "ls-files", "-z", "--cached", "--others", "--", _IN_LFS).stdout
     pointers = {}
     for path in map(os.fsdecode, listing.split(b"\0")):
         file = target / path
@@ -67,9 +75,8 @@ def _pointers(target: Path, setup: Setup) -> dict[str, str]:
     return pointers
 
 
-def _drop_damaged(objects: set[Path]) -> None:
-    """git-lfs itself looks only at their sizes."""
-    for path in objects:
-        with suppress(FileNotFoundError), open(path, "rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() != path.name:
-                path.unlink()
+def _is_whole(path: Path) -> bool:
+    """Return whether a cached object is there and has the digest that names it. git-lfs looks only at its size."""
+    with suppress(OSError), open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest() == path.name
+    return False

@@ -1,6 +1,5 @@
 """The cached bare copy of a repository."""
 
-import hashlib
 import os
 import re
 from contextlib import AbstractContextManager
@@ -8,16 +7,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from task_agent.cache.entries import Entry
-from task_agent.code import gitdir
+from task_agent.code import gitdir, history_packs
 from task_agent.code.git import git
-from task_agent.code.remote import Remote, Revision
+from task_agent.code.history_packs import HistoryPacks
+from task_agent.code.remote import Refused, Remote, Revision
+from task_agent.code.seal import Seal
 from task_agent.host.files import remove_tree, walk
 from task_agent.host.setup import Setup
 from task_agent.model.errors import PrepareFailed
 
-# Everything arrives as packs, so that a checkout has few files to link. Repacking happens under our lock.
+# Everything arrives as packs, so that the seal has few files to look at. Repacking happens under our lock.
 _FETCH = ["-c", "fetch.unpackLimit=1", "-c", "gc.autoDetach=false", "-c", "maintenance.autoDetach=false"]
 _FETCH += ["--git-dir=.", "fetch", "--quiet", "--no-tags", "--no-recurse-submodules", "--update-shallow"]
+_FETCH += ["--no-write-fetch-head"]  # even a fetch that fails would write that file, and break the seal
 _ALL_REFS = ["+refs/heads/*:refs/remotes/origin/*", "+refs/tags/*:refs/tags/*"]
 
 
@@ -30,29 +32,56 @@ class Mirror:
     def __init__(self, remote: Remote, setup: Setup) -> None:
         source = remote.source.rstrip("/")
         name = re.sub(r"[^a-zA-Z0-9]+", "-", source.removesuffix(".git").rpartition("/")[2])[:40].strip("-")
-        digest = hashlib.sha256(os.fsencode(source)).hexdigest()[:16]
+        digest = remote.cache_key(source)
         self._entry = Entry.of(setup.paths.cache, "git", f"{name}-{digest}")
         self._path = self._entry.path
+        self._seal = Seal(self._path, skip=(history_packs.FOLDER,))
         self._remote = remote
         self._setup = setup
 
-    def link(self, revision: Revision, target: Path) -> str:
-        """Gives `target` its `.git`, fetching only if the revision is not here yet. Returns the full commit id."""
-        with self._lock(shared=True):
-            if found := self._find(revision):
-                return self._link(found, revision, target)
-        with self._lock(shared=False):
-            # Looked for again: another worker may have fetched it meanwhile.
-            return self._link(self._find(revision) or self._fetch(revision), revision, target)
+    def check_out(self, revision: Revision, target: Path) -> str:
+        """Make `target`, fetching only if the revision is not here yet. Return the full commit id."""
+        commit = self._make_git_dir(revision, target)
+        # Without the lock, which a stream of long checkouts would keep from a task that needs to fetch.
+        gitdir.fill(target, commit, self._path / "objects", self._setup)
+        return commit
 
     def drop_if_damaged(self) -> None:
         with self._lock(shared=False):
-            if self._path.exists() and (
-                not (self._path / "config").exists()
-                or git(self._setup, self._path, "fsck", "--no-dangling", "--no-progress", check=False).code
-            ):
-                self._setup.say(f"the cached copy of {self._remote.url} is damaged; fetching it anew")
-                remove_tree(self._path)
+            self._drop_if_damaged()
+
+    def _make_git_dir(self, revision: Revision, target: Path) -> str:
+        with self._lock(shared=True):
+            if self._seal.is_intact() and (found := self._find(revision)):
+                return self._create(found, revision, target)
+        with self._lock(shared=False):
+            if not self._seal.is_intact():
+                return self._create(self._restore(revision), revision, target)
+            # Looked for again: another worker may have fetched it meanwhile.
+            return self._create(self._find(revision) or self._fetch(revision), revision, target)
+
+    def _restore(self, revision: Revision) -> _Found:
+        """Fetch into a mirror that is new, or was changed behind our back, or whose last fetch was cut short."""
+        self._drop_if_damaged()
+        if self._seal.path.exists():
+            # No check notices a lost tag, which would change what `git describe` says. The fetch brings them back.
+            (self._path / "packed-refs").unlink(missing_ok=True)
+            return self._fetch(revision)
+        try:
+            return self._fetch(revision)
+        except Refused:
+            if found := self._find(revision):  # an earlier version sealed nothing, and a known commit needs no server
+                return found
+            raise
+
+    def _drop_if_damaged(self) -> None:
+        remove_tree(self._path / history_packs.FOLDER)
+        if self._path.exists() and (
+            not (self._path / "config").exists()
+            or git(self._setup, self._path, "fsck", "--no-dangling", "--no-progress", check=False).code
+        ):
+            self._setup.say(f"the cached copy of {self._remote.url} is damaged; fetching it anew")
+            remove_tree(self._path)
 
     def _lock(self, shared: bool) -> AbstractContextManager[None]:
         return self._setup.lock(self._entry.lock, f"another task that uses {self._remote.url}", shared)
@@ -69,7 +98,7 @@ class Mirror:
         half = len(listed) // 2
         return _Found(commit, dict(zip(listed[half:], listed[:half], strict=True)))
 
-    def _link(self, found: _Found, revision: Revision, target: Path) -> str:
+    def _create(self, found: _Found, revision: Revision, target: Path) -> str:
         refs = {name: value for name, value in found.refs.items() if not name.startswith("refs/fetched/")}
         if revision.branch:
             refs[f"refs/remotes/origin/{revision.branch}"] = found.commit
@@ -78,7 +107,8 @@ class Mirror:
         shallow = self._path / "shallow"
         boundary = shallow.read_text().split() if shallow.exists() else []
         origin, branch = self._remote.url, revision.branch
-        gitdir.create(target, self._path, head=found.commit, branch=branch, refs=refs, origin=origin, shallow=boundary)
+        gitdir.create(target, head=found.commit, branch=branch, refs=refs, origin=origin, shallow=boundary)
+        HistoryPacks(self._path, target, self._setup).install(found.commit, refs.values(), boundary)
         self._entry.touch()
         return found.commit
 
@@ -91,13 +121,17 @@ class Mirror:
                 os.unlink(entry.path)
         route = self._remote.route
         self._setup.say(f"fetching {route.url} {route.how}".rstrip())
-        self._remote.run(lambda url: [*_FETCH, "--prune", "--", url, *_ALL_REFS], self._path)
-        git(self._setup, self._path, "pack-refs", "--all")
+        self._run_fetch(["--prune"], _ALL_REFS)
         found = self._find(revision)
         if not found and len(revision.id) in (40, 64):  # on no branch: a pull request's, or since rebased
-            self._remote.run(lambda url: [*_FETCH, "--", url, f"+{revision.id}:refs/fetched/{revision.id}"], self._path)
+            self._run_fetch([], [f"+{revision.id}:refs/fetched/{revision.id}"])
             found = self._find(revision)
         if not found:
             hint = "push the commit; if it is on no branch, or its id is ambiguous, give the whole id"
             raise PrepareFailed(f"{self._remote.url} has no commit {revision.id}", hint)
         return found
+
+    def _run_fetch(self, options: list[str], refs: list[str]) -> None:
+        self._remote.run(lambda url: [*_FETCH, *options, "--", url, *refs], self._path)
+        git(self._setup, self._path, "pack-refs", "--all")
+        self._seal.renew()

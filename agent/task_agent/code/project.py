@@ -25,7 +25,9 @@ def find_project(cwd: Path) -> Project:
     asked = ("--path-format=absolute", "--show-toplevel", "--git-common-dir", "HEAD", "--symbolic-full-name", "HEAD")
     ignored = Git(cwd, "check-ignore", ".")
     lookup = Git(cwd, "rev-parse", *asked)
-    answers = lookup.output(check=False).splitlines()
+    answers = lookup.output(check=False).split("\n")[:-1]
+    if answers[1:] and not answers[1].startswith("/"):  # git has no way to quote these answers
+        raise InvalidSpec(f"the path of the repository at {str(cwd)!r} has a line break in it", "rename that folder")
     if "dubious ownership" in lookup.errors:
         problem, *_, command = lookup.errors.splitlines()
         raise InvalidSpec(f"git: {problem}", f"if you trust it: {command.strip()}")

@@ -1,5 +1,6 @@
 """A repository on a server: talking to it by whichever route works, and saying what was tried when none does."""
 
+import hashlib
 import os
 import re
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from task_agent.code.credentials import login_environment
 from task_agent.code.git import with_settings
-from task_agent.code.routes import Route, checked, rewritten, routes, without_login
+from task_agent.code.routes import Address, Route, checked, rewritten, routes, without_login
 from task_agent.host.setup import Result, Setup
 from task_agent.model.errors import PrepareFailed
 from task_agent.model.git_settings import GitHost, GitSettings
@@ -52,6 +53,7 @@ class Remote:
         self.url = without_login(url)  # as the task wrote it
         self.source = without_login(source)  # after `git.rewrite`
         self._routes = routes(source, settings)
+        self._logins = _logins(source, self._routes, settings)
         self._settings = settings
         self._setup = setup
 
@@ -59,6 +61,10 @@ class Remote:
     def route(self) -> Route:
         """The one that worked last, or else the first to try."""
         return self._routes[0]
+
+    def cache_key(self, name: str) -> str:
+        """Return a key for what is cached under `name`. What one login fetched is not found with another, or none."""
+        return hashlib.sha256(os.fsencode("\0".join([name, *self._logins]))).hexdigest()[:16]
 
     def resolve(self, name: str = "", kind: Literal["commit", "tag", "branch"] = "commit") -> Revision:
         """What a name means now; no name means the default branch. A commit id needs no network."""
@@ -127,3 +133,10 @@ class Remote:
         hint = next((hint for sign, hint in _HINTS.items() if re.search(sign, message)), "")
         refused = all(_REFUSED.search(output) for _, output in failures)
         return (Refused if refused else PrepareFailed)(message, hint)
+
+
+def _logins(url: str, ways: list[Route], settings: GitSettings) -> list[str]:
+    """Return the logins and SSH keys that the task or its queue has for `url`."""
+    address = Address.parse(url)
+    keys = [entry.ssh_key_file for entry in settings.hosts if address and Address.of(entry).covers(address)]
+    return [*(f"{route.login.user}:{route.login.password}" for route in ways if route.login), *filter(None, keys)]

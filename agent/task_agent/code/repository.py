@@ -65,7 +65,7 @@ def check_out(repository: Repository, target: Path, settings: GitSettings, setup
 def _with_submodules(
     remote: Remote, revision: Revision, target: Path, moved: Mapping[str, str], settings: GitSettings, setup: Setup
 ) -> Iterator[_Checkout]:
-    commit = _from_mirror(Mirror(remote, setup), revision, target, setup)
+    commit = _from_mirror(Mirror(remote, setup), revision, target)
     name = re.sub("^refs/(heads|tags)/", "", revision.ref)
     setup.say(f"checked out {remote.url} at {commit[:12]}" + (f" ({name})" if name else ""))
     yield _Checkout(remote, target, commit)
@@ -78,21 +78,16 @@ def _with_submodules(
         gitdir.add_config(target / ".git", gitdir.config_section("submodule", submodule.name, ("url", inner.url)))
 
 
-def _from_mirror(mirror: Mirror, revision: Revision, target: Path, setup: Setup) -> str:
-    def attempt() -> str:
-        commit = mirror.link(revision, target)
-        gitdir.fill(target, commit, setup)
-        return commit
-
+def _from_mirror(mirror: Mirror, revision: Revision, target: Path) -> str:
     try:
-        return attempt()
+        return mirror.check_out(revision, target)
     except Refused:
         raise
-    except (PrepareFailed, FileNotFoundError):
+    except (PrepareFailed, OSError):
         # Tried again even if the mirror is whole now, since another worker may just have mended it.
         mirror.drop_if_damaged()
         remove_tree(target)
-        return attempt()
+        return mirror.check_out(revision, target)
 
 
 def _submodules(target: Path, moved: Mapping[str, str], setup: Setup) -> Iterator[_Submodule]:

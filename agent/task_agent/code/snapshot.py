@@ -7,6 +7,7 @@ packs. The index is kept, so the next snapshot reads and sends only what has cha
 import hashlib
 import os
 import shutil
+import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -38,6 +39,7 @@ class Sent(Struct):
     names: bytes  # each ends in a NUL; they need not be text
     sizes: list[int]
     recent: bytes  # the names of those that must be read again, whatever git says
+    index_checksum: int  # git does not verify an index when it reads one
 
 
 class Snapshotter:
@@ -67,7 +69,7 @@ class Snapshotter:
         with locked(self._entry.lock):
             self._entry.touch()
             if last := self._last_sent():
-                with suppress(GitFailed):  # the index may be damaged, or the commit that was sent rewritten away
+                with suppress(GitFailed):  # the commit that was sent may have been rewritten away
                     if ids := self._submit(spec, named, send, last):
                         return ids
             shutil.rmtree(self._git_dir, ignore_errors=True)
@@ -79,9 +81,13 @@ class Snapshotter:
                 raise InvalidSpec(f"the project cannot be read: {error}", hint) from error
 
     def _last_sent(self) -> Sent | None:
-        with suppress(FileNotFoundError, DecodeError):
-            last = msgpack.decode((self._git_dir / "sent").read_bytes(), type=Sent)
-            return last if self._index_of(last.snapshot).exists() else None
+        """Return the last snapshot, unless its record or its index is missing or damaged."""
+        with suppress(OSError, DecodeError):
+            checksum, _, record = (self._git_dir / "sent").read_bytes().partition(b"\n")
+            if checksum == b"%d" % zlib.crc32(record):
+                last = msgpack.decode(record, type=Sent)
+                if last.index_checksum == zlib.crc32(self._index_of(last.snapshot).read_bytes()):
+                    return last
         return None
 
     def _index_of(self, snapshot: Snapshot) -> Path:
@@ -100,7 +106,7 @@ class Snapshotter:
             tree = self._write_tree(stale, [path for path in listing.files if path not in unchanged], earlier)
             snapshot = history.describe(Snapshot(self._key, tree, tuple(listing.empty_folders)))
             if revisions := missing_history(snapshot, earlier):
-                self._pack(".pack", revisions, "--revs", "--delta-base-offset")
+                self._pack(revisions, "--revs", "--delta-base-offset")
             left_behind = tuple(listing.left_behind[:_NAMED_LEFT_BEHIND])
             spec = replace(spec, code=snapshot, left_behind=left_behind, links=listing.relinked() | spec.links)
             if ids := send(spec, tuple(pack.name for pack in self._packs), earlier):
@@ -137,7 +143,7 @@ class Snapshotter:
         if not earlier or tree != earlier.tree:
             # Everything that is new, and nothing else, is in the otherwise empty object folder.
             objects = self._git("cat-file", "--batch-all-objects", "--batch-check=%(objectname)").output()
-            self._pack(gitdir.UNCOMMITTED, objects, "--window=0", "--compression=1", env=self._env)
+            self._pack(objects, "--window=0", "--compression=1", env=self._env)
         return tree
 
     def _git(self, *args: str) -> Git:
@@ -147,22 +153,23 @@ class Snapshotter:
         if files:
             self._git("update-index", "-z", *options, "--stdin").output(_terminated(files))
 
-    def _pack(self, suffix: str, objects: str, *options: str, env: Mapping[str, str] | None = None) -> None:
-        self._packs.append(self._paths.spool / (os.urandom(12).hex() + suffix))
+    def _pack(self, objects: str, *options: str, env: Mapping[str, str] | None = None) -> None:
+        self._packs.append(self._paths.spool / f"{os.urandom(12).hex()}.pack")
         with self._packs[-1].open("xb") as pack:
             os.fchmod(pack.fileno(), 0o640)  # a service reads it through the folder's group
             arguments = ("pack-objects", "-q", "--stdout", *options)
             Git(self._project.root, *arguments, env=env, stdout=pack.fileno()).output(objects)
 
     def _remember(self, snapshot: Snapshot, listing: Listing, last: Sent | None) -> None:
-        with self._index.open("rb") as index:
-            # Its header counts its files. One that vanished after the listing must not pass for unchanged next time.
-            if int.from_bytes(index.read(12)[8:]) != len(listing.files):
-                return
+        index = self._index.read_bytes()
+        # Its header counts its files. One that vanished after the listing must not pass for unchanged next time.
+        if int.from_bytes(index[8:12]) != len(listing.files):
+            return
         self._index.replace(self._index_of(snapshot))
         names, recent = (os.fsencode(_terminated(paths)) for paths in (listing.files, listing.recent))
-        if (sent := Sent(snapshot, names, list(listing.files.values()), recent)) != last:
-            write_whole(self._git_dir / "sent", msgpack.encode(sent), durable=False)
+        if (sent := Sent(snapshot, names, list(listing.files.values()), recent, zlib.crc32(index))) != last:
+            record = msgpack.encode(sent)
+            write_whole(self._git_dir / "sent", b"%d\n%s" % (zlib.crc32(record), record), durable=False)
         if last and last.snapshot.tree != snapshot.tree:
             self._index_of(last.snapshot).unlink()
 

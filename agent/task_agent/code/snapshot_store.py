@@ -1,107 +1,111 @@
-"""The daemon's snapshots: a store for each project. It is state, not cache, as nothing can refill it.
-
-A store is a bare repository with the project's commits, which every checkout's `.git` gets. Uncommitted files are in a
-second one within it, which none gets: it may hold a secret that the user has since deleted or ignored.
-"""
+"""The daemon's snapshots: a store for each project. It is state, not cache, as only a new submit can refill it."""
 
 import hashlib
-import os
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from msgspec import msgpack
 
-from task_agent.code import gitdir
-from task_agent.code.git import Git, GitFailed, git, without_settings
-from task_agent.host.files import inside, remove_tree, sync_folder
+from task_agent.code import gitdir, history_packs
+from task_agent.code.git import GitFailed, git
+from task_agent.code.history_packs import HistoryPacks
+from task_agent.code.object_store import ObjectStore
+from task_agent.code.project import missing_history
+from task_agent.host.files import inside, remove_tree
 from task_agent.host.locks import locked
 from task_agent.host.paths import Paths
 from task_agent.host.setup import Setup
 from task_agent.model.errors import InvalidSpec, PrepareFailed, TaskAgentError
 from task_agent.model.task import Snapshot
 
-MAX_PACKS = 40  # each costs every checkout two links
-
 
 def receive_snapshot(paths: Paths, snapshot: Snapshot, packs: Sequence[str], builds_on: Snapshot | None) -> bool:
-    """Takes in a client's packs, durably. False if they count on a snapshot that is not here."""
+    """Take in a client's packs, durably. Return False if the client must send the whole snapshot instead.
+
+    With no packs this is quick, and waits for no lock.
+    """
     store = _store(paths, snapshot)
+    if not packs:
+        return store.seal.is_intact() and _complete_with(store, snapshot, [], builds_on)
+    given = [inside(paths.spool, pack, "the pack") for pack in packs]
+    with locked(store.lock):
+        try:
+            if not store.seal.is_intact():
+                store.repair()
+            return _complete_with(store, snapshot, given, builds_on)
+        except (GitFailed, FileNotFoundError) as error:
+            if builds_on:
+                return False
+            hint = "check for free space, and submit it again"
+            raise TaskAgentError(f"the snapshot cannot be stored: {error}", hint) from error
+
+
+def _complete_with(store: ObjectStore, snapshot: Snapshot, packs: list[Path], builds_on: Snapshot | None) -> bool:
     if _marker(store, snapshot).exists():
         return True
     if builds_on and not _marker(store, builds_on).exists():
         return False
-    if given := [inside(paths.spool, pack, "the pack") for pack in packs]:
-        uncommitted = [pack for pack in given if pack.name.endswith(gitdir.UNCOMMITTED)]
-        with locked(store / "lock"):
-            try:
-                _add_packs(store, [pack for pack in given if pack not in uncommitted])
-                _add_packs(store / "uncommitted", uncommitted)
-            except GitFailed as error:
-                hint = "check for free space, and submit it again"
-                raise TaskAgentError(f"the snapshot cannot be stored: {error}", hint) from error
-    _marker(store, snapshot).parent.mkdir(parents=True, exist_ok=True)
+    if packs:
+        store.add(packs)
+    store.markers.mkdir(exist_ok=True)
     _marker(store, snapshot).touch()
     return True
 
 
-def _add_packs(store: Path, packs: Sequence[Path]) -> None:
-    if not (store / "HEAD").exists():
-        for leftover in ("objects", "refs", "info"):
-            remove_tree(store / leftover)
-        gitdir.initialize(store, bare=True)
-        for written in (store / "HEAD", store / "config", store / "objects", store, store.parent, store.parent.parent):
-            sync_folder(written)
-    if not packs:
-        return
-    env = without_settings(os.environ, GIT_DIR=store)
-    for pack in packs:
-        with open(os.open(pack, os.O_RDONLY | os.O_NOFOLLOW), "rb") as given:
-            Git(store, "index-pack", "--stdin", env=env, stdin=given.fileno()).output()
-    if len(list(store.glob("objects/pack/*.pack"))) > MAX_PACKS:
-        # This keeps every object, though no ref names one.
-        Git(store, "repack", "--geometric=2", "-d", "-n", "-q", env=env).output()
-    sync_folder(store / "objects/pack")
-
-
 def checkout_snapshot(snapshot: Snapshot, target: Path, setup: Setup) -> None:
-    """The submitter's files as they were, in a repository on their commit, so that their edits show as edits."""
+    """Write the submitter's files as they were, in a repository on their commit, so that edits show as edits."""
     store = _store(setup.paths, snapshot)
+    with _lock(store, setup, shared=True):
+        intact = store.seal.is_intact()
+    if intact:
+        with suppress(PrepareFailed, OSError):  # a failing disk breaks no seal, so the store is verified now
+            return _check_out(store, snapshot, target, setup)
     try:
-        with setup.lock(store / "lock", "a snapshot that is being stored", shared=True):
-            gitdir.create(
-                target,
-                store,
-                head=snapshot.head,
-                branch=snapshot.branch,
-                refs=snapshot.refs,
-                origin=snapshot.origin,
-                shallow=snapshot.shallow,
-            )
-        attributes = gitdir.turn_filters_off(target / ".git")
-        alternates = target / ".git/objects/info/alternates"
-        alternates.parent.mkdir()
-        alternates.write_bytes(bytes(store / "uncommitted/objects"))
-        gitdir.fill(target, snapshot.tree, setup)
-        alternates.unlink()
-        attributes.unlink()
-        if snapshot.head:
-            git(setup, target, "read-tree", "--reset", snapshot.head)
-            setup.record(commit=snapshot.head)
-        else:
-            remove_tree(target / ".git")
-    except (PrepareFailed, FileNotFoundError) as error:
-        remove_tree(store / "snapshots")  # so that the next submit sends everything
-        raise PrepareFailed(f"the task's snapshot cannot be checked out: {error}", "submit it again") from error
+        _mend(store, snapshot, setup)
+        remove_tree(target)
+        _check_out(store, snapshot, target, setup)
+    except (GitFailed, PrepareFailed) as error:
+        message = f"the task's snapshot cannot be checked out: {error.message}"
+        raise PrepareFailed(message, error.hint) from error
+
+
+def _mend(store: ObjectStore, snapshot: Snapshot, setup: Setup) -> None:
+    setup.say("verifying the project's snapshots")
+    with _lock(store, setup, shared=False):
+        store.repair()
+        for what, revisions in (("files", f"{snapshot.tree}\n"), ("git history", missing_history(snapshot, None))):
+            if not store.recover(revisions):
+                raise PrepareFailed(f"the daemon's copy of its {what} is damaged or gone", "submit it again")
+        remove_tree(store.path / history_packs.FOLDER)
+
+
+def _check_out(store: ObjectStore, snapshot: Snapshot, target: Path, setup: Setup) -> None:
+    head, refs, shallow = snapshot.head, snapshot.refs, snapshot.shallow
+    gitdir.create(target, head=head, branch=snapshot.branch, refs=refs, origin=snapshot.origin, shallow=shallow)
+    attributes = gitdir.turn_filters_off(target / ".git")
+    gitdir.fill(target, snapshot.tree, store.objects, setup)
+    attributes.unlink()
+    if head:
+        with _lock(store, setup, shared=True):
+            HistoryPacks(store.path, target, setup).install(head, refs.values(), shallow)
+        git(setup, target, "read-tree", "--reset", head)
+        setup.record(commit=head)
+    else:
+        remove_tree(target / ".git")
     for folder in snapshot.empty_folders:
         inside(target, folder, "the folder").mkdir(parents=True, exist_ok=True)
 
 
-def _store(paths: Paths, snapshot: Snapshot) -> Path:
+def _lock(store: ObjectStore, setup: Setup, shared: bool) -> AbstractContextManager[None]:
+    return setup.lock(store.lock, "a snapshot that is being stored", shared)
+
+
+def _store(paths: Paths, snapshot: Snapshot) -> ObjectStore:
     if not all(name.isalnum() for name in (snapshot.store, snapshot.tree, snapshot.head or "0")):
         raise InvalidSpec("the snapshot is malformed")
-    return paths.snapshots / snapshot.store
+    return ObjectStore(paths.snapshots / snapshot.store)
 
 
-def _marker(store: Path, snapshot: Snapshot) -> Path:
-    """Says that all of a snapshot's objects are in the store."""
-    return store / "snapshots" / hashlib.sha256(msgpack.encode(snapshot, order="sorted")).hexdigest()[:32]
+def _marker(store: ObjectStore, snapshot: Snapshot) -> Path:
+    return store.markers / hashlib.sha256(msgpack.encode(snapshot, order="sorted")).hexdigest()[:32]

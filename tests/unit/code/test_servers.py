@@ -1,6 +1,7 @@
 """Logins and protocols against a real sshd and git-http-backend, on their usual ports in a private network."""
 
 import base64
+import os
 import shutil
 import subprocess
 import sys
@@ -9,10 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from uv import find_uv_bin
 
+from task_agent.code import history_packs
 from task_agent.host.logs import read_secrets
 from task_agent.model.errors import PrepareFailed
 from task_agent.model.git_settings import GitHost, GitSettings
-from tests.rigs.git import PASSWORD, USER, HttpServer, Repo, SshServer, make_certificate
+from tests.rigs.git import PASSWORD, USER, Checkouts, HttpServer, Repo, SshServer, make_certificate
 from tests.support.netns import Namespace, entered
 from tests.support.rigs import needs
 from tests.support.waiting import wait_for
@@ -86,7 +88,9 @@ def test_a_login_is_used_and_left_nowhere(checkout, repo, https, tmp_path, url, 
     checkout.environment["GIT_TRACE"] = str(tmp_path / "argv")
     assert checkout(url, settings).head == repo.head
     found = subprocess.run(["grep", "-rl", PASSWORD, tmp_path], capture_output=True, text=True).stdout.splitlines()
-    assert [path for path in found if "/internal/git/" not in path] == [str(checkout.setup.folder.secrets)]
+    records = checkout.setup.folder.path
+    holders = {os.path.relpath(path, records).split("/")[0] for path in found}
+    assert holders == {"secrets", ".secrets.spare", ".git-logins"}
     assert PASSWORD not in str({**checkout.setup.environment, "PYTEST_CURRENT_TEST": ""})
 
 
@@ -249,6 +253,16 @@ def test_a_new_host_key_is_remembered_and_a_changed_one_refused(checkout, repo, 
     assert f"{checkout.paths.internal}/git/known_hosts:1" in changed.value.message
 
 
+def test_ssh_works_with_a_line_break_in_the_state_path_and_a_damaged_configuration(repo, sshd, tmp_path):
+    (root := tmp_path / "two\nlines").mkdir()
+    checkout = Checkouts(root)
+    for _ in range(2):
+        assert checkout(f"ssh://{HOST}:2222/team/r.git", key(sshd)).head == repo.head
+        [config] = checkout.paths.internal.glob("git/ssh-*")
+        config.write_bytes(b"")
+    assert config.with_name("known_hosts").read_text()
+
+
 def test_the_users_own_ssh_settings_apply(checkout, repo, sshd, tmp_path):
     url = f"{sshd.user}@{HOST}:team/r.git"
     socket = tmp_path / "agent"
@@ -293,13 +307,19 @@ def test_large_files_are_downloaded_once(checkout, large, https):
     assert (checkout(SCP_URL, GitSettings(hosts=login().hosts, lfs=False)).path / "data/w.bin").stat().st_size < 200
 
 
-@pytest.mark.parametrize("size", [10, 8000])
+@pytest.mark.parametrize("size", [0, 10, 8000])
 def test_a_damaged_large_file_is_downloaded_again(checkout, large, size):
     checkout(large.path)
     (cached,) = checkout.paths.cache.glob("lfs/*/objects/*/*/*")
     cached.unlink()
     cached.write_bytes(bytes(size))
     assert (checkout(large.path).path / "data/w.bin").read_bytes() == b"\0weights" * 1000
+
+
+def test_large_files_leave_the_shared_packs_untouched(checkout, large, monkeypatch):
+    monkeypatch.setattr(history_packs, "MAX_COPIED_BYTES", 0)
+    first, second = ({pack.stat().st_ino for pack in checkout(large.path).path.rglob("*.pack")} for _ in range(2))
+    assert first == second
 
 
 def test_a_patch_to_a_large_file(checkout, large, https):

@@ -1,0 +1,139 @@
+"""The packs that go into a checkout's `.git`: exactly the history that its refs reach.
+
+They are made from a snapshot store or a mirror, whose own files no checkout gets. So a task neither sees commits that
+were amended away or belong to another task, nor can it damage the source. Checkouts with the same history share the
+packs, and a new commit adds one small pack to those of its parent.
+"""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import DecodeError, Struct, json
+
+from task_agent.code.git import git
+from task_agent.code.seal import Seal
+from task_agent.host.files import remove_tree
+from task_agent.host.setup import Setup
+
+FOLDER = "histories"  # within the source repository
+MAX_COPIED_BYTES = 4 << 20  # larger files are hard links, to spare time and disk
+_KEPT_HISTORIES = 8
+_MAX_LAYERS = 12
+_SETTLED_COMMITS = 30  # commits this far back are seldom rewritten, so their pack outlives an amend or a rebase
+
+
+class _Layer(Struct, frozen=True):
+    """A folder with one pack: the objects that `tips` reach and the layers below do not."""
+
+    name: str
+    tips: tuple[str, ...]
+
+
+class _History(Struct, frozen=True):
+    shallow: tuple[str, ...]
+    layers: tuple[_Layer, ...]
+
+
+class HistoryPacks:
+    """For the checkout `target`, which already has its refs. Hold the lock of `source`, at least shared."""
+
+    def __init__(self, source: Path, target: Path, setup: Setup) -> None:
+        self._objects, self._folder = source / "objects", source / FOLDER
+        self._target, self._setup = target, setup
+
+    def install(self, head: str, refs: Iterable[str], shallow: Iterable[str]) -> None:
+        """Give the checkout the objects that `head` and `refs` reach, down to the `shallow` commits."""
+        tips, boundary = sorted({head, *refs}), tuple(sorted(shallow))
+        record = self._folder / f"{hashlib.sha256(json.encode((tips, boundary))).hexdigest()[:32]}.json"
+        for shared in (True, False):
+            with self._setup.lock(self._folder / "lock", "another task that packs this history", shared):
+                history = _read(record)
+                if history and all(self._seal(layer).is_intact() for layer in history.layers):
+                    return self._copy(history)
+                if not shared:
+                    history = _History(boundary, self._layers_for(head, tips, boundary))
+                    record.write_bytes(json.encode(history))
+                    self._drop_old(keep=record)
+                    return self._copy(history)
+
+    def _copy(self, history: _History) -> None:
+        for layer in history.layers:
+            for file in (self._folder / layer.name).glob("pack-*"):
+                copy = self._target / ".git/objects/pack" / file.name
+                if file.stat().st_size > MAX_COPIED_BYTES:
+                    with suppress(OSError):  # another file system, or too many links
+                        copy.hardlink_to(file)
+                if not copy.exists():
+                    shutil.copy(file, copy)
+
+    def _layers_for(self, head: str, tips: list[str], shallow: tuple[str, ...]) -> tuple[_Layer, ...]:
+        layers = self._reusable(tips, shallow)
+        if len(layers) >= _MAX_LAYERS:
+            del layers[1:]
+        if not layers:
+            ancestors = self._git("rev-list", "--first-parent", f"--max-count={_SETTLED_COMMITS}", head, "--")
+            layers.append(self._pack(ancestors[-1:], below=()))
+        packed = {tip for layer in layers for tip in layer.tips}
+        if rest := [tip for tip in tips if tip not in packed]:
+            layers.append(self._pack(rest, below=packed))
+        return tuple(layers)
+
+    def _reusable(self, tips: list[str], shallow: tuple[str, ...]) -> list[_Layer]:
+        """Return the most layers of an earlier history that are undamaged and hold nothing beyond `tips`."""
+        earlier = [history for history in map(_read, self._records()) if history and history.shallow == shallow]
+        if not (candidates := {tip for history in earlier for layer in history.layers for tip in layer.tips}):
+            return []
+        # This lists the commits and tags that only the earlier histories reach. It fails if the source lost one.
+        arguments = ("rev-list", "--objects", "--no-object-names", "--filter=tree:0", "--stdin")
+        revisions = _lines(candidates, tips)
+        result = git(self._setup, self._target, *arguments, stdin=revisions, objects=self._objects, check=False)
+        foreign = candidates if result.code else set(result.stdout.decode().split())
+        best: list[_Layer] = []
+        for history in earlier:
+            usable = []
+            for layer in history.layers:
+                if foreign.intersection(layer.tips) or not self._seal(layer).is_intact():
+                    break
+                usable.append(layer)
+            best = max(best, usable, key=len)
+        return best
+
+    def _pack(self, tips: list[str], below: Collection[str]) -> _Layer:
+        layer = _Layer(os.urandom(8).hex(), tuple(tips))
+        (folder := self._folder / layer.name).mkdir()
+        options = ("-q", "--revs", "--delta-base-offset", "--non-empty", "--window=0")  # it keeps the source's deltas
+        self._git("pack-objects", *options, folder / "pack", stdin=_lines(tips, below))
+        self._seal(layer).renew()
+        return layer
+
+    def _drop_old(self, keep: Path) -> None:
+        kept = [keep, *(record for record in self._records() if record != keep)][:_KEPT_HISTORIES]
+        needed = {"lock", *(record.name for record in kept)}
+        needed |= {layer.name for history in map(_read, kept) if history for layer in history.layers}
+        for path in list(self._folder.iterdir()):
+            if path.name not in needed:
+                remove_tree(path)
+
+    def _records(self) -> list[Path]:
+        """The newest first."""
+        return sorted(self._folder.glob("*.json"), key=lambda path: path.stat().st_mtime_ns, reverse=True)
+
+    def _seal(self, layer: _Layer) -> Seal:
+        return Seal(self._folder / layer.name, linked=True)
+
+    def _git(self, *arguments: str | Path, stdin: bytes = b"") -> list[str]:
+        return git(self._setup, self._target, *arguments, stdin=stdin, objects=self._objects).stdout.decode().split()
+
+
+def _read(record: Path) -> _History | None:
+    with suppress(FileNotFoundError, DecodeError, UnicodeDecodeError):
+        return json.decode(record.read_bytes(), type=_History)
+    return None
+
+
+def _lines(included: Iterable[str], excluded: Iterable[str]) -> bytes:
+    return "".join([*(f"{tip}\n" for tip in included), *(f"^{tip}\n" for tip in excluded)]).encode()
