@@ -1,9 +1,10 @@
 """Where an attempt's files are. There are two trees: the task's, and the agent's."""
 
+import os
 from pathlib import Path
 from typing import NamedTuple
 
-from task_agent.host.files import reopen
+from task_agent.host.files import move_aside, reopen
 from task_agent.host.paths import Paths
 from task_agent.model.logs import Part
 
@@ -26,10 +27,12 @@ class AttemptFolder(NamedTuple):
         return self.path == self.workspace
 
     def create(self) -> None:
-        """Makes the folders in both trees. An earlier attempt may have closed those that all attempts share."""
+        """Makes the folders in both trees. An earlier attempt may have closed one, or put a file in its place."""
         self.path.parent.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.private.mkdir(mode=0o700, parents=True, exist_ok=True)
         for folder in (self.tree, self.output, self.workspace):
+            if os.path.lexists(folder) and not os.path.isdir(folder):
+                move_aside(folder)
             folder.mkdir(exist_ok=True)
             reopen(folder)
 

@@ -69,6 +69,12 @@ def reopen(folder: Path) -> None:
         folder.chmod(stat.S_IMODE(mode) | stat.S_IRWXU)
 
 
+def move_aside(path: Path) -> None:
+    """Frees a name, and keeps what had it as NAME-before-XXXXXXXX."""
+    with suppress(FileNotFoundError):
+        path.rename(path.with_name(f"{path.name}-before-{os.urandom(4).hex()}"))
+
+
 def remove_tree(root: Path) -> None:
     """Removes a folder, however deep it is and whatever its modes are. One that is already gone is no error."""
     if not os.path.lexists(root):

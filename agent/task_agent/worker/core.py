@@ -11,6 +11,7 @@ import msgspec
 from task_agent.host.attempt_folder import AttemptFolder
 from task_agent.host.clock import Clock
 from task_agent.host.paths import Paths
+from task_agent.host.threads import in_background
 from task_agent.ipc.loop import Loop
 from task_agent.model.attempt import Attempt, Progress
 from task_agent.model.messages import Assign, Report
@@ -22,6 +23,7 @@ from task_agent.worker.watcher import Watcher
 
 HEARTBEAT_S = 3.0
 PROBE_S = 60.0
+PROBE_PATIENCE_S = 30.0
 
 
 class Worker:
@@ -109,9 +111,12 @@ class Worker:
         """Why the backend is unusable, if it is. A usable one also gets to sweep."""
         backend = watcher.backend
         try:
-            if failed := [check for check in backend.probe() if not check.ok]:
+            checks = in_background(backend.probe).result(PROBE_PATIENCE_S)
+            if failed := [check for check in checks if not check.ok]:
                 problem = "; ".join(filter(None, (f"{failed[0].subject}: {failed[0].detail}", failed[0].fix)))
                 return f'backend "{backend.context.name}" is unavailable: {problem}'
+        except TimeoutError:
+            return f'backend "{backend.context.name}" is unavailable: its check has not returned'
         except Exception as error:
             return f'backend "{backend.context.name}" is unavailable: {error}'
         sweep = partial(backend.sweep, self._is_live)

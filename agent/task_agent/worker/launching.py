@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from task_agent.backend import Job
 from task_agent.host.disk import storage_problem
+from task_agent.host.files import move_aside
 from task_agent.host.processes import kill_marked
 from task_agent.host.setup import Setup
 from task_agent.model.attempt import Handle, Outcome, Reason, Stop
@@ -153,7 +154,7 @@ class Launcher:
             kill_marked(folder.path)  # the tools of a worker that was killed
             context.backend.destroy(attempt.id)
         else:
-            outputs.make_way_for_code(folder)
+            move_aside(folder.code)  # an earlier attempt may have written to that very place
         setup.check()
         context.record.save("code", setups=context.progress.setups + 1, launched_at=None)
         if attempt.number > 1:

@@ -20,12 +20,6 @@ class Outputs(NamedTuple):
     kept: bool = False  # something of the task's is left, if only in its environment or its `.git`
 
 
-def make_way_for_code(folder: AttemptFolder) -> None:
-    """Moves aside what an earlier attempt wrote to the very place of this one's checkout."""
-    if os.path.lexists(folder.code):
-        folder.code.rename(folder.code.with_name(f"code-before-{os.urandom(4).hex()}"))
-
-
 def take_inventory(spec: TaskSpec, folder: AttemptFolder, paths: Paths) -> None:
     """Notes the files that the task is given. Call it last before the launch."""
     Inventory.take([folder.tree, folder.layer, *_in_other_trees(spec, folder, paths)]).save(folder)

@@ -54,6 +54,10 @@ def backend_on(engine):
             super().__init__(options, context)
             engine.wake = context.wake
 
+        def probe(self, thorough=False):
+            engine.called("probe", None)
+            return []
+
         def prepare(self, job):
             engine.called("prepare", job.attempt)
 
@@ -93,7 +97,7 @@ class Bench:
     def __init__(self, paths):
         self.paths, self.engine, self.clock = paths, Engine(), MovableClock()
         self.attempts, self.reports, self.restarts = {}, defaultdict(list), 0
-        self._worker = None
+        self._worker, self.problems = None, {}
 
     def start_worker(self):
         """The threads of an earlier one stop for good at their next look at the clock, as if it had been killed."""
@@ -114,12 +118,16 @@ class Bench:
         threading.Event().wait()
 
     def _receive(self, report):
+        self.problems = dict(report.problems)
         for id, progress in report.progress.items():
             self.attempts[id] = replace(self.attempts[id], progress=progress)
             self.reports[id].append(progress)
 
     def folder(self, id):
         return AttemptFolder.of(self.paths, id)
+
+    def introduce(self):
+        self._worker.receive(Assign(queues=(QueueSettings(name="q", backend="scripted"),)))
 
     def assign(self, id, queue=None, **spec):
         task, number = id.split(".")

@@ -64,6 +64,14 @@ def test_every_name_beside_and_above_the_code_is_the_tasks(bench):
     assert [path.read_text() for path in bench.folder("1.2").workspace.glob("code-before-*/a")] == ["mine"]
 
 
+def test_a_file_in_the_place_of_a_later_attempts_folder_is_moved_aside(bench):
+    bench.run("1.1")
+    bench.folder("1.2").workspace.write_text("mine")
+    bench.finish("1.1")
+    bench.run("1.2")
+    assert [path.read_text() for path in bench.folder("1.2").tree.glob("2-before-*")] == ["mine"]
+
+
 def test_a_link_to_a_given_file_keeps_that(bench):
     bench.run("1.1")
     (link := bench.folder("1.1").output / "best.py").symlink_to(bench.folder("1.1").code / "train.py")
