@@ -7,30 +7,61 @@ import sys
 INJECTED = b'(__name__ != "__main__") or Task.init()\n'  # the last of the lines that the SDK puts on top of a script
 
 
+# Magics and shell escapes become calls of a shell. It shares the script's variables, for `%%time` and its like.
+NOTEBOOK_SHELL = b"""\
+def _start_shell():
+    import sys
+    from IPython import InteractiveShell
+    from traitlets.config import Config
+
+    class Shell(InteractiveShell):
+        def enable_gui(self, gui=None):  # there is no screen, and so no event loop
+            pass
+
+        def enable_matplotlib(self, gui=None):
+            return super().enable_matplotlib("inline")
+
+        def ask_exit(self):
+            sys.exit()
+
+    Shell.instance(user_module=sys.modules[__name__], config=Config(HistoryManager={"enabled": False}))
+_start_shell()
+"""
+
+
+def below_future_imports(text: bytes, source: bytes) -> bytes:
+    """Return the source with the text on top, but below any `__future__` imports, which must come first."""
+    body = ast.parse(source).body if b"__future__" in source else []
+    futures = [index for index, node in enumerate(body) if getattr(node, "module", None) == "__future__"]
+    if not futures:
+        return text + source
+    if futures[-1] + 1 == len(body):
+        return source + b"\n" + text
+    following = body[futures[-1] + 1]
+    at = min(node.lineno for node in [following, *getattr(following, "decorator_list", ())]) - 1
+    lines = source.splitlines(keepends=True)
+    return b"".join([*lines[:at], text, *lines[at:]])
+
+
 def move_injection(path: str) -> None:
-    """Below the `__future__` imports, which must come first."""
+    """Move the SDK's lines below the `__future__` imports."""
     with open(path, "rb") as file:
         injection, found, rest = file.read().partition(INJECTED)
-    if not found or b"__future__" not in rest or injection.count(b"\n") > 2:
-        return
-    body = ast.parse(rest, path).body
-    futures = [index for index, node in enumerate(body) if getattr(node, "module", None) == "__future__"]
-    if futures and futures[-1] + 1 < len(body):
-        following = body[futures[-1] + 1]
-        at = min(node.lineno for node in [following, *getattr(following, "decorator_list", ())]) - 1
-        lines = rest.splitlines(keepends=True)
+    if found and b"__future__" in rest and injection.count(b"\n") <= 2:
+        source = below_future_imports(injection + INJECTED, rest)
         with open(path, "wb") as file:
-            file.writelines([*lines[:at], injection, INJECTED, *lines[at:]])
+            file.write(source)
 
 
 def convert_notebook(path: str) -> str:
+    """Write the notebook as a script beside it, and return the script's path."""
     import importlib
 
-    source = importlib.import_module("nbconvert").PythonExporter().from_filename(path)[0]
+    source = importlib.import_module("nbconvert").PythonExporter().from_filename(path)[0].encode()
+    if b"get_ipython()" in source or b"display(" in source:  # the shell's built-in names
+        source = below_future_imports(NOTEBOOK_SHELL, source)
     script = os.path.splitext(path)[0] + ".ipynb.py"
-    with open(script, "w", encoding="utf-8") as file:
-        if "get_ipython()" in source:  # magics and shell escapes
-            file.write("from IPython import InteractiveShell; get_ipython = InteractiveShell.instance\n")
+    with open(script, "wb") as file:
         file.write(source)
     return script
 
