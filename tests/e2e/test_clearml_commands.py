@@ -263,6 +263,12 @@ def test_a_daemon_without_flags_says_that_it_does_not_serve_the_server(agent, cl
     assert "--queue" not in agent("daemon", "--detached").stderr
 
 
+def test_a_daemon_that_brings_back_a_profile_does_not_say_so(agent, clearml):
+    agent("daemon", "--queue", clearml.queue_name, "--cpu-only", "--detached")
+    agent("daemon", "--stop")
+    assert "--queue" not in agent("daemon", "--detached").stderr
+
+
 def test_each_command_line_reaches_its_server_by_its_own_proxy(agent, stand_in):
     agent.prefix, url, closed = [], stand_in.server.api_url, "http://127.0.0.1:1"
     agent("daemon", "--detached", env={**agent.env, "http_proxy": closed, "no_proxy": ""})

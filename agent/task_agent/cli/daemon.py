@@ -50,7 +50,8 @@ def _start(paths: Paths, detached: bool) -> None:
     from task_agent.config.loading import queue_files
 
     has_server = config_files(None, os.environ) or "CLEARML_API_HOST" in os.environ
-    if has_server and not queue_files(paths.config):  # clearml-agent would serve the server's default queue
+    # clearml-agent would serve the server's default queue. Stored profiles return with the daemon, and serve theirs.
+    if has_server and not queue_files(paths.config) and not live_marks(paths):
         say("this command serves only the local queue; to serve the ClearML server's, add --queue default")
     if detached and supervisor_pid(paths) is None:
         start_detached(paths, os.environ)

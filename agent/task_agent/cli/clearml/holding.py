@@ -1,6 +1,5 @@
 """A command that stays for as long as its profile is served, as a terminal or a systemd unit expects."""
 
-import math
 import os
 import signal
 import subprocess
@@ -107,7 +106,8 @@ class Commentary:
         self._queues, self._show_logs = queues, show_logs
         self._problems = dict.fromkeys(queues, "")
         self._following: dict[str, Cursor] = {}
-        self._last_end = time.time()
+        self._began_at = time.time()
+        self._told: set[tuple[str, float | None]] | None = None  # the ends that are no news, by task and time
 
     def update(self) -> None:
         for queue in self._call(GetStatus()).queues:
@@ -120,10 +120,13 @@ class Commentary:
                 tasks[id] = self._call(ShowTask(id))
             except TaskAgentError:  # removed meanwhile
                 del self._following[id]
+        ends = {(task.id, task.ended_at) for task in tasks.values() if task.ended_at}
+        if self._told is None:  # times are compared only this once, since the clock may be set back
+            self._told = {end for end in ends if end[1] <= self._began_at}
         for task in tasks.values():
-            if task.id in self._following or (task.name and (task.ended_at or math.inf) > self._last_end):
+            if task.id in self._following or (task.name and (task.id, task.ended_at) not in self._told):
                 self._report(task)
-        self._last_end = max([self._last_end, *(task.ended_at or 0 for task in tasks.values())])
+        self._told |= ends
 
     def _report(self, task: TaskView) -> None:
         if task.id not in self._following:

@@ -1,7 +1,6 @@
 """The machine's load, in the server's units: percent, MB, and MB a second."""
 
 import os
-import shutil
 import tempfile
 import time
 from collections.abc import Sequence
@@ -41,9 +40,8 @@ class Sampler:
         """The machine's, and those of one worker's GPUs."""
         figures = dict(self._machine)
         for name, path in (("disk_free_home", disk_path or "~"), ("disk_free_temp", tempfile.gettempdir())):
-            with suppress(OSError, ZeroDivisionError):
-                usage = shutil.disk_usage(os.path.expanduser(path))
-                figures[name] = round(100 * usage.free / usage.total, 1)
+            with suppress(OSError):  # as `df` and clearml-agent count: blocks that are reserved are left out
+                figures[name] = round(100 - psutil.disk_usage(os.path.expanduser(path)).percent, 1)
         for reading in (self._gpus[gpu.id] for gpu in gpus if gpu.id in self._gpus):
             values = {"gpu_usage": reading.utilization_percent, "gpu_temperature": reading.temperature_c}
             if reading.memory_used_bytes is not None and reading.memory_total_bytes is not None:
