@@ -1,6 +1,7 @@
 """The real SDK, on the submitter's side and inside tasks. These run against a real server too."""
 
 import json
+import re
 import subprocess
 import textwrap
 
@@ -22,6 +23,27 @@ def save(*_):
     print('saved')
 """
 CALLBACK = "task.register_abort_callback(save, callback_execution_timeout=600)\n"
+NOTEBOOK = [
+    "from __future__ import annotations\nimport os\n%env WORD=notebook",
+    "%matplotlib inline\n%matplotlib widget\n%load_ext autoreload\n%autoreload 2",
+    "import matplotlib.pyplot as plt\nplt.plot([1, 2])\nplt.show()",
+    "%%time\nword = os.environ['WORD']",
+    "display(word)\n!echo from a {word}",
+]
+# Each upload begins, and goes on only once SIGTERM has ended another of the task's processes.
+HELD_UPLOADS = """\
+import subprocess, threading
+from clearml import OutputModel
+from clearml.storage import helper
+witness = subprocess.Popen(["sleep", "1000"], stdout=subprocess.PIPE)
+Storage = helper._StorageHelper
+def held(*args, upload=Storage._do_upload, **kwargs):
+    os.write(1, b"uploading\\n")
+    os.read(witness.stdout.fileno(), 1)
+    return upload(*args, **kwargs)
+Storage._do_upload = held
+open("model.pt", "w").write("weights")
+"""
 
 
 class Site:
@@ -29,7 +51,8 @@ class Site:
 
     def __init__(self, clearml, agent):
         self.clearml, self.agent = clearml, agent
-        agent.env["PIP_FIND_LINKS"] = str(wheels("sdk", SDK, "nbconvert", "ipython"))
+        agent.env["PIP_FIND_LINKS"] = str(wheels("sdk", SDK, "nbconvert", "ipython", "matplotlib"))
+        self.project = clearml.call("projects.create", name=clearml.queue_name, description="")["id"]  # for models
         self.services = f"{clearml.queue_name}-services"
         services = f'clearml {{ queue = "{self.services}", create_queue = true, services = true }}'
         clearml.serve(agent, f"slots = 2, cpu_worker = services, {services}", name="services")
@@ -70,7 +93,8 @@ def site(tmp_path_factory):
 
 
 def printed_id(output):
-    return next(line.split()[1] for line in output.splitlines() if line.startswith("id "))
+    """Not by lines: the SDK's threads print too."""
+    return re.search(r"<([0-9a-f]{32})>", output)[1]
 
 
 def test_execute_remotely_then_a_clone_with_edited_parameters(site):
@@ -86,7 +110,7 @@ def test_execute_remotely_then_a_clone_with_edited_parameters(site):
         parser = argparse.ArgumentParser()
         parser.add_argument("--lr", type=float, default=0.1)
         args = parser.parse_args()
-        print("id", task.id, flush=True)
+        print("<%s>" % task.id, flush=True)
         task.execute_remotely("{clearml.queue_name}")
         print("trained with", args.lr, VALUE)
         task.get_logger().report_scalar("loss", "train", args.lr, 1)
@@ -103,7 +127,7 @@ def test_execute_remotely_then_a_clone_with_edited_parameters(site):
         clone = Task.clone("{task}")
         clone.set_parameter("Args/lr", 0.9)
         Task.enqueue(clone, "{clearml.queue_name}")
-        print("id", clone.id)
+        print("<%s>" % clone.id)
     """
     clone = printed_id(site.user("python", "-c", textwrap.dedent(cloning)))
     assert site.completed(task).count("trained with 0.5 2\n") == 1
@@ -139,12 +163,12 @@ def test_clearml_task_an_oversized_diff_and_a_notebook(site):
     from_cli = output.partition("New task created id=")[2].split()[0]
 
     cell = {"cell_type": "code", "id": "a", "metadata": {}, "outputs": [], "execution_count": None}
-    cells = [{**cell, "source": "%env WORD=notebook\nimport os\nprint('from a', os.environ['WORD'])"}]
+    cells = [{**cell, "id": str(number), "source": source} for number, source in enumerate(NOTEBOOK)]
     text = json.dumps({"nbformat": 4, "nbformat_minor": 5, "metadata": {}, "cells": cells})
-    notebook = clearml.submit(text, {"entry_point": "analysis.ipynb"})
+    notebook = clearml.submit(text, {"entry_point": "analysis.ipynb", "requirements": {"pip": "matplotlib"}})
 
     site.commit("data.txt", "")
-    remotely = f"print('id', task.id, flush=True)\ntask.execute_remotely('{clearml.queue_name}')\n"
+    remotely = f"print('<%s>' % task.id, flush=True)\ntask.execute_remotely('{clearml.queue_name}')\n"
     big = "task = Task.init('tests', 'big', reuse_last_task_id=False)\n"
     site.commit("big.py", INIT + big + remotely + "print('lines', len(open('data.txt').readlines()))\n")
     site.agent.write("data.txt", "0123456789\n" * 60_000)
@@ -153,8 +177,21 @@ def test_clearml_task_an_oversized_diff_and_a_notebook(site):
     assert clearml.task(oversized)["script"]["diff"].startswith("# WARNING")
 
     assert "epochs 7\n" in site.completed(from_cli)
-    assert "from a notebook\n" in site.completed(notebook)
+    assert "from a notebook" in site.completed(notebook)
     assert "lines 60000\n" in site.completed(oversized)
+
+    optimizing = f"""
+        from clearml import Task
+        from clearml.automation import DiscreteParameterRange, GridSearch, HyperParameterOptimizer
+        Task.init("tests", "optimizer", Task.TaskTypes.optimizer, reuse_last_task_id=False)
+        values = [DiscreteParameterRange("Args/lr", [1])]
+        search = HyperParameterOptimizer("{oversized}", values, "loss", "train", optimizer_class=GridSearch)
+        print("<%s>" % search.get_optimizer().create_job().task_id())
+    """
+    site.agent.write("optimize.py", textwrap.dedent(optimizing))
+    trial = printed_id(site.user("python", "optimize.py"))
+    assert clearml.task(trial)["parent"] != oversized
+    assert "lines 60000\n" in site.completed(clearml.enqueue(trial))
 
 
 def test_stopping_tasks_that_use_the_sdk(site):
@@ -184,6 +221,57 @@ def test_stopping_tasks_that_use_the_sdk(site):
         assert log.count("saved\n") == (name != "plain"), log
         assert bool(document["execution"]["artifacts"]) == (name != "plain")
     assert site.agent.show(tasks["plain"])["exit_code"] == 143
+
+
+def test_an_abort_lets_uploads_finish(site):
+    clearml = site.clearml
+    sources = {
+        "checkpoints": "save = lambda: OutputModel(task).update_weights('model.pt', auto_delete_file=False)\n"
+        "save(); witness.wait(); save()\n",
+        "blocking": "OutputModel(task).update_weights('model.pt', async_enable=False)\n",
+        "thread": "threading.Thread(target=OutputModel(task).update_weights, args=['model.pt']).start()\n",
+        "artifact": "task.upload_artifact('weights', 'model.pt')\n",
+    }
+    fields = {"project": site.project, "output_dest": clearml.config["api"]["files_server"]}
+    tasks = [
+        clearml.submit(INIT + HELD_UPLOADS + ATTACH + source + WAIT, NEEDS_SDK, name=name, **fields)
+        for name, source in sources.items()
+    ]
+    for task in tasks:
+        clearml.wait_for_output(task, "uploading\n")
+        clearml.call("tasks.stop", task=task)
+    for task in tasks:
+        document = clearml.wait(task)
+        models = clearml.call("models.get_all", task=[task], only_fields=["uri"])["models"]
+        entries = [*models, *document["execution"]["artifacts"]]
+        assert {clearml.download(entry["uri"]) for entry in entries} == {b"weights"}, clearml.log(task)
+        assert (document["status"], site.agent.wait(task)["exit_code"]) == ("stopped", 143)
+
+
+def test_a_script_that_sets_its_own_status_ends_by_itself(site, tmp_path):
+    clearml, gate = site.clearml, tmp_path / "gate"
+    rest = f"print('marked', task.status)\nwhile not os.path.exists('{gate}'): time.sleep(0.05)\nprint('ended')\n"
+    cases = {  # what the script does -> the status while it runs on, and at the end
+        "task.close(); task.mark_failed(force=True)": ("failed", "failed"),  # as a pipeline controller
+        "task.mark_stopped()": ("stopped", "stopped"),
+        "task.mark_stopped(); task.publish()": ("stopped", "published"),
+        "task.mark_completed(status_message='converged'); task.publish()": ("in_progress", "published"),
+        "OutputModel(task).update_weights(__file__); task.close(); task.mark_completed()": ("in_progress", "completed"),
+    }
+    start = INIT + "from clearml import OutputModel\n" + ATTACH
+    tasks = [clearml.submit(f"{start}{source}\n{rest}", NEEDS_SDK, project=site.project) for source in cases]
+    wait_for(lambda: all(clearml.log(task) for task in tasks))
+    for task, (meanwhile, _) in zip(tasks, cases.values(), strict=True):
+        site.agent.wait_for_output(task, "marked ")
+        assert clearml.status(task) == meanwhile
+    gate.touch()
+    for task, (_, status) in zip(tasks, cases.values(), strict=True):
+        wait_for(lambda: "ended\n" in clearml.log(task) and clearml.status(task) == status)  # noqa: B023
+        wait_for(lambda: site.agent.show(task)["state"] == status.replace("published", "completed"))  # noqa: B023
+    assert site.agent.show(tasks[0])["reason"] == "marked-failed"
+    assert clearml.task(tasks[3])["status_message"].startswith("converged")
+    assert "marked completed\n" in clearml.log(tasks[4])
+    assert "INFO - No output storage destination defined" in clearml.log(tasks[4])
 
 
 def test_an_abort_callback_leaves_forks_and_a_later_handler_as_they_were(site):
@@ -238,7 +326,7 @@ def start_pipeline(site):
         pipeline.set_default_execution_queue("{clearml.queue_name}")
         pipeline.add_function_step("one", double, {{"value": 3}}, ["value"], packages=["{SDK}"])
         pipeline.add_function_step("two", double, {{"value": "${{one.value}}"}}, ["value"], packages=["{SDK}"])
-        print("id", pipeline.id, flush=True)
+        print("<%s>" % pipeline.id, flush=True)
         pipeline.start("{site.services}")
         """,
     )

@@ -11,6 +11,7 @@ import subprocess
 import uuid
 from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 import pytest
 
@@ -30,7 +31,7 @@ clearml.Task.init("tests", "ignored").upload_artifact("result", "x", wait_on_upl
 print("ready")
 time.sleep(1000)
 """
-ENDED = ("completed", "failed", "stopped")
+ENDED = ("completed", "failed", "stopped", "published")
 
 
 class Clearml:
@@ -104,6 +105,11 @@ class Clearml:
 
     def log(self, task):
         return "".join(event["msg"] for event in self.events(task))
+
+    def download(self, url):
+        if self.server:
+            return self.server.files[unquote(urlsplit(url).path).lstrip("/")]
+        return Api(Server.of(self.config)).download(url, 1 << 20)
 
     def workers(self):
         """Those that serve this queue, by id."""

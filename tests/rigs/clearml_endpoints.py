@@ -113,9 +113,15 @@ def insert(table, **fields):
 class Endpoints:
     def __init__(self):
         self.tasks, self.queues, self.projects, self.models, self.workers, self.events = {}, {}, {}, {}, {}, {}
+        self.damaged = set()  # tasks whose stored document the server cannot load
         insert(self.queues, name="default", system_tags=["default"], entries=[])
 
+    def _check_documents(self, keys):
+        if any(key in self.damaged for key in keys if isinstance(key, str)):
+            raise Refusal(500, 0, "Invalid data to create a `Task` instance")
+
     def _task(self, key):
+        self._check_documents([key])
         return lookup(self.tasks, key, 101, "task")
 
     def _queue(self, key):
@@ -208,6 +214,7 @@ class Endpoints:
     def tasks_clone(self, task, new_task_overrides=None, **new):
         fields = copy.deepcopy({key: value for key, value in self._task(task).items() if key in EDITABLE})
         fields |= {"runtime": {}, "execution": {}, "system_tags": [], "models": {"input": [], "output": []}}
+        fields["parent"] = fields.get("parent") or task  # so a clone of a clone is its sibling
         fields |= {key.removeprefix("new_task_"): value for key, value in new.items() if value is not None}
         return self.tasks_create(**{**fields, **(new_task_overrides or {})})
 
@@ -218,12 +225,15 @@ class Endpoints:
         for path in query.get("only_fields") or ():
             if path.split(".")[0] not in TASK_FIELDS:
                 raise Refusal(400, 14, f'Lookup error: err=Cannot resolve field "{path}"')
+        self._check_documents(query.get("id") or ())
         return {"tasks": select(self.tasks, **query)}
 
     def tasks_edit(self, task, force=False, **fields):
         document = self._task(task)
         if not force and document["status"] != "created":
             raise Refusal(400, 110, f"Invalid task status: expected=created, status={document['status']}")
+        if "output_dest" in fields:
+            fields["output"] = {"destination": fields["output_dest"]}
         for key in fields.keys() & (EDITABLE | {"status"}):
             if key in ("script", "execution", "output"):
                 merged = {**document.get(key, {}), **fields[key]}
@@ -301,8 +311,9 @@ class Endpoints:
     def tasks_failed(self, task, **request):
         return self._end(task, "failed", **request)
 
-    def tasks_completed(self, task, **request):
-        return {"published": 0, **self._end(task, "completed", **request)}
+    def tasks_completed(self, task, publish=False, **request):
+        reply = self._end(task, "completed", **request)
+        return {**(self.tasks_publish(task, **request) if publish else reply), "published": int(publish)}
 
     def tasks_publish(self, task, **request):
         return self._move(task, "published", **request)

@@ -222,6 +222,8 @@ class Handler(BaseHTTPRequestHandler):
             raise ConnectionResetError
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
+        if "X-ClearML-Client" in self.headers:  # the SDK's forks would share an open connection, and mix up replies
+            self.send_header("Connection", "close")
         self.end_headers()
         self.wfile.write(body if self.command != "HEAD" else b"")
 

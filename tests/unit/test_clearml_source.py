@@ -14,7 +14,7 @@ from task_agent.host.paths import Paths
 from task_agent.model.attempt import Attempt, Facts, Gpu, Outcome, Progress, Reason
 from task_agent.model.logs import Part
 from task_agent.model.settings import QueueSettings
-from task_agent.sources.clearml import ClearmlSource, link, reporter, statistics
+from task_agent.sources.clearml import ClearmlSource, failures, link, statistics
 from task_agent.sources.contract import WorkerInfo
 from tests.rigs.clearml_endpoints import Refusal
 from tests.support.waiting import wait_for
@@ -97,7 +97,7 @@ def test_the_queues_image_is_written_back_if_a_clone_then_runs_the_same(
 
 
 def test_the_status_goes_ahead_of_a_log_that_the_server_cannot_store_yet(dispatcher, stand_in, monkeypatch):
-    monkeypatch.setattr(reporter, "MAX_INTERNAL_ERRORS", 1)
+    monkeypatch.setattr(failures, "MAX_INTERNAL_ERRORS", 1)
     broken = stand_in.server.fault(Refusal(500, 100, "General data error"), "events.add_batch", times=1000)
     task = stand_in.submit("pass")
     dispatcher.start()

@@ -31,6 +31,7 @@ class Reason(StrEnum):
     OUT_OF_MEMORY = "out-of-memory"
     INTERRUPTED = "interrupted"
     DEPENDENCY_FAILED = "dependency-failed"
+    MARKED_FAILED = "marked-failed"  # at its source, by the task itself or by a user
     IMAGE_PULL_FAILED = "image-pull-failed"
     EVICTED = "evicted"
     PREEMPTED = "preempted"

@@ -2,6 +2,7 @@
 
 import base64
 import itertools
+import json
 import random
 import threading
 import time
@@ -168,7 +169,8 @@ class Api:
             raise (NotSent if unconnected else ServerError)(message, hint) from error
         status = response.status_code
         try:
-            reply = msgspec.json.decode(response.content, type=_Reply)
+            # Not msgspec's parser: it refuses NaN and Infinity, which the server repeats from any task that has them.
+            reply = msgspec.convert(json.loads(response.content), _Reply)
         except ValueError:
             if status in (401, 413):
                 raise Rejected(f"{endpoint}: {status} {response.reason}", status) from None

@@ -22,6 +22,7 @@ from task_agent.sources.clearml.package_lists import Lines, PackageLists, read_l
 
 MAX_DIFF_BYTES = 32 << 20
 OVERSIZED = "# WARNING! git diff too large"
+DIFF_ARTIFACT = "auxiliary_git_diff"
 EDIT = "correct it in the task's Execution tab, and enqueue the task again"
 _SCRIPT_NAME = re.compile(r"\.(py|ipynb|sh|bash|zsh)$")
 
@@ -175,14 +176,14 @@ def _diff(task: Json, script: _Script, download: Callable[[str, int], bytes]) ->
     artifacts = _convert((task.get("execution") or {}).get("artifacts") or [], list[_Artifact], ".execution.artifacts")
     hint = "commit the changes and run the script again; or clear Uncommitted Changes, to run without them"
     for artifact in artifacts:
-        if artifact.key == "auxiliary_git_diff":
+        if artifact.key == DIFF_ARTIFACT:
             diff = download(artifact.uri, MAX_DIFF_BYTES)
             if artifact.hash not in ("", hashlib.sha256(diff).hexdigest()):
                 raise InvalidSpec("the artifact auxiliary_git_diff is not what was uploaded: its hash differs", hint)
             return diff
     raise InvalidSpec(
         "the task's uncommitted changes were too large to store, and it lacks the artifact auxiliary_git_diff that "
-        "held them (a clone or a reset task has no artifacts)",
+        "held them (a reset deletes artifacts, and a clone needs its original's)",
         hint,
     )
 

@@ -28,10 +28,22 @@ class Doubt(msgspec.Struct, frozen=True):
     server: Server
 
 
+def _recall(context: SourceContext) -> list[Doubt]:
+    """A damaged record is dropped, since it must not keep the source from starting."""
+    doubts = []
+    for record in context.recall(KEY) or []:
+        try:
+            doubts.append(msgspec.convert(record, Doubt))
+        except msgspec.ValidationError as error:
+            task = record.get("task") if isinstance(record, dict) else None
+            log.warning("task %s: the record of its claim is damaged (%s); if it hangs, enqueue it again", task, error)
+    return doubts
+
+
 class Doubts:
     def __init__(self, context: SourceContext, api_for: Callable[[str, Server], Api]) -> None:
         self._context, self._api_for = context, api_for
-        self._open = msgspec.convert(context.recall(KEY) or [], list[Doubt])
+        self._open = _recall(context)
         self._seen: dict[Doubt, tuple[object, float]] = {}  # what a task looked like, and since when
         self._lock = threading.Lock()
         self._added = threading.Event()

@@ -9,9 +9,10 @@ from contextlib import suppress
 
 from task_agent.config.clearml.options import ClearmlOptions
 from task_agent.model.errors import InvalidConfig, TaskAgentError
-from task_agent.sources.clearml.api import Api, backoff_s
+from task_agent.sources.clearml.api import Api, InternalError, Rejected, backoff_s
+from task_agent.sources.clearml.failures import is_outage, log_failure
 from task_agent.sources.clearml.queues import ServerQueue, find_queue
-from task_agent.sources.clearml.status import read_statuses
+from task_agent.sources.clearml.status import Status, read_status, read_statuses
 from task_agent.sources.clearml.watch import Watch
 from task_agent.sources.contract import SourceContext
 
@@ -38,6 +39,7 @@ class Link:
         self._context = context
         self._missing: Mapping[str, str] = {}
         self._problem = ""
+        self._unwatched: set[str] = set()  # the tasks whose last poll failed, which has been logged
         self._active_until = self._find_at = self._latency_s = 0.0
         self._wake, self._recovered = threading.Event(), threading.Condition()
         self._lock = threading.Lock()
@@ -123,9 +125,21 @@ class Link:
     def _poll_tasks(self) -> None:
         # Chosen before the request: an answer from before a task was started would look like an abort.
         watches = [watch for watch in self.watches if not watch.is_claiming]
-        statuses = read_statuses(self.api, [watch.attempt.task for watch in watches])
+        statuses: dict[str, Status] = {}
+        with suppress(InternalError, Rejected):  # one damaged document fails the request: each is then read alone
+            statuses = read_statuses(self.api, [watch.attempt.task for watch in watches])
+        unwatched = set()
         for watch in watches:
-            watch.see(statuses[watch.attempt.task])
+            task = watch.attempt.task
+            try:
+                watch.see(statuses.get(task) or read_status(self.api, task))
+            except Exception as error:
+                if is_outage(error):
+                    raise
+                if task not in self._unwatched:
+                    log_failure(task, "its status on the server cannot be followed", error)
+                unwatched.add(task)
+        self._unwatched = unwatched
 
     def _find_queues(self) -> None:
         served = self.served

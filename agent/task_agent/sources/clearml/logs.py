@@ -12,6 +12,7 @@ from task_agent.host.logs import MAX_CHUNK_BYTES, read_log
 from task_agent.model.attempt import Attempt
 from task_agent.model.logs import Cursor, Part
 from task_agent.sources.clearml.api import Api, Json, NotSent, Rejected, ServerError
+from task_agent.sources.clearml.hints import reword_log
 
 MAX_EVENT_BYTES = 64 << 10
 MIN_BATCH_BYTES = 4 << 10
@@ -107,7 +108,7 @@ class LogShipper:
             if text:
                 self._timestamp = max(self._timestamp + 1, int(time.time() * 1000))
                 key = f"{self._key}{self._cursor.part:d} {self._cursor.offset}"
-                events.append({**self._common, "msg": text, "timestamp": self._timestamp, "key": key})
+                events.append({**self._common, "msg": reword_log(text), "timestamp": self._timestamp, "key": key})
         if end == len(chunk.data):
             self._held_since = None
         elif events or self._held_since is None:

@@ -2,49 +2,44 @@
 
 import logging
 import time
-from collections.abc import Callable
 
 from task_agent.host.attempt_folder import AttemptFolder
 from task_agent.host.logs import read_secrets
 from task_agent.model.attempt import Attempt, Facts, Outcome, Reason, State
 from task_agent.model.secrets import hide
 from task_agent.model.task import Repository
-from task_agent.sources.clearml.api import MAX_INTERNAL_ERRORS, Api, InternalError, Rejected, backoff_s
+from task_agent.sources.clearml.api import Api, Json, Rejected
 from task_agent.sources.clearml.claiming import requeue
+from task_agent.sources.clearml.failures import RetriedWrite
+from task_agent.sources.clearml.hints import reword
+from task_agent.sources.clearml.inside.sdk_status import MESSAGE_KEY
 from task_agent.sources.clearml.logs import LogShipper
 from task_agent.sources.clearml.package_lists import with_frozen_lists
-from task_agent.sources.clearml.status import claim_of
-from task_agent.sources.clearml.watch import STOP_REQUESTED, Watch
+from task_agent.sources.clearml.status import PUBLISH_ON_COMPLETION_KEY, Status, claim_of
+from task_agent.sources.clearml.watch import MARKED_FAILED, STOP_REQUESTED, Watch
 
 FINAL_CALLS = {State.COMPLETED: "tasks.completed", State.FAILED: "tasks.failed", State.STOPPED: "tasks.stopped"}
 INTERRUPTED_CODES = (130, 254)  # SIGINT, and sys.exit(-2): how scripts tell clearml-agent that they were stopped
 MAX_MESSAGE_LENGTH = 2000
+SUBSTITUTED_TAG = "substituted"
 log = logging.getLogger(__name__)
 
 
-class _Errand:
-    """One kind of write. A server that fails at it, or refuses it, still gets the others."""
+def _corrected(outcome: Outcome, status: Status) -> Outcome:
+    """Take in what the server knows: the script may have ended before a poll showed its last status."""
+    if status.name == "failed" and (outcome.reason is Reason.SUCCESS or _is_interrupt(outcome)):
+        return Outcome(Reason.MARKED_FAILED, MARKED_FAILED, outcome.exit_code)
+    if status.stopped_by_script and outcome.reason is Reason.SUCCESS and not status.publish_requested:
+        return Outcome(Reason.ABORTED, status.reason, outcome.exit_code)
+    if status.stop_requested and outcome.state is State.FAILED:  # after its abort callback the SDK kills itself
+        return Outcome(Reason.ABORTED, STOP_REQUESTED, outcome.exit_code)
+    if _is_interrupt(outcome):
+        return Outcome(Reason.ABORTED, outcome.message, outcome.exit_code)
+    return outcome
 
-    def __init__(self, task: str, what: str) -> None:
-        self.problem, self.refused, self.failures = "", False, 0
-        self._task, self._what, self._again_at = task, what, 0.0
 
-    @property
-    def stuck(self) -> bool:
-        return self.refused or self.failures >= MAX_INTERNAL_ERRORS
-
-    def run(self, write: Callable[[], object]) -> None:
-        if self.refused or time.monotonic() < self._again_at:
-            return
-        try:
-            write()
-            self.problem, self.failures = "", 0
-        except (InternalError, Rejected) as error:
-            problem = f"the server does not take {self._what} ({error.message})"
-            if not self.problem:
-                log.warning("task %s: %s", self._task, problem)
-            self.problem, self.refused, self.failures = problem, isinstance(error, Rejected), self.failures + 1
-            self._again_at = time.monotonic() + backoff_s(self.failures)
+def _is_interrupt(outcome: Outcome) -> bool:
+    return outcome.reason is Reason.EXIT_CODE and outcome.exit_code in INTERRUPTED_CODES
 
 
 class Reporter:
@@ -54,8 +49,9 @@ class Reporter:
         attempt, options, resumed = watch.attempt, watch.options, not watch.is_claiming
         self._folder, self._watch, self._options, self._worker = folder, watch, options, watch.worker
         self._log = LogShipper(folder, attempt, watch.worker, options.collapse_progress, resumed)
-        self._shipping, self._recording = _Errand(attempt.task, "the log"), _Errand(attempt.task, "commit and packages")
-        self._pinging = _Errand(attempt.task, "signs of life")
+        self._shipping = RetriedWrite(attempt.task, "the log")
+        self._recording = RetriedWrite(attempt.task, "commit and packages")
+        self._pinging = RetriedWrite(attempt.task, "signs of life")
         self._written, self._waiting = Facts(), ""
         self._ping_at, self._ship_at = 0.0 if resumed else time.monotonic() + options.ping_interval_s, 0.0
 
@@ -84,32 +80,41 @@ class Reporter:
     def conclude(self, api: Api) -> Outcome:
         """Sets the final status, unless the script or a user has. Returns the outcome as the server knows it."""
         attempt, status = self._watch.attempt, self._watch.look(api)
-        outcome = attempt.outcome
-        assert outcome
-        # After its abort callback the SDK kills itself, perhaps before we have seen the abort.
-        if status.stop_requested and outcome.state is State.FAILED:
-            outcome = Outcome(Reason.ABORTED, STOP_REQUESTED, outcome.exit_code)
-        elif outcome.reason is Reason.EXIT_CODE and outcome.exit_code in INTERRUPTED_CODES:
-            outcome = Outcome(Reason.ABORTED, outcome.message, outcome.exit_code)
-        if not status.open or self._watch.taken or not self._options.report:
+        assert attempt.outcome
+        outcome = attempt.outcome if self._watch.taken else _corrected(attempt.outcome, status)
+        if self._watch.taken or not self._options.report:
             return outcome
-        said = f"{outcome.message or outcome.state} (on {self._worker})"
-        message = self._fit("; ".join(filter(None, (said, self._shipping.problem, self._recording.problem))))
         try:
-            if attempt.again and outcome.state is State.FAILED and not self._options.task:
-                requeue(api, attempt.task, status.queue, message, force=True, front=outcome.reason.interrupts)
-            else:
-                api.call(
-                    FINAL_CALLS[outcome.state], task=attempt.task, status_reason=outcome.reason, status_message=message
-                )
+            if status.open:
+                self._set_final_status(api, outcome, status)
+            elif status.stopped_by_script and status.publish_requested and outcome.state is State.COMPLETED:
+                api.call("tasks.publish", task=attempt.task, status_message=self._final_message(outcome, status))
         except Rejected as refusal:  # most likely a user has just decided otherwise
             log.warning("task %s: the server refused its final status: %s", attempt.task, refusal.message)
         return outcome
 
+    def _set_final_status(self, api: Api, outcome: Outcome, status: Status) -> None:
+        attempt, message = self._watch.attempt, self._final_message(outcome, status)
+        if attempt.again and outcome.state is State.FAILED and not self._options.task:
+            requeue(api, attempt.task, status.queue, message, force=True, front=outcome.reason.interrupts)
+            return
+        request: Json = {"task": attempt.task, "status_reason": outcome.reason, "status_message": message}
+        if outcome.state is State.COMPLETED:
+            request["publish"] = status.publish_requested or bool(status.runtime.get(PUBLISH_ON_COMPLETION_KEY))
+        api.call(FINAL_CALLS[outcome.state], **request)
+
+    def _final_message(self, outcome: Outcome, status: Status) -> str:
+        by_script = status.runtime.get(MESSAGE_KEY) if outcome.state is State.COMPLETED else None
+        substitutions = self._watch.attempt.progress.facts.substitutions
+        parts = [f"{by_script or reword(outcome.message) or outcome.state} (on {self._worker})"]
+        parts += [self._shipping.problem, self._recording.problem]
+        parts += [f"{SUBSTITUTED_TAG}: {what}" for what in substitutions]
+        return self._fit("; ".join(filter(None, parts)))
+
     def finish_log(self, api: Api) -> bool:
         """The status does not wait long for a broken log store. The log does, unless that holds up the next attempt."""
         status = self._watch.status
-        if self._log.done or self._shipping.refused or not self._writes or (status and status.name == "queued"):
+        if self._log.done or self._shipping.abandoned or not self._writes or (status and status.name == "queued"):
             return True
         self._shipping.run(lambda: self._ship(api, ended=True, pause_s=0))
         return False
@@ -123,22 +128,26 @@ class Reporter:
             api.call("tasks.ping", task=attempt.task)
             self._ping_at = time.monotonic() + self._options.ping_interval_s
         seen, waiting = self._watch.status, attempt.progress.waiting
-        if self._watch.abort or not (waiting != self._waiting or (seen and seen.by_watchdog)):
+        if self._watch.stop or not (waiting != self._waiting or (seen and seen.by_watchdog)):
             return
         status = self._watch.look(api)  # either call below would erase a stop request that we have not seen
         message = self._fit(waiting or f"on {self._worker}")
-        if status.by_watchdog and not self._watch.abort:
+        if status.by_watchdog and not self._watch.stop:
             log.warning("task %s was stopped by the server's watchdog, but is alive; reviving it", attempt.task)
             api.call("tasks.started", task=attempt.task, status_reason=claim_of(attempt), status_message=message)
-        elif status.open and not self._watch.abort:
+        elif status.open and not self._watch.stop:
             api.call("tasks.update", task=attempt.task, status_message=message)
         self._waiting = waiting
 
     def _write_back(self, api: Api, attempt: Attempt) -> None:
-        """So that a clone gets the same commit, image and packages."""
+        """Record what the task got, so that a clone gets the same, and tag it if that is not what it asked for."""
         facts, written, spec, queue = attempt.progress.facts, self._written, attempt.spec, attempt.queue
         if not spec:
             return
+        if facts.substitutions and not written.substitutions:
+            tags = (api.task(attempt.task, "tags") or {}).get("tags") or []
+            if SUBSTITUTED_TAG not in tags:
+                api.call("tasks.update", task=attempt.task, tags=[*tags, SUBSTITUTED_TAG])
         if facts.commit != written.commit and isinstance(spec.code, Repository) and not spec.code.commit:
             api.call("tasks.edit", task=attempt.task, force=True, script={"version_num": facts.commit})
         # A task that names an image does not get `image_arguments`, and those may hold secrets, or mounts.
@@ -156,4 +165,8 @@ class Reporter:
 
     def _fit(self, message: str) -> str:
         """Without secrets, and without the lone surrogates that make the server refuse a request."""
-        return str(hide(message, read_secrets(self._folder)))[:MAX_MESSAGE_LENGTH].encode(errors="replace").decode()
+        try:
+            secrets = read_secrets(self._folder)
+        except (OSError, ValueError):  # the status must go out all the same
+            return f"see `task-agent show` on {self._worker}: its secrets cannot be read, to mask them here"
+        return str(hide(message, secrets))[:MAX_MESSAGE_LENGTH].encode(errors="replace").decode()

@@ -7,17 +7,19 @@ from typing import TypeVar
 
 from task_agent.host.attempt_folder import AttemptFolder
 from task_agent.model.attempt import Attempt, Outcome, Reason
-from task_agent.model.errors import InvalidSpec, TaskAgentError
+from task_agent.model.errors import InvalidSpec
 from task_agent.model.task import TaskSpec
 from task_agent.sources.clearml import claiming, sdk
-from task_agent.sources.clearml.api import MAX_INTERNAL_ERRORS, InternalError, Rejected, ServerError, backoff_s
+from task_agent.sources.clearml.api import MAX_INTERNAL_ERRORS, InternalError, Json, Rejected, ServerError, backoff_s
+from task_agent.sources.clearml.diffs import with_inherited_diff
 from task_agent.sources.clearml.documents import read_document
 from task_agent.sources.clearml.doubts import Doubt, Doubts
+from task_agent.sources.clearml.failures import log_failure
 from task_agent.sources.clearml.link import Link
 from task_agent.sources.clearml.queues import Turn
-from task_agent.sources.clearml.reporter import Reporter
+from task_agent.sources.clearml.reporter import SUBSTITUTED_TAG, Reporter
 from task_agent.sources.clearml.status import Status, claim_of, marked_runtime
-from task_agent.sources.clearml.watch import Watch, abort_reason
+from task_agent.sources.clearml.watch import Watch, stop_for
 from task_agent.sources.contract import SourceContext
 
 T = TypeVar("T")
@@ -83,8 +85,7 @@ class Run:
                 return step()
             except Exception as error:
                 if not failures:
-                    expected = isinstance(error, TaskAgentError | OSError)
-                    log.warning("task %s: %s", self.attempt.task, error, exc_info=not expected)
+                    log_failure(self.attempt.task, "its report to the server is delayed", error)
                 self.link.wait_for_recovery(backoff_s(failures))
                 failures += 1
 
@@ -112,6 +113,8 @@ class Run:
             if self._internal_errors < MAX_INTERNAL_ERRORS:
                 raise
             answer = Outcome(Reason.SETUP_FAILED, str(error))
+        except (PermissionError, FileExistsError, NotADirectoryError, IsADirectoryError) as error:
+            answer = Outcome(Reason.SETUP_FAILED, f"its folder cannot be used: {error}")  # waiting would not mend it
         except (ServerError, OSError):
             raise
         except Exception as error:  # whatever a document does to us, it fails alone
@@ -131,10 +134,14 @@ class Run:
             claiming.start_pinned(api, options, claim_of(attempt), worker)
         document = api.call("tasks.get_by_id", task=attempt.task)["task"]
         self._name, status = str(document.get("name")), Status.of(document)
-        if why := abort_reason(status, taken=status.taken_from(attempt) and not options.task):
-            return Outcome(Reason.ABORTED, why)
+        if stop := stop_for(status, taken=status.taken_from(attempt) and not options.task):
+            return Outcome(stop.reason, stop.message)
+        document = with_inherited_diff(api, document)
         spec = read_document(document, options, self._folder.private / sdk.LAUNCHER, api.download)
         if options.report:
-            api.call("tasks.edit", task=attempt.task, force=True, runtime=marked_runtime(status.runtime, attempt))
+            marks: Json = {"runtime": marked_runtime(status.runtime, attempt)}
+            if SUBSTITUTED_TAG in document.get("tags", ()):  # of an earlier run, or of the task that this is a clone of
+                marks["tags"] = [tag for tag in document["tags"] if tag != SUBSTITUTED_TAG]
+            api.call("tasks.edit", task=attempt.task, force=True, **marks)
         self._folder.create()
         return sdk.equip(spec, self._folder.private, api, options, attempt, worker)

@@ -18,6 +18,7 @@ from task_agent.model.errors import InvalidConfig, TaskAgentError
 from task_agent.model.settings import QueueSettings
 from task_agent.sources.clearml.api import Api, BadCredentials
 from task_agent.sources.clearml.doubts import Doubts
+from task_agent.sources.clearml.failures import log_failure
 from task_agent.sources.clearml.link import Link
 from task_agent.sources.clearml.queues import Turn, find_queue, options_of, server_of
 from task_agent.sources.clearml.run import Run, pinned_key
@@ -39,6 +40,7 @@ class ClearmlSource(Source):
         self._servers: dict[str, Server] = {}
         self._links: dict[Server, tuple[Link, Presence]] = {}
         self._runs: dict[str, Run] = {}  # by task
+        self._unreadable: set[str] = set()  # attempts that could not be followed, which has been logged
         self._workers: Sequence[WorkerInfo] = ()
         self._api = cache(Api)
         self._doubts = Doubts(context, lambda queue, server: self._api(self._current(queue, server)))
@@ -121,7 +123,7 @@ class ClearmlSource(Source):
                 run.update(attempt)
         for attempt in attempts:
             if attempt.task not in self._runs:
-                self._follow(attempt, None)
+                self._resume(attempt)
         self._tell_links()
 
     def close(self) -> None:
@@ -130,10 +132,22 @@ class ClearmlSource(Source):
         for _, presence in self._links.values():
             presence.withdraw(CLOSE_S / len(self._links))
 
+    def _resume(self, attempt: Attempt) -> None:
+        """Follow an attempt from before a restart. If its record is damaged, the others are followed all the same."""
+        try:
+            self._follow(attempt, None)
+        except Exception as error:
+            if attempt.id not in self._unreadable:
+                self._unreadable.add(attempt.id)
+                log_failure(attempt.task, "it cannot be reported to its server", error)
+            if attempt.spec is None and not attempt.outcome:  # or it would hold its GPUs for ever
+                with suppress(TaskAgentError):
+                    self.context.unclaimed(attempt.id)
+
     def _follow(self, attempt: Attempt, turn: Turn | None) -> None:
         options = options_of(attempt.queue)
         link = self._link(self._current(attempt.queue.name, server_of(attempt.queue)))
-        in_use = {run.watch.worker for run in self._runs.values() if not run.attempt.outcome}
+        in_use = {run.watch.worker for run in self._runs.values() if run.attempt.holds_gpus}
         watch = Watch(self.context, attempt, options, worker_id_for(attempt, options, in_use))
         self._runs[attempt.task] = Run(self.context, link, self._doubts, watch, turn)
 

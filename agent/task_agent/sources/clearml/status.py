@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 
 from task_agent.model.attempt import Attempt
 from task_agent.sources.clearml.api import Api, Json
+from task_agent.sources.clearml.inside.sdk_status import MESSAGE_KEY, PUBLISH_KEY, STOPPED_BY_SCRIPT
 
 CLAIM_KEY, HOST_KEY = "_task_agent_claim", "_exec_agent_hostname"  # in `runtime`; clearml-agent writes the second too
 CALLBACK_KEYS = ("_abort_callback_timeout", "_abort_poll_freq", "_abort_callback_completed")
+PUBLISH_ON_COMPLETION_KEY = "_publish_on_complete"  # the SDK's, which may be set before the task is enqueued
+_RUN_KEYS = (*CALLBACK_KEYS, MESSAGE_KEY, PUBLISH_KEY)  # what a script says about one run
 _FIELDS = ["status", "status_message", "status_reason", "status_changed", "execution.queue"]
-_FIELDS += [f"runtime.{key}" for key in (CLAIM_KEY, HOST_KEY, *CALLBACK_KEYS)]
+_FIELDS += [f"runtime.{key}" for key in (CLAIM_KEY, HOST_KEY, PUBLISH_ON_COMPLETION_KEY, *_RUN_KEYS)]
 _TAKEN = "taken by task-agent at "
 
 
@@ -23,7 +26,7 @@ def claim_of(attempt: Attempt) -> str:
 
 def marked_runtime(runtime: Json, attempt: Attempt) -> Json:
     """Only a reset clears `runtime`, so it may still announce the abort callback of an earlier run."""
-    kept = {key: value for key, value in runtime.items() if key not in CALLBACK_KEYS}
+    kept = {key: value for key, value in runtime.items() if key not in _RUN_KEYS}
     host = socket.gethostname()
     return {**kept, CLAIM_KEY: f"{claim_of(attempt)} on {host}", HOST_KEY: host}
 
@@ -51,6 +54,15 @@ class Status(NamedTuple):
         return self.name == "stopped" and self.reason == "Forced stop (non-responsive)"
 
     @property
+    def stopped_by_script(self) -> bool:
+        return self.name == "stopped" and self.reason.startswith(STOPPED_BY_SCRIPT)
+
+    @property
+    def publish_requested(self) -> bool:
+        """The script has called `publish`, which was put off until it has ended."""
+        return bool(self.runtime.get(PUBLISH_KEY))
+
+    @property
     def open(self) -> bool:
         """Nobody has decided how it ends."""
         return self.name == "in_progress" or self.by_watchdog
@@ -66,10 +78,10 @@ class Status(NamedTuple):
         return host is not None and self.runtime.get(CLAIM_KEY) != f"{claim} on {host}"
 
     def number(self, key: str) -> float:
-        """A value in `runtime`, where a script can put anything."""
+        """A value in `runtime`, where a script can put anything. Never negative, but perhaps infinite."""
         value: Any = self.runtime.get(key)
         try:
-            return float(value) if math.isfinite(float(value)) else 0.0
+            return 0.0 if math.isnan(float(value)) else max(float(value), 0.0)
         except (TypeError, ValueError):
             return 0.0
 

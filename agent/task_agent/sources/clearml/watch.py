@@ -4,6 +4,8 @@ import math
 import threading
 import time
 
+from msgspec.structs import replace
+
 from task_agent.config.clearml.options import ClearmlOptions
 from task_agent.model.attempt import Attempt, Reason, Stop
 from task_agent.sources.clearml.api import Api
@@ -11,19 +13,24 @@ from task_agent.sources.clearml.status import CLAIM_KEY, Status, read_status
 from task_agent.sources.contract import SourceContext
 
 STOP_REQUESTED = "stopped on the ClearML server"
+MARKED_FAILED = "marked failed on the ClearML server"
 UPLOADS_S = 10.0  # after its callback the SDK finishes uploading, waits two seconds, and kills itself
 
 
-def abort_reason(status: Status, taken: bool) -> str:
-    """Empty if it may run on. A script that has marked its own task completed may."""
+def stop_for(status: Status, taken: bool) -> Stop | None:
+    """Return the stop that this status calls for. A task that was marked completed may run on."""
     if taken:
-        return "another agent has taken the task over"
+        return Stop(Reason.ABORTED, "another agent has taken the task over")
     if status.stop_requested:
-        return STOP_REQUESTED
+        return Stop(Reason.ABORTED, STOP_REQUESTED)
     if status.open or status.name == "completed":
-        return ""
-    what = {"created": "reset or dequeued", "queued": "enqueued again", "failed": "marked failed"}
-    return f"{what.get(status.name, status.name)} on the ClearML server"
+        return None
+    if status.name == "failed":
+        return Stop(Reason.MARKED_FAILED, MARKED_FAILED)
+    if status.stopped_by_script:
+        return Stop(Reason.ABORTED, status.reason)
+    what = {"created": "reset or dequeued", "queued": "enqueued again"}
+    return Stop(Reason.ABORTED, f"{what.get(status.name, status.name)} on the ClearML server")
 
 
 class Watch:
@@ -33,10 +40,11 @@ class Watch:
         self.attempt = attempt  # the dispatcher's thread replaces it
         self.options, self.worker = options, worker
         self.status: Status | None = None
-        self.abort = ""  # kept once seen, since the SDK's next status call would erase it
+        self.stop: Stop | None = None  # kept once seen, since the SDK's next status call would erase it
         self.taken = False  # by another agent
         self.silenced = False  # the task on the server is gone, wiped or another's: nothing more is written to it
         self._signal_at = math.inf
+        self._finish_by: float | None = None
         self._context = context
         self._lock = threading.Lock()
 
@@ -57,14 +65,42 @@ class Watch:
             self.silenced |= self.taken or not (marked or status.open)
             if attempt.outcome:
                 return
-            self.abort = self.abort or abort_reason(status, self.taken)
-            wait_s = self._callback_s(status) if attempt.progress.started_at and not self.taken else 0
-            if self.abort and (signal_at := wait_s and time.monotonic() + wait_s) < self._signal_at:
-                self._context.stop(attempt.id, Stop(Reason.ABORTED, self.abort, delay_s=wait_s))
-                self._signal_at = signal_at
+            if not self._may_finish(status):
+                self.stop = self.stop or stop_for(status, self.taken)
+            if self.stop:
+                self._request_stop(self.stop, self._delay_s(status))
+
+    def _may_finish(self, status: Status) -> bool:
+        """A script that has stopped or published its task has the queue's grace to end by itself, or to restart it.
+
+        The worker is not told meanwhile, since a stop would outrank the script's exit code.
+        """
+        if self.taken or not (status.stopped_by_script or status.name in ("publishing", "published")):
+            self._finish_by = None
+            return False
+        self._finish_by = self._finish_by or time.monotonic() + self.attempt.queue.stop_grace_s
+        return self._has_launched and time.monotonic() < self._finish_by
+
+    @property
+    def _has_launched(self) -> bool:
+        """Not `started_at` alone: a script may be quicker to change its status than the worker is to report it."""
+        return bool(self.attempt.progress.launched_at or self.attempt.progress.started_at)
+
+    def _request_stop(self, stop: Stop, delay_s: float) -> None:
+        """Tell the dispatcher, unless it has a stop that is due as early."""
+        signal_at = time.monotonic() + delay_s if delay_s else 0
+        if signal_at < self._signal_at:
+            self._context.stop(self.attempt.id, replace(stop, delay_s=delay_s))
+            self._signal_at = signal_at
+
+    def _delay_s(self, status: Status) -> float:
+        """How long to hold SIGTERM back. A script that marks its task failed is usually on its way out."""
+        if self.taken or not self._has_launched:
+            return 0
+        return max(self._callback_s(status), self.attempt.queue.stop_grace_s if status.name == "failed" else 0)
 
     def _callback_s(self, status: Status) -> float:
-        """How long to hold SIGTERM back. The SDK finds out by polling, and takes `queued` for no abort."""
+        """How long an abort callback may take. The SDK finds out by polling, and takes `queued` for no abort."""
         timeout_s = status.number("_abort_callback_timeout")
         if timeout_s <= 0 or status.name == "queued":
             return 0

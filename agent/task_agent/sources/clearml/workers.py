@@ -10,7 +10,7 @@ from typing import NamedTuple
 from task_agent.config.clearml.options import ClearmlOptions
 from task_agent.model.attempt import Attempt, Gpu
 from task_agent.model.errors import TaskAgentError
-from task_agent.sources.clearml.api import Rejected, backoff_s
+from task_agent.sources.clearml.api import InternalError, Rejected, backoff_s
 from task_agent.sources.clearml.link import Link
 from task_agent.sources.clearml.statistics import Sampler
 from task_agent.sources.contract import WorkerInfo
@@ -99,8 +99,9 @@ class Presence:
                 report["machine_stats"] = sampler.statistics(entry.gpus, entry.disk_path)
             try:
                 api.call("workers.status_report", **report)
-            except Rejected as refusal:  # its task was just deleted, for one
-                log.info("the ClearML server refused the report of worker %s: %s", worker, refusal.message)
+            except (Rejected, InternalError) as refusal:  # its task was just deleted, or its document is damaged
+                about = f"task {entry.task}: " if entry.task else ""
+                log.info("%sthe ClearML server refused the report of worker %s: %s", about, worker, refusal.message)
             self._sent[worker] = entry
 
     def _entries(self) -> dict[str, _Entry]:
@@ -115,7 +116,7 @@ class Presence:
                     entries[id] = _Entry(worker.gpus, options.worker_tags, options.disk_path, tuple(ids))
         for watch in self._link.watches:
             attempt, options, id = watch.attempt, watch.options, watch.worker
-            if attempt.spec and not attempt.outcome and not watch.silenced:
+            if attempt.spec and attempt.holds_gpus and not watch.silenced:
                 queue = queues[attempt.queue.name].id if attempt.queue.name in queues else None
                 known = entries[id].queues if id in entries else (queue,) if queue else ()
                 entries[id] = _Entry(attempt.gpus, options.worker_tags, options.disk_path, known, queue, attempt.task)

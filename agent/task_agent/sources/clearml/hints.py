@@ -1,0 +1,20 @@
+"""The agent's hints for a user of the web UI: with the task's fields in place of command-line options."""
+
+import re
+
+FIELDS = {
+    "--python": "the task's Binary field",
+    "--requirements": "the task's Python Packages field",
+    "--image": "the task's Container Image field",
+}
+_OPTION = re.compile(rf"(?<![\w-])({'|'.join(FIELDS)})(?![\w=-])")
+_AGENT_MESSAGE = re.compile(r"task-agent: .*(\nhint: .*)?")
+
+
+def reword(message: str) -> str:
+    return _OPTION.sub(lambda option: FIELDS[option[0]], message)
+
+
+def reword_log(text: str) -> str:
+    """Reword the agent's messages. What tools and the task have printed stays as it is."""
+    return _AGENT_MESSAGE.sub(lambda message: reword(message[0]), text)
