@@ -9,7 +9,7 @@ import hashlib
 import os
 import shutil
 from collections.abc import Collection, Iterable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from msgspec import DecodeError, Struct, json
@@ -49,16 +49,23 @@ class HistoryPacks:
         """Give the checkout the objects that `head` and `refs` reach, down to the `shallow` commits."""
         tips, boundary = sorted({head, *refs}), tuple(sorted(shallow))
         record = self._folder / f"{hashlib.sha256(json.encode((tips, boundary))).hexdigest()[:32]}.json"
-        for shared in (True, False):
-            with self._setup.lock(self._folder / "lock", "another task that packs this history", shared):
-                history = _read(record)
-                if history and all(self._seal(layer).is_intact() for layer in history.layers):
-                    return self._copy(history)
-                if not shared:
-                    history = _History(boundary, self._layers_for(head, tips, boundary))
-                    record.write_bytes(json.encode(history))
-                    self._drop_old(keep=record)
-                    return self._copy(history)
+        with self._lock(shared=True):
+            if history := self._intact(record):
+                return self._copy(history)
+        with self._lock(shared=False):
+            history = self._intact(record)  # another worker may have packed it meanwhile
+            if history is None:
+                history = _History(boundary, self._layers_for(head, tips, boundary))
+                record.write_bytes(json.encode(history))
+                self._drop_old(keep=record)
+            self._copy(history)
+
+    def _lock(self, shared: bool) -> AbstractContextManager[None]:
+        return self._setup.lock(self._folder / "lock", "another task that packs this history", shared)
+
+    def _intact(self, record: Path) -> _History | None:
+        history = _read(record)
+        return history if history and all(self._seal(layer).is_intact() for layer in history.layers) else None
 
     def _copy(self, history: _History) -> None:
         for layer in history.layers:

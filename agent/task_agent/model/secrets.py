@@ -1,5 +1,6 @@
 """Finding the secrets in what a task is given, and hiding them in text."""
 
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -26,8 +27,8 @@ _NAMED_IN_TEXT = re.compile(
     r"""(?="([^"]*)"|'([^']*)'|([^\s"']\S*))"""
 )
 # What only says where the value will come from: a sweep's {key}, and in a script $TOKEN, $(cat file) or os.environ.
-_PLACEHOLDER = re.compile(r"\{[\w.-]+\}")
-_EXPANSION = re.compile(r"\$[A-Z_]+\W*$|\$[({]|os\.\w+[.\[(]")
+_PLACEHOLDER = r"\{[\w.-]+\}"
+_EXPANSION = r"\$[A-Z_]+\W*$|\$[({]|os\.\w+[.\[(]"
 
 
 def secrets_in(value: Any, name: str = "") -> Iterator[str]:
@@ -68,7 +69,7 @@ def _secrets_in_text(text: str) -> Iterator[str]:
         name, in_quotes, bare = match[1] or match[2] or match[3], match[4] or match[5] or "", match[6] or ""
         # A bare value may run on into the next parameter of a URL, or into the next command.
         for value in (in_quotes, bare.rstrip("\"'"), re.split(r"[&;,)]", bare)[0].rstrip("\"'")):
-            if _is_given_secret(name, value) and not _EXPANSION.match(value):
+            if _is_given_secret(name, value) and not re.match(_EXPANSION, value):
                 yield value
     for match in _URL_PASSWORD.finditer(text):
         password = match[2] or match[4]
@@ -76,7 +77,7 @@ def _secrets_in_text(text: str) -> Iterator[str]:
 
 
 def _is_given_secret(name: str, value: str) -> bool:
-    return looks_secret(name, value) and not _PLACEHOLDER.fullmatch(value)
+    return looks_secret(name, value) and not re.fullmatch(_PLACEHOLDER, value)
 
 
 def task_secrets(spec: TaskSpec) -> set[str]:
@@ -127,8 +128,6 @@ def _escaped(text: str) -> list[str]:
 
 def _string_literals(text: str) -> list[str]:
     """Return what stands between the quotes in Python's and JSON's string literals."""
-    import json  # here, since most commands meet no secret and must start quickly
-
     literals = [repr(text), ascii(text), repr(os.fsencode(text))[1:]]
     literals += [json.dumps(text), json.dumps(text, ensure_ascii=False)]
     # Python escapes a single quote only if the string around the secret also holds a double one.

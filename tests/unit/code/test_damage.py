@@ -214,6 +214,20 @@ def test_a_mirror_with_any_one_file_damaged_gives_the_right_code_and_tags(checko
         assert_same(checkout(repo.path, commit=repo.head), repo)
 
 
+def test_a_store_and_a_mirror_of_the_first_stored_format_are_used(daemon, checkout, repo):
+    queued, url, commit = daemon.submit(), repo.path, repo.head
+    checkout(url)
+    for seal in (daemon.store / "seal.json", *checkout.paths.cache.glob("git/*/seal.json")):
+        seal.unlink()
+    (apart := daemon.store / "uncommitted/objects/pack").mkdir(parents=True)
+    [pack] = (pack for pack in daemon.store.glob("objects/pack/*.pack") if NOISE[::-1][:1000] in pack.read_bytes())
+    for file in (pack, pack.with_suffix(".idx")):
+        file.rename(apart / file.name)
+    daemon.assert_right(queued)
+    url.rename(url.with_name("out of reach"))
+    assert checkout(url, commit=commit).git("describe").startswith("v1-1-")
+
+
 @pytest.mark.parametrize("linked", [False, True])
 @pytest.mark.parametrize("source", ["snapshot", "mirror"])
 def test_a_task_that_overwrites_its_git_folder_harms_no_later_task(checkout, repo, monkeypatch, source, linked):
