@@ -131,7 +131,11 @@ def main(view: str, *command: str) -> None:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     enter(*json.loads(view))
-    os.execve("/bin/sh", ["sh", "-c", 'exec "$@"', "sh", *command], variables)
+    try:
+        os.execvpe(command[0], command, variables)
+    except OSError as error:
+        print(f"task-agent: cannot run {command[0]!r}: {error.strerror}", file=sys.stderr)
+        sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
 
 
 if __name__ == "__main__":

@@ -164,5 +164,6 @@ def test_a_task_that_closes_its_folders_fails_no_other_setup(ordinary_agent):
     wait_for((agent.root / "closed").exists, "the folders to be closed")
     assert agent("run", "--package=toy", "show.py").stdout == RIGHT
     assert agent("run", "--package=toy", "--package=more", "show.py").stdout == RIGHT
+    min(agent.state.glob("cache/uv/*/archive-v*/*")).chmod(0)
     agent("cache", "prune")
     assert [entry["in_use"] for entry in agent.json("cache") if entry["kind"] == "envs"] == [True]

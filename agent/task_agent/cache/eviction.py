@@ -145,9 +145,9 @@ def _survey(cache: Path) -> list[_Item]:
 
 def _packages(installer: _Item, folder: Path, owners: dict[int, _Item]) -> Iterator[_Item]:
     """What uv or conda can do without, one piece at a time. The rest counts toward `installer` itself."""
-    with suppress(FileNotFoundError):
+    with suppress(OSError):
         for path in folder.iterdir():
-            with suppress(FileNotFoundError):
+            with suppress(OSError):
                 status = path.lstat()
                 is_folder = path.is_dir() and not path.is_symlink()
                 if (
@@ -165,8 +165,11 @@ def _packages(installer: _Item, folder: Path, owners: dict[int, _Item]) -> Itera
 def _measure(item: _Item, owners: dict[int, _Item]) -> set[_Item]:
     """Counts the files that have no owner yet toward `item`. Returns the owners of the others."""
     others = set()
-    for path in (item.path, *walk(item.path)):
-        with suppress(FileNotFoundError, PermissionError):
+    paths: list[Path | os.DirEntry[str]] = [item.path]
+    with suppress(OSError):  # a task may have closed a folder, or made one that is too deep to name
+        paths.extend(walk(item.path))
+    for path in paths:
+        with suppress(OSError):
             status = os.lstat(path)
             if status.st_nlink > 1 and (owner := owners.get(status.st_ino)):
                 others.add(owner)

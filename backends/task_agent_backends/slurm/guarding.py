@@ -16,11 +16,15 @@ _REFUSAL = "task-agent: the shared environment was changed while this job waited
 def exec_line(job: Job, environment: envs.Environment) -> str:
     """Shell text that becomes the task's command."""
     argv = job.spec.command.argv(environment.python)
-    if not environment.shared:
-        return line("exec", "--", *argv)
-    if view := envs.view_of(job, environment.shared):
-        job.folder.scratch.mkdir(exist_ok=True)
-        program = shutil.copy(views.__file__, job.folder.scratch)  # the agent is not installed on the nodes
-        argv = [environment.python, "-IS", str(program), json.dumps(view), *argv]
-    changed = shlex.quote(str(environment.shared[0] / CHANGED))
-    return f"if [ -e {changed} ]; then echo {shlex.quote(_REFUSAL)}; exit 1; fi\n" + line("exec", "--", *argv)
+    lines = []
+    if environment.shared:
+        changed = shlex.quote(str(environment.shared[0] / CHANGED))
+        lines.append(f"if [ -e {changed} ]; then echo {shlex.quote(_REFUSAL)}; exit 1; fi\n")
+        if view := envs.view_of(job, environment.shared):
+            job.folder.scratch.mkdir(exist_ok=True)
+            program = shutil.copy(views.__file__, job.folder.scratch)  # the agent is not installed on the nodes
+            python = [environment.python, "-IBS"]
+            # An interpreter that was compiled without libffi has no ctypes.
+            lines.append(f"{shlex.join(python)} -c 'import _ctypes' 2>/dev/null &&\n")
+            lines.append(line("exec", "--", *python, program, json.dumps(view), *argv))
+    return "".join([*lines, line("exec", "--", *argv)])

@@ -190,3 +190,11 @@ def test_damage_is_not_deleted_under_an_installer_that_is_at_work(tmp_path):
     Downloads(tmp_path, print).install(install)
     other.join()
     assert not module.exists()
+
+
+def test_bytecode_that_the_journal_has_lost_is_compiled_again(machine):
+    machine.wheel("toy", files=TOY)
+    task = machine.prepare(packages=("toy",))
+    wait_for((task.base / sealing.COMPILED).exists, "bytecode")
+    damage(machine, f"envs/*/{sealing.JOURNAL}", "garbage")
+    assert list(run_task(machine, "toy").base.glob("lib/*/site-packages/toy/__pycache__/*.pyc"))

@@ -526,6 +526,7 @@ class TestBundle:
         variables = {"TASK_AGENT_UV": envs.uv_path(), "TASK_AGENT_ENV_CACHE": str(machine.root / "volume")}
         first, second = (self.build(machine, machine.job(packages=("toy",)), **variables)[1] for _ in range(2))
         assert (second.stdout, "reusing" in second.stderr) == (first.stdout, True)
+        assert list(Path(first.stdout.strip()).parent.glob("__pycache__/*.pyc"))
         Path(first.stdout.strip()).chmod(0o644)
         Path(first.stdout.strip()).write_text("")
         assert self.build(machine, machine.job(packages=("toy",)), **variables)[1].stdout != first.stdout

@@ -7,6 +7,7 @@ import json
 import os
 import shlex
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
@@ -78,16 +79,24 @@ def _kept(stem: Path, build: "Callable[[Path], Built]") -> "tuple[Path, Built]":
         if sealing.sealed_at(base):
             say("reusing the environment that an earlier task built")
             os.utime(base / NOTES)
-            return base, Built(*json.loads((base / "built.json").read_text()))
-        for notes in stem.parent.glob("*/" + NOTES):
-            if notes.stat().st_mtime < time.time() - _KEPT_UNUSED_S:
-                sealing.remove(notes.parent)
-        sealing.remove(base)
-        built = build(base)
-        (base / "built.json").write_text(json.dumps(built))
-        sealing.seal(base)
+        else:
+            _delete_unused(stem.parent)
+            sealing.remove(base)
+            built = build(base)
+            (base / "built.json").write_text(json.dumps(built))
+            sealing.seal(base)
+        if not (base / sealing.COMPILED).exists():  # before the task, since nothing in a pod outlives it
+            places = [base / "lib", base / NOTES / "compiling", base / sealing.COMPILED, base]
+            subprocess.run([sys.executable, "-IBS", str(Path(__file__).with_name("compiling.py")), *map(str, places)])
+            sealing.check(base)  # which adds the bytecode to the fingerprint
         fingerprints.flush(base)
-        return base, built
+        return base, Built(*json.loads((base / "built.json").read_text()))
+
+
+def _delete_unused(folder: Path) -> None:
+    for notes in folder.glob("*/" + NOTES):
+        if notes.stat().st_mtime < time.time() - _KEPT_UNUSED_S:
+            sealing.remove(notes.parent)
 
 
 def _activate(root: Path, python: Path, version: str, packages: "list[str]", substitutions: "list[str]") -> None:

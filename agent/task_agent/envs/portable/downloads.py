@@ -102,7 +102,8 @@ class Downloads:
         if damage.packages:
             self._say("some cached downloads are damaged, or were not yet on disk; they are fetched again if needed")
         for path in doomed:
-            sealing.remove(self.root / path)
+            with suppress(PermissionError):  # it belongs to the user of a container that is installing just now
+                sealing.remove(self.root / path)
         doomed |= self._delete_dangling_pointers(now)
         sound = {path: stamp for path, stamp in now.items() if path in before and not _is_within(path, doomed)}
         kept = _with_old_stamps(sound, before, damage.sources - doomed)

@@ -69,15 +69,17 @@ def check(root: Path) -> "list[str]":
     changed = sorted(path for path in different if not is_bytecode(path))
     if changed:
         return changed
-    journal = read_journal(root)
+    journal, lost = read_journal(root), False
     for path in different.intersection(now):
         if journal.get(path) != now[path].checksum and not _is_bytecode_folder(path, now):
+            # What the compiler wrote is read-only, and is still missed if the journal has lost its line.
+            lost = lost or _is_read_only(root / path)
             remove(root / path)
             del now[path]
     with suppress(OSError):  # on a full disk, the next check only takes longer
         if now != before or not (fingerprint.this_boot or fingerprint.synced):
             fingerprints.save(root, now)
-        if compiled and not {*before, *journal}.issubset(now):
+        if compiled and (lost or not {*before, *journal}.issubset(now)):
             (root / COMPILED).unlink()
             (root / JOURNAL).unlink()
     return []
@@ -124,6 +126,13 @@ def remove(path: Path) -> None:
             path.unlink()
         if closed:
             path.parent.chmod(mode)
+
+
+def _is_read_only(path: Path) -> bool:
+    try:
+        return not path.lstat().st_mode & 0o222
+    except OSError:
+        return False
 
 
 def _is_bytecode_folder(path: str, stamps: Stamps) -> bool:
