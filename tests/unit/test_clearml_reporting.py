@@ -206,15 +206,21 @@ def test_a_task_that_cannot_be_followed_hides_no_other(dispatcher, stand_in, cap
     assert caplog.text.count(f"task {bad}: its status") == 1
 
 
-@pytest.mark.parametrize("file", ["task.log", "secrets"])
-def test_a_file_that_cannot_be_read_does_not_hold_up_the_status(dispatcher, stand_in, monkeypatch, caplog, file):
+def test_a_log_that_cannot_be_read_does_not_hold_up_the_status(dispatcher, stand_in, monkeypatch, caplog):
     monkeypatch.setattr(failures, "MAX_INTERNAL_ERRORS", 1)
     task = dispatcher.start()
-    (dispatcher.folder(task).path / file).mkdir()  # unlike a mode, this stops root too
-    append(dispatcher.folder(task).log(Part.CLOSING), b"last words\n")
+    dispatcher.folder(task).log(Part.TASK).mkdir()  # unlike a mode, this stops root too
     dispatcher.end(task)
     assert stand_in.status(task) == "completed"
     assert f"task {task}: the worker cannot send the log" in caplog.text
+
+
+def test_without_its_list_of_secrets_a_task_gets_its_status_and_no_message(dispatcher, stand_in):
+    task = dispatcher.start()
+    dispatcher.folder(task).secrets.write_text("damaged")
+    dispatcher.end(task, Outcome(Reason.SETUP_FAILED, "hunter2 is refused"))
+    assert stand_in.status(task) == "failed"
+    assert "hunter2" not in stand_in.task(task)["status_message"]
 
 
 def test_a_task_whose_folder_cannot_be_made_fails(dispatcher, stand_in):

@@ -4,7 +4,7 @@ import logging
 import time
 
 from task_agent.host.attempt_folder import AttemptFolder
-from task_agent.host.logs import read_secrets
+from task_agent.host.secret_list import stored_secrets
 from task_agent.model.attempt import Attempt, Facts, Outcome, Reason, State
 from task_agent.model.secrets import hide
 from task_agent.model.task import Repository
@@ -165,8 +165,7 @@ class Reporter:
 
     def _fit(self, message: str) -> str:
         """Without secrets, and without the lone surrogates that make the server refuse a request."""
-        try:
-            secrets = read_secrets(self._folder)
-        except (OSError, ValueError):  # the status must go out all the same
-            return f"see `task-agent show` on {self._worker}: its secrets cannot be read, to mask them here"
+        secrets = stored_secrets(self._folder)
+        if secrets is None:
+            return f"the message is withheld, since the list of secrets to mask in it is damaged (on {self._worker})"
         return str(hide(message, secrets))[:MAX_MESSAGE_LENGTH].encode(errors="replace").decode()
