@@ -8,7 +8,9 @@ from msgspec.structs import replace
 from benchmarks.harness import main, runs, table, timed
 from task_agent.dispatcher.ledger import Ledger
 from task_agent.dispatcher.scheduler import Group
-from task_agent.dispatcher.store import Store
+from task_agent.dispatcher.store import Store, Submission
+from task_agent.host.clock import Clock
+from task_agent.host.paths import Paths
 from tests.support.agent import Agent
 
 STORED = 100_000
@@ -43,10 +45,11 @@ def each_command(agent: Agent, title: str) -> None:
 def store_finished(agent: Agent) -> None:
     """Copies of a real task, put straight into the database."""
     agent("daemon", "--stop")
-    store = Store(agent.state / "internal")
-    ledger, spec, model = Ledger(store), store.spec("1"), store.attempt("1", 1)
+    paths = Paths(agent.config, agent.state, agent.state / "cache")
+    store = Store(paths)
+    ledger, spec, model = Ledger(store, paths, Clock()), store.spec("1"), store.attempt("1", 1)
     with store.transaction():
-        for task in ledger.submit([spec] * STORED, model.queue, ()):
+        for task in ledger.submit([spec] * STORED, Submission("local", model.queue.name, model.created_at), ()):
             attempt = ledger.lease(task, model.queue, Group("cpu"))
             ledger.claimed(attempt.id, spec)
             ledger.advance(attempt.id, replace(model.progress))

@@ -11,6 +11,17 @@ from task_agent.model.messages import PROTOCOL, Submit
 from task_agent.model.task import Command, TaskSpec
 from tests.support.waiting import wait_for
 
+DYING_BACKEND = """
+import os
+from task_agent_backends.venv import VenvBackend
+
+class Odd(VenvBackend):
+    def probe(self, thorough=False):
+        if os.path.exists({fatal!r}):
+            os._exit(1)
+        return super().probe(thorough)
+"""
+
 
 @pytest.fixture
 def paths(agent):
@@ -76,11 +87,13 @@ def test_a_broken_plugin_disables_only_its_queues(agent):
     agent("run", "true")
 
 
-def test_a_worker_that_cannot_start_backs_off(agent):
-    (agent.state / "internal/worker cpu.lock").mkdir(parents=True)
-    task = agent.submit("true")
-    failures = agent.state / "internal/worker cpu.failures"
-    wait_for(lambda: failures.exists() and failures.stat().st_size >= 3, "the back-off to grow")
-    assert "is starting" in agent.show(task)["waiting"]
-    (agent.state / "internal/worker cpu.lock").rmdir()
-    agent("wait", task)
+def test_a_worker_that_dies_in_a_loop_is_named_and_its_task_is_not_blamed(agent):
+    (fatal := agent.root / "fatal").touch()
+    plugin(agent, DYING_BACKEND.format(fatal=str(fatal)))
+    agent.queue("odd", "backend = odd\ncpu_worker = odd")
+    agent("daemon", "--detached")
+    task = agent.submit("-q", "odd", "true")
+    wait_for(lambda: "the worker odd has died" in agent.show(task)["waiting"], "the deaths to be counted")
+    assert "the worker odd has died" in agent.json("status")["problems"][0]
+    fatal.unlink()
+    assert (agent.wait(task)["state"], agent.show(task)["attempts"]) == ("completed", 1)

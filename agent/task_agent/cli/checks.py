@@ -21,6 +21,8 @@ from task_agent.config.loading import load_settings
 from task_agent.dispatcher.configuration import Profiles
 from task_agent.dispatcher.gpu_watch import survey
 from task_agent.dispatcher.placement import Machine, Placement, place_all
+from task_agent.dispatcher.recovery import recovery_reports
+from task_agent.dispatcher.state_folder import read_only_disk
 from task_agent.dispatcher.store import Store
 from task_agent.host.account import become_daemons_user, is_daemons_user
 from task_agent.host.disk import short_of_room
@@ -51,13 +53,17 @@ def examine(paths: Paths) -> Iterator[Check]:
         yield from _daemon(paths)
         yield Check("the rest", True, "not checked, as that needs the service's rights: sudo task-agent doctor")
         return
+    if problem := read_only_disk(paths):
+        yield Check("disk", False, problem, "repair its file system, and mount it writable")
+        return
     yield (permissions := _permissions(paths))
     if not permissions.ok:
         return
     yield _git()
     try:
         settings = load_settings(paths.config)
-        profiles = Store(paths.internal, read_only=True).recall("profiles", Profiles) or {}
+        store = Store(paths, read_only=True)
+        profiles = store.despite_damage(lambda: store.recall("profiles", Profiles)) or {}
     except TaskAgentError as error:
         yield Check("configuration", False, error.message, error.hint or "correct that, then: task-agent config check")
         return
@@ -74,6 +80,8 @@ def examine(paths: Paths) -> Iterator[Check]:
             explained.add(name)
             fix = f"name GPUs that `nvidia-smi -L` lists in {paths.config}/queues.d, then: task-agent reload"
             yield Check(f"queue {name}", False, problem, _DRIVER_FIX if machine.expects_gpus else fix)
+    if supervisor_pid(paths) is None:  # a running daemon says these itself
+        yield from _database(paths, store)
     yield from _daemon(paths, explained)
     if settings.agent.metrics.port and supervisor_pid(paths):
         yield _metrics(paths, settings.agent.metrics)
@@ -141,6 +149,13 @@ def _disk(paths: Paths, agent: AgentSettings) -> Check:
     if paths.tasks.stat().st_dev != paths.cache.stat().st_dev:
         detail += "; the cache is on another file system, which makes checkouts slower"
     return Check("disk", True, detail)
+
+
+def _database(paths: Paths, store: Store) -> Iterator[Check]:
+    if damage := store.despite_damage(store.db.doubt) or store.db.files.find_damage(commits=0):
+        yield Check("database", False, f"it needs repair: {damage}", f"a start does that: {paths.start_command}")
+    for report in recovery_reports(paths):
+        yield Check("database", not report.lost_something, report.text, "see to those tasks, then delete that folder")
 
 
 def _gpus(machine: Machine) -> Check:
@@ -212,9 +227,12 @@ def _daemon(paths: Paths, explained: Collection[str] = ()) -> Iterator[Check]:
     else:
         yield Check("daemon", True, detail + "; drained until `task-agent resume`" * status.draining)
     for problem in status.problems:
-        yield Check("daemon", False, problem, "mend that, then: task-agent reload")
+        yield Check("daemon", False, problem, f"see to that, then: task-agent reload; for more: {log}")
+    for notice in status.notices:
+        yield Check("daemon", True, notice)
     for queue in status.queues:
-        if queue.problem and queue.name not in explained and not queue.problem.endswith("is starting"):
+        is_new = queue.name not in explained and queue.problem not in status.problems
+        if queue.problem and is_new and not queue.problem.endswith("is starting"):
             # With the same rights, the probes above have passed: the daemon has yet to see what changed.
             fix = restart if is_daemons_user(paths) else "sudo task-agent doctor"
             yield Check(f"queue {queue.name}", False, queue.problem, fix)

@@ -1,6 +1,7 @@
 """How commands reach the daemon, and what they do when there is none."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -27,18 +28,24 @@ def starting_client(paths: Paths | None = None) -> Client:
         from task_agent.supervisor.launch import crashed, ensure_daemon
 
         if not connected:
-            ensure_daemon(paths)
+            for notice in ensure_daemon(paths):
+                say(notice)
             connected = True
             return
         if crashed(paths):
             with suppress(Unreachable):  # a service is not ours to start, and comes back by itself
-                return ensure_daemon(paths)
+                ensure_daemon(paths)
+                return
         if not told:
             told = True
             say("the daemon has stopped; running tasks go on, and this waits until it is back")
         time.sleep(0.25)
 
-    return Client(paths, absent)
+    return Client(paths, absent, _say_stalled)
+
+
+def _say_stalled(why: str) -> None:
+    say(f"{why}; this waits for it, and `task-agent doctor` says more")
 
 
 class Reader:
@@ -46,24 +53,40 @@ class Reader:
 
     def __init__(self) -> None:
         self._paths = Paths.find()
-        self._client = Client(self._paths)
-        self._history: Any = None
+        self._client = Client(self._paths, stalled=_say_stalled)
+        self._offline: Callable[[Any], Any] | None = None
 
     def call(self, request: Request[ReplyT]) -> ReplyT:
-        if self._history is None:
+        if self._offline is None:
             try:
                 return self._client.call(request)
-            except Unreachable:
+            except Unreachable as error:
                 if not become_daemons_user(self._paths):
                     raise
-            from task_agent.dispatcher.history import History
-            from task_agent.dispatcher.store import Store
+                self._offline = _offline_answers(self._paths, error.message)
+        return self._offline(request)  # type: ignore[no-any-return]
 
-            store = Store(self._paths.internal, read_only=True)
-            if store.open_attempts:
-                say("the daemon is not running, so tasks that were under way may have ended since")
-            self._history = History(self._paths, store, lambda row: "the daemon is not running")
-        return self._history.answer(request)  # type: ignore[no-any-return]
+
+def _offline_answers(paths: Paths, why: str) -> Callable[[Any], Any]:
+    from task_agent.dispatcher.history import History
+    from task_agent.dispatcher.store import Store
+
+    store = Store(paths, read_only=True)
+    if store.open_attempts:
+        say(f"{why}, so tasks that were under way may have ended since")
+    history = History(paths, store, lambda row: why)
+    has_warned = False
+
+    def answer(request: Any) -> Any:
+        nonlocal has_warned
+        try:
+            return store.despite_damage(lambda: history.answer(request))
+        finally:
+            if not has_warned and (doubt := store.despite_damage(store.db.doubt)):
+                has_warned = True
+                say(f"the database needs repair ({doubt}), which the daemon's next start does; tasks may be missing")
+
+    return answer
 
 
 def complete_task(ctx: click.Context, parameter: click.Parameter, typed: str) -> list[Any]:

@@ -7,16 +7,18 @@ from task_agent.host.paths import Paths
 from task_agent.ipc.client import Client
 from task_agent.model.messages import Drain, GetStatus, Reload
 
+STATUS_WITHIN_S = 15.0
+
 
 @click.command()
 @json_option
 def status(as_json: bool) -> None:
     """Show the daemon's queues, workers and GPUs. Exits 1 if it is not running."""
-    now = Client(Paths.find()).call(GetStatus())
+    now = Client(Paths.find()).call(GetStatus(), STATUS_WITHIN_S)
     if as_json:
         return print_json(now)
     click.echo(f"task-agent {now.version}: supervisor {now.supervisor.pid}, dispatcher {now.dispatcher.pid}")
-    notes = [*now.problems]
+    notes = [*now.problems, *now.notices]
     if now.draining:
         notes.append("drained: no task starts until `task-agent resume`")
     if now.unreported:
@@ -37,7 +39,8 @@ def status(as_json: bool) -> None:
 @click.command()
 def reload() -> None:
     """Apply the configuration files. Running tasks are not touched, and a bad file changes nothing."""
-    Client(Paths.find()).call(Reload())
+    for notice in Client(Paths.find()).call(Reload()):
+        say(notice)
     say("reloaded")
 
 

@@ -54,7 +54,8 @@ def _start(paths: Paths, detached: bool) -> None:
     if has_server and not queue_files(paths.config) and not live_marks(paths):
         say("this command serves only the local queue; to serve the ClearML server's, add --queue default")
     if detached and supervisor_pid(paths) is None:
-        start_detached(paths, os.environ)
+        for notice in start_detached(paths, os.environ):
+            say(notice)
         say(f"the daemon is running (pid {supervisor_pid(paths)}); its log is {paths.state}/daemon.log")
     else:
         from task_agent.supervisor.main import run_supervisor

@@ -19,6 +19,7 @@ from task_agent.code.snapshot import Snapshotter
 from task_agent.ipc.client import Client
 from task_agent.model.errors import InvalidSpec
 from task_agent.model.messages import Abort, Submit
+from task_agent.model.sweeps import placeholders
 from task_agent.model.task import Command, InPlace, Repository, Snapshot, TaskSpec
 
 # Everything after the script's name is the script's.
@@ -62,22 +63,25 @@ def _submit(client: Client, options: TaskOptions) -> tuple[str, ...]:
         options = replace(options, arguments=parent.own_program(options.arguments))
     spec, grid, cwd = options.spec(), options.grid(), Path.cwd()
     for key in grid:
-        if not any(f"{{{key}}}" in text for text in (*spec.command.args, *spec.environment.values())):
+        if not any(placeholders((key,)).search(text) for text in (*spec.command.args, *spec.environment.values())):
             say(f"no argument holds {{{key}}}, so the tasks of the sweep differ only in their names")
+
+    project = None if options.repo else find_project(cwd)
 
     def send(spec: TaskSpec, packs: tuple[str, ...] = (), builds_on: Snapshot | None = None) -> tuple[str, ...]:
         spec = parent.hand_over(spec) if parent else spec
-        request = Submit(os.urandom(16).hex(), spec, options.queue, options.after, grid, packs, builds_on)
+        token, root = os.urandom(16).hex(), project and os.fsencode(project.root).decode(errors="replace")
+        request = Submit(token, spec, options.queue, options.after, grid, packs, builds_on, root, _real_paths(spec))
         return _send_or_take_back(client, request)
 
-    if options.repo:
+    if project is None:
+        assert options.repo
         url = os.path.abspath(options.repo) if os.path.exists(options.repo) else options.repo
         spec = _with_requirements(_with_links(spec, options, None), options.requirements, None)
         return send(replace(spec, code=Repository(url, commit=options.commit, branch=options.branch)))
     script = options.script
-    if script and "{" not in script and not os.path.isfile(script):
+    if script and not placeholders(tuple(grid)).search(script) and not os.path.isfile(script):
         raise InvalidSpec(f"there is no file {script} in {cwd}", "check the name, or cd to the project")
-    project = find_project(cwd)
     spec = replace(spec, workdir=os.path.relpath(cwd, project.root))
     spec = _with_requirements(_with_links(spec, options, project.root), options.requirements, project.root)
     if options.in_place:
@@ -90,10 +94,26 @@ def _submit(client: Client, options: TaskOptions) -> tuple[str, ...]:
 def _send_or_take_back(client: Client, request: Submit) -> tuple[str, ...]:
     """After a Ctrl-C the daemon may have the request all the same. Repeating it is how to learn the ids to abort."""
     try:
-        return client.call(request, timeout_s=None).ids
+        submitted = client.call(request, timeout_s=None)
     except KeyboardInterrupt:
         Client(client.paths).call(Abort(Client(client.paths).call(request).ids))
         raise
+    for note in submitted.notes:
+        say(note)
+    return submitted.ids
+
+
+def _real_paths(spec: TaskSpec) -> tuple[str, ...]:
+    """Where the paths in its arguments and variables lead through links, which may be into another task's files."""
+    words = (
+        word
+        for text in (*spec.command.args, *spec.environment.values())
+        for word in (text, *re.split(r"[\s=:,]", text))
+    )
+    base = os.path.join(spec.code.path, spec.workdir) if isinstance(spec.code, InPlace) else ""
+    paths = {os.path.join(base, word) for word in words if word.startswith("/") or (base and word)}
+    real = {os.path.realpath(path) for path in paths} - paths
+    return tuple(os.fsencode(path).decode(errors="replace") for path in real)
 
 
 def _for_snapshot(spec: TaskSpec, script: str | None, root: Path) -> tuple[TaskSpec, list[str]]:

@@ -140,6 +140,7 @@ def retry(task: str) -> None:
 
 @click.command()
 @some_tasks
-def rm(tasks: tuple[str, ...]) -> None:
+@click.option("--force", is_flag=True, help="Even if other tasks use their files.")
+def rm(tasks: tuple[str, ...], force: bool) -> None:
     """Delete tasks that are not running. Their logs and the files that they wrote go too."""
-    starting_client().call(m.Remove(tasks, os.urandom(16).hex()))
+    starting_client().call(m.Remove(tasks, os.urandom(16).hex(), force))

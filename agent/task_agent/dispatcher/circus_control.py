@@ -2,7 +2,9 @@
 
 import json
 import logging
+import signal
 import threading
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,14 +24,20 @@ class CircusControl:
     def __init__(self, paths: Paths) -> None:
         self._address = endpoint(circus_socket(paths))
         self._wanted: Sequence[Child] | None = None
+        self._doomed: deque[Child] = deque()
         self._changed = threading.Event()
         threading.Thread(target=self._run, daemon=True).start()
 
     def keep(self, children: Sequence[Child]) -> None:
-        """Exactly these."""
+        """Sets the child processes to run, and stops any others."""
         if children != self._wanted:
             self._wanted = children
             self._changed.set()
+
+    def kill(self, child: Child) -> None:
+        """Sends SIGKILL, which ends a stopped process too. circus then starts another."""
+        self._doomed.append(child)
+        self._changed.set()
 
     def _run(self) -> None:
         self._changed.wait()
@@ -44,8 +52,9 @@ class CircusControl:
                 self._changed.wait(30)
 
     def _reconcile(self) -> None:
-        # circus folds case, and would take two names that differ only in it for one.
-        wanted = {WATCHER_PREFIX + " ".join(child).encode().hex(): child for child in self._wanted or ()}
+        while self._doomed:
+            self._ask("signal", name=_watcher_name(self._doomed.popleft()), signum=int(signal.SIGKILL))
+        wanted = {_watcher_name(child): child for child in self._wanted or ()}
         statuses = self._ask("status")["statuses"]
         for name, (role, *arguments) in wanted.items():
             if name not in statuses:
@@ -65,3 +74,8 @@ class CircusControl:
         if reply["status"] == "error":
             raise RuntimeError(reply["reason"])
         return reply
+
+
+def _watcher_name(child: Child) -> str:
+    """circus folds case, and would take two names that differ only in it for one."""
+    return WATCHER_PREFIX + " ".join(child).encode().hex()

@@ -12,7 +12,7 @@ from task_agent.host.paths import Paths
 from task_agent.host.processes import boot_id
 from task_agent.host.profile_marks import is_abandoned
 from task_agent.model.errors import InvalidConfig
-from task_agent.model.settings import QueueSettings, Settings
+from task_agent.model.settings import AgentSettings, QueueSettings, Settings
 
 Profiles = dict[str, tuple[QueueSettings, ...]]
 
@@ -26,9 +26,11 @@ class Configuration:
         stored = store.recall("profiles", Profiles) or {}
         # A dispatcher that crashed comes back with the settings that were in force, whatever the files say by now.
         crashed = store.recall("supervisor", str) == _supervisor()
-        settings = store.recall("settings", Settings) if crashed else None
+        last = store.recall("settings", Settings)
+        self._settings = last or Settings(agent=AgentSettings(), queues={})
+        self.removed_queues: set[str] = set()  # by the last start or reload
         profiles = {name: queues for name, queues in stored.items() if not is_abandoned(paths, name)}
-        self._adopt(settings or load_settings(paths.config), profiles)
+        self._adopt(last if last and crashed else load_settings(paths.config), profiles)
 
     def reload(self) -> None:
         try:
@@ -62,7 +64,9 @@ class Configuration:
         with suppress(StoreFailed), self._store.transaction():  # a daemon must be able to start on a full disk
             self._store.remember("settings", settings)
             self._store.remember("supervisor", _supervisor())
-        self._settings: Settings = settings
+        if settings is not self._settings:
+            self.removed_queues = self._settings.queues.keys() - settings.queues.keys()
+        self._settings = settings
         self.profiles: Profiles = profiles
         self.agent, self.queues = settings.agent, queues
 

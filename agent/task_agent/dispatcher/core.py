@@ -2,65 +2,135 @@
 
 import itertools
 import logging
-import os
-import re
-import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
+from functools import lru_cache
 
+from task_agent.dispatcher import queue_changes, state_folder, task_files
+from task_agent.dispatcher.circus_control import CircusControl
 from task_agent.dispatcher.configuration import Configuration
 from task_agent.dispatcher.gpu_watch import Detection, GpuWatch, detect, survey
+from task_agent.dispatcher.jobs import Job, Jobs
 from task_agent.dispatcher.ledger import Ledger
 from task_agent.dispatcher.placement import Machine, Placement, place_all
-from task_agent.dispatcher.scheduler import Demand, Lease, schedule
+from task_agent.dispatcher.recovery import Recovery
+from task_agent.dispatcher.scheduler import Demand, Group, Lease, schedule
+from task_agent.dispatcher.source_guard import Sources
 from task_agent.dispatcher.source_link import SourceLink
 from task_agent.dispatcher.statistics import count
-from task_agent.dispatcher.store import Store
+from task_agent.dispatcher.store import Store, StoreDamaged, StoreFailed, Sweep
+from task_agent.dispatcher.store.files import OLDER_COPY
 from task_agent.dispatcher.workers import Workers
 from task_agent.host.attempt_folder import AttemptFolder
+from task_agent.host.clock import Clock
 from task_agent.host.disk import short_of_room
 from task_agent.host.files import write_whole
 from task_agent.host.paths import Paths
 from task_agent.host.plugins import load_plugin
-from task_agent.host.processes import boot_id
 from task_agent.ipc.loop import Loop
-from task_agent.model.attempt import Gpu, Progress, Reason, Stop
-from task_agent.model.errors import InvalidSpec
+from task_agent.model.attempt import Attempt, Gpu, Progress, Reason, State, Stop
+from task_agent.model.errors import InvalidSpec, TaskAgentError
+from task_agent.model.settings import QueueSettings
 from task_agent.model.views import Statistics
-from task_agent.sources.contract import Source, WorkerInfo
+from task_agent.sources.contract import WorkerInfo
 
 log = logging.getLogger(__name__)
 
 
 class Dispatcher:
-    def __init__(self, paths: Paths, loop: Loop) -> None:
-        self.paths = paths
-        self.loop = loop
-        self.store = Store(paths.internal)
-        # Folders can outlive a database that was replaced, and a new task must not find an old one's result there.
-        numbers = (int(name) for name in os.listdir(paths.tasks) if name.isdecimal() and len(name) < 19)
-        self.store.skip_ids(max(numbers, default=0))
-        self.ledger = Ledger(self.store)
-        self.workers = Workers(paths, loop, self._advance)
+    def __init__(self, paths: Paths, loop: Loop, clock: Clock, circus: CircusControl) -> None:
+        self.paths, self.loop, self.clock = paths, loop, clock
+        self._folder_modes = state_folder.FolderModes(paths)
+        self.jobs = Jobs(loop)
+        self.store = Store(paths)
+        self.ledger = Ledger(self.store, paths, clock)
+        self.recovery = Recovery(paths, loop, self.ledger, clock)
+        self.store.despite_damage(self._repair_files)  # before a worker can make up a new id for the agent
+        self.workers = Workers(paths, loop, clock, circus, self._advance)
         self.statistics = Statistics()
-        self.sources: dict[str, Source] = {}
+        self.sources = Sources(SourceLink(paths, loop, self.ledger), self.ledger, clock)
         self.placements: dict[str, Placement] = {}
         self.machine = Machine()
-        shutting_down = self.paths.interrupted.exists() and self.paths.interrupted.read_text().strip() == boot_id()
-        self.draining = shutting_down or bool(self.store.recall("draining", bool))
-        self._link = SourceLink(paths, loop, self.ledger)
+        self.draining = self._is_shutting_down() or bool(
+            self.store.despite_damage(lambda: self.store.recall("draining", bool))
+        )
+        self._withholding = 0
         self._turns: dict[tuple[str, int | None], int] = {}
-        self._clock = itertools.count(1)
+        self._turn_numbers = itertools.count(1)
         self._told_sources: object = None
         self._gpu_watch = GpuWatch(loop)
         self._detected = detect()
-        self.config = Configuration(paths, self.store, self._reconfigure)
+        self.config = self.store.despite_damage(lambda: Configuration(paths, self.store, self._reconfigure))
         self._configure()
+        self.notices: list[str] = []  # about the queues that the last start or reload took away
+        self.store.despite_damage(self._note_queue_changes)
         loop.every(2, self.config.drop_abandoned_profiles)
         loop.every(2, self._look_at_gpus)
+        loop.every(2, self._repair_files)
+        loop.every(2, self._try_writing_again)
+        loop.every(2, lambda: self.jobs.start(self._write_sweeps(), "sweeps"))
         loop.every(5, self._look_for_gpus)
+
+    def close(self) -> None:
+        """Leaves a database that is whole without its log, so that a copy of that one file is."""
+        self.sources.close()
+        self.store.db.look_at_files()
+        self.recovery.repair()
+        self.loop.guarded(self.store.db.checkpoint)
+
+    def _is_shutting_down(self) -> bool:
+        try:
+            return self.paths.interrupted.read_bytes().strip() == self.clock.boot_id().encode()
+        except OSError:
+            return False
+
+    def _repair_files(self) -> None:
+        state_folder.repair_files(self.paths)
+        try:
+            state_folder.keep_agent_id(self.paths, self.store)
+        except StoreDamaged:
+            raise
+        except (StoreFailed, OSError):  # the disk is full or read-only, which `hold_up` says
+            return
+
+    def _try_writing_again(self) -> None:
+        """Nothing is started after a failed write until one has succeeded, and there may be no other to try."""
+        if self.store.db.write_failure:
+            with suppress(StoreFailed):
+                self.store.remember("written again", self.clock.now())
+
+    def reload(self) -> list[str]:
+        """Returns the notices."""
+        self.config.reload()
+        self._note_queue_changes()
+        return self.notices
+
+    def _note_queue_changes(self) -> None:
+        local = [name for name, each in self.placements.items() if self.sources.takes_submissions(each.queue)]
+        removed = {*self.config.removed_queues, *self.store.queued_counts()} - self.placements.keys()
+        self.notices = queue_changes.removed_queues(self.store, removed)
+        self.notices += queue_changes.stranded_tasks(self.store, self.placements, local)
+        for notice in self.notices:
+            log.warning("%s", notice)
+
+    def write_sweep(self, sweep: Sweep) -> Job[None]:
+        while self.ledger.write_sweep(sweep):
+            yield 0
+
+    def _write_sweeps(self) -> Job[None]:
+        """Finishes those that a crash or a full disk cut short."""
+        for sweep in self.store.unwritten_sweeps():
+            yield from self.write_sweep(sweep)
+
+    @contextmanager
+    def withholding_starts(self) -> Iterator[None]:
+        """For a job that spans turns, in which the tasks that it has yet to reach must not start."""
+        self._withholding += 1
+        try:
+            yield
+        finally:
+            self._withholding -= 1
 
     def set_draining(self, draining: bool) -> None:
         self.store.remember("draining", draining)
@@ -70,7 +140,7 @@ class Dispatcher:
     def interrupt(self) -> list[str]:
         """Stops what would die with this machine, and returns those attempts."""
         self.draining = True
-        write_whole(self.paths.interrupted, boot_id().encode())
+        write_whole(self.paths.interrupted, self.clock.boot_id().encode())
         here = [each for each in self.ledger.live() if not load_plugin("backend", each.queue.backend).places_tasks]
         for attempt in here:
             self.ledger.stop(attempt.id, Stop(Reason.INTERRUPTED, "the machine or the service was being shut down"))
@@ -85,14 +155,9 @@ class Dispatcher:
         self.workers.others = [("metrics", metrics.address, str(metrics.port))] if metrics.port else []
         self._place(survey(self.config.agent.gpus, self._detected))
         queues = (*self.config.queues, *(attempt.queue for attempt in self.store.open_attempts.values()))
-        for kind in {queue.source for queue in queues} | self.sources.keys():
-            self.loop.guarded(self._configure_source, kind)
+        for kind in {queue.source for queue in queues} | self.sources.by_kind.keys():
+            self.sources.configure(kind, [queue for queue in self.config.queues if queue.source == kind])
         log.info("serving %s", ", ".join(self.placements))
-
-    def _configure_source(self, kind: str) -> None:
-        if kind not in self.sources:
-            self.sources[kind] = load_plugin("source", kind)(self._link)
-        self.sources[kind].configure([queue for queue in self.config.queues if queue.source == kind])
 
     def _place(self, machine: Machine) -> None:
         self.machine = machine
@@ -116,7 +181,7 @@ class Dispatcher:
 
     def _look_at_gpus(self) -> None:
         if any(gpu.name for gpu in self.machine.gpus):
-            leased = [gpu for attempt in self.ledger.live() for gpu in attempt.gpus]
+            leased = [gpu for attempt in self.ledger.leases() for gpu in attempt.gpus]
             self._gpu_watch.look(leased, self.config.agent.gpus)
 
     def gpu_problems(self) -> dict[str, str]:
@@ -124,51 +189,61 @@ class Dispatcher:
 
     def hold_up(self) -> str:
         """Why nothing at all is started just now."""
-        if self.draining:
-            return "the daemon is drained; `task-agent resume` ends that"
+        return "the daemon is drained; `task-agent resume` ends that" if self.draining else self.disk_problem()
+
+    def disk_problem(self) -> str:
+        if problem := state_folder.read_only_disk(self.paths) or self.recovery.problem:
+            return problem
         if folder := short_of_room(self.paths, self.config.agent.disk):
             advice = "`task-agent rm ID` and `task-agent cache prune` free space"
             return f"the disk that holds {folder} is nearly full; {advice}"
-        return ""
+        return self.store.db.write_failure
 
     def queue_problem(self, name: str) -> str:
         if not (placement := self.placements.get(name)):
             return f'the queue "{name}" is no longer configured; the task is kept until it is again'
-        source = self.sources.get(placement.queue.source)
-        from_source = source.problem(name) if source else f'the source "{placement.queue.source}" did not start'
-        return (placement.problem or from_source or self.workers.problem(name)).replace("\nhint: ", "; ")
+        problem = placement.problem or self.sources.problem(placement.queue) or self.workers.problem(name)
+        return problem.replace("\nhint: ", "; ")
 
-    def settle(self) -> None:
-        """Acts on the state until acting changes it no more."""
-        revision = None
-        while revision != self.store.revision:
-            revision = self.store.revision
-            self._update_sources()
-            self.loop.guarded(self._claim_next)
-            self.workers.synchronise(self.ledger.live())
+    def work(self) -> float:
+        """Acts on the state, after each turn of the loop. Returns the seconds until it has to again."""
+        before = self.store.revision, self._withholding
+        self._folder_modes.restore()
+        self.recovery.keep_up()
+        self.loop.guarded(self.sources.release_failed_claims)
+        self._update_sources()
+        self.loop.guarded(self._claim_next)
+        self.workers.synchronise(self.ledger.live())
+        wait_s = self.jobs.step()
+        # What has changed may allow more, but requests get their turn first.
+        return wait_s if before == (self.store.revision, self._withholding) else 0
 
     def _update_sources(self) -> None:
         if self._told_sources == (state := (self.store.revision, list(self.workers.by_name))):
             return
         told = []
-        for kind, source in self.sources.items():
+        for kind in self.sources.by_kind:
             attempts = [attempt for attempt in self.store.open_attempts.values() if attempt.queue.source == kind]
-            workers = []
-            for worker in self.workers.by_name.values():
-                held = {attempt.queue.name for attempt in attempts if attempt.worker == worker.name}
-                queues = [name for name, queue in worker.queues.items() if queue.source == kind]
-                if names := (*queues, *sorted(held.difference(queues))):
-                    workers.append(WorkerInfo(worker.name, worker.gpus, names))
-            for name, placement in self.placements.items():
-                if placement.queue.source == kind and placement.pool and not placement.groups:
-                    workers.append(WorkerInfo(placement.pool_name, placement.pool, (name,)))
-            told.append(self.loop.guarded(source.update, attempts, workers))
+            told.append(self.sources.update(kind, attempts, self._workers_of(kind, attempts)))
         self._told_sources = state if all(told) else None
 
+    def _workers_of(self, kind: str, attempts: list[Attempt]) -> list[WorkerInfo]:
+        workers = []
+        for worker in self.workers.by_name.values():
+            held = {attempt.queue.name for attempt in attempts if attempt.worker == worker.name}
+            queues = [name for name, queue in worker.queues.items() if queue.source == kind]
+            if names := (*queues, *sorted(held.difference(queues))):
+                workers.append(WorkerInfo(worker.name, worker.gpus, names))
+        for name, placement in self.placements.items():
+            if placement.queue.source == kind and placement.pool and not placement.groups:
+                workers.append(WorkerInfo(placement.pool_name, placement.pool, (name,)))
+        return workers
+
     def _claim_next(self) -> None:
+        if self._withholding or self.recovery.in_doubt:
+            return
         demands = dict(self._demands())
-        live = self.ledger.live()
-        leases = [Lease(attempt.queue.name, attempt.worker, attempt.gpus, attempt.queue.slots) for attempt in live]
+        leases = [Lease(each.queue.name, each.worker, each.gpus, each.queue.slots) for each in self.ledger.leases()]
         decision = schedule(list(demands), leases, [Gpu(id) for id in self.gpu_problems()])
         if decision is None or self.hold_up():
             return
@@ -177,27 +252,36 @@ class Dispatcher:
         if any(gpu.name for gpu in group.gpus) and not (is_ours or self._gpu_watch.just_read(group.gpus)):
             return self._look_at_gpus()  # somebody may have started on them; the reading's end brings us back here
         self._gpu_watch.leasing(group.gpus)
-        queue = self.placements[demand.queue].queue
-        if not self.store.find(demand.task):
-            self._set_aside(self.paths.tasks / demand.task)
-            self._set_aside(self.paths.records / demand.task)
-        attempt = self.ledger.lease(demand.task, queue, group)
-        self._turns[demand.queue, demands[demand]] = next(self._clock)
-        self.loop.guarded(AttemptFolder.of(self.paths, attempt.id).create)
-        self.sources[queue.source].claim(attempt)
+        try:
+            attempt = self._lease(demand.task, self.placements[demand.queue].queue, group)
+        except StoreDamaged:
+            return self.loop.soon(self.recovery.keep_up)
+        except (TaskAgentError, OSError) as error:
+            return self.sources.postpone(demand.task, demand.queue, error)
+        self._turns[demand.queue, demands[demand]] = next(self._turn_numbers)
+        with suppress(OSError):  # tried again when the claim is answered, where a failure is dealt with
+            AttemptFolder.of(self.paths, attempt.id).create()
+        self.sources.claim(attempt)
 
-    def _set_aside(self, folder: Path) -> None:
-        """It is from a database that was replaced. Its result must not be taken for a new one, nor its files lost."""
-        with suppress(FileNotFoundError):
-            log.info("kept %s", folder.rename(folder.with_name(f"{folder.name}-before-{time.time_ns()}")))
+    def _lease(self, task: str, queue: QueueSettings, group: Group) -> Attempt:
+        row = self.store.find(task)
+        if self.sources.takes_submissions(queue):
+            # The last defence against running a task twice, should the checks of the file have missed something.
+            has_run = row and AttemptFolder.of(self.paths, f"{task}.{row.attempts + 1}").progress.exists()
+            if not row or row.state is not State.QUEUED or has_run:
+                self.store.db.report_damage(OLDER_COPY)
+        elif self.store.has_spec(task):
+            raise InvalidSpec("a task that was submitted on this machine has the same id")
+        if not (row and row.attempts):
+            task_files.set_aside(self.paths, task)
+        return self.ledger.lease(task, queue, group)
 
     def _demands(self) -> Iterator[tuple[Demand, int | None]]:
         """What could start if there were room, each with the number of GPUs that its task asks for."""
         taken = {attempt.task for attempt in self.store.open_attempts.values()}
         for name, placement in self.placements.items():
-            source = self.sources.get(placement.queue.source)
-            for offer in source.offers(name) if source else ():
-                if offer.task in taken or not re.fullmatch(r"[A-Za-z0-9]{1,64}", offer.task):
+            for offer in self.sources.offers(placement.queue):
+                if offer.task in taken:
                     continue
                 try:
                     demand = placement.demand(offer.task, offer.gpus, self._turns.get((name, offer.gpus), 0))
@@ -208,11 +292,25 @@ class Dispatcher:
                     groups = (
                         g for g in demand.groups if g.worker in starting or not self.workers.problem(name, g.worker)
                     )
-                    yield replace(demand, groups=tuple(groups), starting=starting), offer.gpus
+                    # A group that is made on demand may have a worker already, and that may be silent.
+                    yield (
+                        replace(demand, groups=tuple(groups), starting=(*starting, *self.workers.silent())),
+                        offer.gpus,
+                    )
 
     def _advance(self, id: str, progress: Progress) -> None:
+        if id not in self.store.open_attempts and not progress.ended_at:
+            self.recovery.adopt_live_attempts()
         before = self.store.open_attempts.get(id)
-        self.ledger.advance(id, progress)
+        try:
+            self.ledger.advance(id, progress)
+        except StoreFailed as error:  # the worker reports it again
+            return _log_once(f"task {id.partition('.')[0]}: its progress is not recorded yet: {error.message}")
         if before and not before.outcome and (after := self.store.open_attempts[id]).state is not before.state:
             count(self.statistics, before, after, self.store.task(after.task).submitted_at)
             log.info("task %s, attempt %d, on %s: %s", after.task, after.number, after.worker, after.state)
+
+
+@lru_cache(64)
+def _log_once(line: str) -> None:
+    log.error("%s", line)

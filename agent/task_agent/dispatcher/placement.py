@@ -49,6 +49,8 @@ class Placement:
         demand = Demand(queue.name, task, queue.priority, turn, queue.slots)
         if gpus == 0 and self.cpu:
             return replace(demand, groups=(self.cpu,))
+        if gpus is not None and not 0 <= gpus <= (queue.max_gpus_per_task or gpus):
+            raise self._no_place_for(gpus, f"at most {queue.max_gpus_per_task}" if gpus > 0 else "no fewer than 0")
         if self.problem:
             return demand
         if self.cluster or (gpus is None and self.groups):
@@ -62,8 +64,11 @@ class Placement:
             return replace(demand, groups=groups)
         sizes = {len(group.gpus) for group in self.groups}
         has = f"at most {len(self.pool)}" if self.pool else " or ".join(map(str, sorted(sizes)))
-        raise InvalidSpec(
-            f'the task asks for {gpus} GPU{"s" * (gpus != 1)}, and queue "{queue.name}" gives a task {has}',
+        raise self._no_place_for(gpus, has)
+
+    def _no_place_for(self, gpus: int, has: str) -> InvalidSpec:
+        return InvalidSpec(
+            f'the task asks for {gpus} GPU{"s" * (gpus != 1)}, and queue "{self.queue.name}" gives a task {has}',
             "change --gpus, or choose another queue; `task-agent status` lists them",
         )
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -14,7 +15,7 @@ from task_agent.host.files import append, remove_tree
 from task_agent.host.logs import add_secrets, read_secrets
 from task_agent.host.paths import Paths
 from task_agent.ipc.loop import Loop
-from task_agent.model.attempt import Outcome, Stop
+from task_agent.model.attempt import Outcome, Reason, Stop
 from task_agent.model.logs import Part
 from task_agent.model.secrets import hide, known_secrets
 from task_agent.model.task import TaskSpec
@@ -47,7 +48,7 @@ class SourceLink:
 
     @_on_loop
     def stored_offers(self, queue: str) -> list[Offer]:
-        return [Offer(task, None if gpus < 0 else gpus) for task, gpus in self._store.heads(queue)]
+        return [Offer(task, resources.gpus) for task, resources in self._store.heads(queue)]
 
     @_on_loop
     def stored_spec(self, task: str) -> TaskSpec:
@@ -57,15 +58,23 @@ class SourceLink:
 
     @_on_loop
     def claimed(self, attempt: str, spec: TaskSpec) -> None:
-        folder = AttemptFolder.of(self.paths, attempt)
-        folder.create()
-        add_secrets(folder, known_secrets(spec, self._store.open_attempts[attempt].queue))
+        folder, queue = AttemptFolder.of(self.paths, attempt), self._store.open_attempts[attempt].queue
+        # A cluster gives what the spec asks for, whatever the offer said.
+        if queue.max_gpus_per_task and (spec.gpus or 0) > queue.max_gpus_per_task:
+            problem = f"it asks for {spec.gpus} GPUs, and its queue gives a task at most {queue.max_gpus_per_task}"
+            return self.refused(attempt, spec.name, Outcome(Reason.SETUP_FAILED, problem))
+        try:
+            folder.create()
+        except (FileExistsError, NotADirectoryError) as error:  # an earlier attempt's doing, which no retry undoes
+            problem = f"{error.filename} is not a folder; move it away, and run the task again"
+            return self.refused(attempt, spec.name, Outcome(Reason.SETUP_FAILED, problem))
+        add_secrets(folder, known_secrets(spec, queue))
         self._ledger.claimed(attempt, spec)
 
     @_on_loop
     def refused(self, attempt: str, name: str, outcome: Outcome) -> None:
         folder, record = AttemptFolder.of(self.paths, attempt), self._store.open_attempts[attempt]
-        folder.create()
+        folder.path.mkdir(parents=True, exist_ok=True)
         outcome = replace(outcome, message=hide(outcome.message, read_secrets(folder)))
         append(folder.log(Part.CLOSING), f"task-agent: {outcome.message}\n".encode(errors="replace"))
         remove_tree(folder.private)
@@ -75,9 +84,12 @@ class SourceLink:
 
     @_on_loop
     def unclaimed(self, attempt: str) -> None:
-        folder, first = AttemptFolder.of(self.paths, attempt), self._store.open_attempts[attempt].number == 1
-        for path in (folder.path, folder.workspace):
-            remove_tree(path.parent if first else path)  # nothing ran there
+        folder = AttemptFolder.of(self.paths, attempt)
+        with suppress(OSError):  # the lease must end all the same
+            remove_tree(folder.path)
+            # Nothing ran there. Only empty folders go, since earlier attempts and other tasks may have written here.
+            for made in (folder.workspace, folder.path.parent, folder.output, folder.tree):
+                made.rmdir()
         self._ledger.unclaimed(attempt)
 
     @_on_loop

@@ -13,8 +13,8 @@ def count(totals: Statistics, before: Attempt, after: Attempt, submitted_at: flo
     queue, progress = after.queue.name, after.progress
     if progress.started_at and not before.progress.started_at:
         add(totals.started, queue)
-        add(totals.wait_s, queue, after.created_at - submitted_at)
-        add(totals.setup_s, queue, progress.started_at - after.created_at)
+        add(totals.wait_s, queue, max(0, after.created_at - submitted_at))  # the clock may have been set back
+        add(totals.setup_s, queue, max(0, progress.started_at - after.created_at))
         if progress.facts.environment_reused is not None:
             add(totals.environments_reused if progress.facts.environment_reused else totals.environments_built, queue)
     if after.outcome:

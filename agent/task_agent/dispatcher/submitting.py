@@ -1,30 +1,53 @@
 """From a request to the tasks that it stands for, or to a refusal."""
 
-import itertools
-import math
 import os
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import partial
 
-from msgspec.structs import replace
-
+from task_agent.code.snapshot_store import receive_snapshot
+from task_agent.dispatcher.bulk import look_up
 from task_agent.dispatcher.core import Dispatcher
-from task_agent.model.errors import InvalidSpec
-from task_agent.model.messages import Submit
-from task_agent.model.secrets import without_secrets_in_name
-from task_agent.model.settings import QueueSettings
-from task_agent.model.task import InPlace, TaskSpec
+from task_agent.dispatcher.janitor import Janitor
+from task_agent.dispatcher.jobs import Job
+from task_agent.dispatcher.placement import Placement
+from task_agent.dispatcher.store import StoreDamaged, StoreFailed, Submission
+from task_agent.dispatcher.sweeps import sweep_size
+from task_agent.model.errors import InvalidSpec, TaskAgentError
+from task_agent.model.messages import Submit, Submitted
+from task_agent.model.task import InPlace, Snapshot, TaskSpec, Value
 
-MAX_SWEEP = 100_000
+
+class Receipt(Value, frozen=True):
+    """Remembered by the request's token: a client that lost its reply sends it again, and must get the same ids."""
+
+    first_seq: int
+    size: int
+    notes: tuple[str, ...] = ()
 
 
-def check(dispatcher: Dispatcher, request: Submit) -> QueueSettings:
-    """The queue that takes it."""
-    spec = request.spec
+def submit(dispatcher: Dispatcher, janitor: Janitor, request: Submit, owner: int) -> Job[Submitted]:
+    store, key = dispatcher.store, f"request/{request.token}"
+    if not (receipt := store.recall(key, Receipt)):
+        placement = _placement_for(dispatcher, request)
+        sweep_size(request.sweep)
+        after = yield from look_up(store, request.after)
+        if not (yield from _receive_files(dispatcher, janitor, request)):
+            return Submitted(())
+        with store.transaction():
+            # The same request may have come again, and overtaken this one.
+            receipt = store.recall(key, Receipt) or _accept(
+                dispatcher, request, placement, [row.id for row in after], owner
+            )
+            store.remember(key, receipt)
+    if request.sweep:
+        yield from _write_sweep(dispatcher, receipt)
+    return Submitted(tuple(map(str, range(receipt.first_seq, receipt.first_seq + receipt.size))), receipt.notes)
+
+
+def _placement_for(dispatcher: Dispatcher, request: Submit) -> Placement:
+    """That of the queue that takes it. Raises InvalidSpec if none does."""
     open_to_us = [
-        name
-        for name, placement in dispatcher.placements.items()
-        if (source := dispatcher.sources.get(placement.queue.source)) and source.takes_submissions
+        name for name, each in dispatcher.placements.items() if dispatcher.sources.takes_submissions(each.queue)
     ]
     name = request.queue or (open_to_us[0] if len(open_to_us) == 1 else "default")
     if name not in open_to_us:
@@ -36,31 +59,62 @@ def check(dispatcher: Dispatcher, request: Submit) -> QueueSettings:
             problem, f"{choices}; a new file in {dispatcher.paths.config}/queues.d needs `task-agent reload`"
         )
     placement = dispatcher.placements[name]
-    placement.demand("", spec.gpus)
-    in_place = [spec.code.path] if isinstance(spec.code, InPlace) else []
-    for path in (*in_place, *spec.linked):
+    placement.demand("", request.spec.gpus)
+    return placement
+
+
+def _receive_files(dispatcher: Dispatcher, janitor: Janitor, request: Submit) -> Job[bool]:
+    """Returns False if the snapshot counts on objects that the daemon lacks."""
+    spec = request.spec
+    if paths := [*([spec.code.path] if isinstance(spec.code, InPlace) else []), *spec.linked]:
+        yield from dispatcher.jobs.on_thread(partial(_check_reachable, paths))  # one may be on a server that hangs
+    if not isinstance(spec.code, Snapshot):
+        return True
+    janitor.protect_snapshot(spec.code.store)
+    receive = partial(receive_snapshot, dispatcher.paths, spec.code, request.packs, request.builds_on)
+    return (yield from dispatcher.jobs.on_thread(receive)) if request.packs else receive()
+
+
+def _check_reachable(paths: Sequence[str]) -> None:
+    for path in paths:
         if not os.access(path, os.R_OK | (os.X_OK if os.path.isdir(path) else 0)):
             hint = "move it to a folder that the daemon's user may enter and read, or give that user access"
             raise InvalidSpec(f"the daemon cannot reach {path}", hint)
-    return placement.queue
 
 
-def expand(spec: TaskSpec, sweep: Mapping[str, Sequence[str]]) -> list[TaskSpec]:
-    """One task for each point of the grid. A value is put in once, and is not searched for keys itself."""
-    if (size := math.prod(map(len, sweep.values()))) > MAX_SWEEP:
-        raise InvalidSpec(f"the sweep has {size:,} tasks, and the limit is {MAX_SWEEP:,}", "submit it in parts")
-    if not sweep:
-        return [spec]
-    placeholder = re.compile("|".join(re.escape(f"{{{key}}}") for key in sweep))
+def _accept(dispatcher: Dispatcher, request: Submit, placement: Placement, after: list[str], owner: int) -> Receipt:
+    ledger, queue = dispatcher.ledger, placement.queue
+    if removed := set(after).difference(ledger.store.existing(after)):
+        raise InvalidSpec(f"task {removed.pop()} has just been removed", "leave it out of --after")
+    submission = Submission(queue.source, queue.name, dispatcher.clock.wall(), owner, request.project, request.paths)
+    notes = _notes(dispatcher, placement, request.spec)
+    if request.sweep:
+        sweep = ledger.accept_sweep(request.spec, request.sweep, submission, after)
+        return Receipt(sweep.first_seq, sweep.size, notes)
+    [id] = ledger.submit([request.spec], submission, after)
+    return Receipt(int(id), 1, notes)
 
-    def at(point: dict[str, str]) -> TaskSpec:
-        def fill(text: str) -> str:
-            return placeholder.sub(lambda match: point[match[0][1:-1]], text)
 
-        suffix = "" if placeholder.search(spec.name) else "".join(f" {key}={value}" for key, value in point.items())
-        command = replace(spec.command, args=tuple(map(fill, spec.command.args)))
-        environment = {name: fill(value) for name, value in spec.environment.items()}
-        filled = replace(spec, name=fill(spec.name) + suffix, command=command, environment=environment)
-        return without_secrets_in_name(filled, point)
+def _notes(dispatcher: Dispatcher, placement: Placement, spec: TaskSpec) -> tuple[str, ...]:
+    gives_none = placement.groups and not placement.cluster and not any(group.gpus for group in placement.groups)
+    if not (gives_none and spec.gpus is None and dispatcher.machine.gpus):
+        return ()
+    if placement.queue.gpu_groups == "auto":
+        fix = dispatcher.machine.restricted
+    else:
+        fix = "`gpu_groups = auto` in the queue's file gives it them, and `--gpus 0` says that you want none"
+    return (f'the queue "{placement.queue.name}" gives its tasks no GPU, though this machine has some; {fix}',)
 
-    return [at(dict(zip(sweep, values, strict=True))) for values in itertools.product(*sweep.values())]
+
+def _write_sweep(dispatcher: Dispatcher, receipt: Receipt) -> Job[None]:
+    """Ends once each of its tasks has a row. If this job dies, the dispatcher writes the rest by itself."""
+    try:
+        for sweep in dispatcher.store.unwritten_sweeps():
+            if sweep.first_seq == receipt.first_seq:
+                yield from dispatcher.write_sweep(sweep)
+    except StoreDamaged:
+        raise
+    except StoreFailed as error:
+        ids = f"{receipt.first_seq} to {receipt.first_seq + receipt.size - 1}"
+        problem = f"the sweep was accepted as tasks {ids}, but not all of them are listed yet: {error.message}"
+        raise TaskAgentError(problem, "do not submit it again; the rest appear once there is room") from error

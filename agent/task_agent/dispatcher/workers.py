@@ -2,7 +2,6 @@
 
 import logging
 import os
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -11,14 +10,18 @@ import zmq
 
 from task_agent.dispatcher.circus_control import Child, CircusControl
 from task_agent.dispatcher.placement import Placement
+from task_agent.host import restarts
+from task_agent.host.clock import Clock
 from task_agent.host.paths import Paths
 from task_agent.ipc.loop import Loop
-from task_agent.ipc.sockets import endpoint, new_socket, workers_socket
+from task_agent.ipc.sockets import Binding, new_socket, workers_socket
 from task_agent.model.attempt import Attempt, Gpu, Progress, Stop
 from task_agent.model.messages import PROTOCOL, Assign, Report
 from task_agent.model.settings import QueueSettings
 
 ON_DEMAND_IDLE_S = 600.0
+SILENT_S = 10.0  # three missed heartbeats
+REPLACE_AFTER_S = 30.0
 log = logging.getLogger(__name__)
 
 
@@ -32,21 +35,31 @@ class Worker:
     pid: int | None = None
     held: dict[str, Stop | None] | None = None  # None until it has said
     problems: dict[str, str] = field(default_factory=dict)
+    quiet_s: float = 0.0  # since its last report
+    replacements: int = 0  # since its last report
+
+    @property
+    def is_silent(self) -> bool:
+        return self.quiet_s >= SILENT_S
 
     def alive(self) -> bool:
         return self.pid is not None and os.path.exists(f"/proc/{self.pid}")
 
 
 class Workers:
-    def __init__(self, paths: Paths, loop: Loop, advance: Callable[[str, Progress], None]) -> None:
+    def __init__(
+        self, paths: Paths, loop: Loop, clock: Clock, circus: CircusControl, advance: Callable[[str, Progress], None]
+    ) -> None:
         self.by_name: dict[str, Worker] = {}
         self._advance = advance
-        self._circus = CircusControl(paths)
+        self._paths, self._loop, self._clock, self._circus = paths, loop, clock, circus
+        self._listened_at = clock.uptime()
         self._on_demand: set[str] = set()  # the queues whose workers are worth keeping for a while
         self.others: list[Child] = []  # further processes for circus to keep
         self._socket = new_socket(zmq.ROUTER)
         self._socket.router_handover = True  # a restarted worker has its predecessor's name
-        self._socket.bind(endpoint(workers_socket(paths)))
+        loop.every(2, Binding(self._socket.bind, workers_socket(paths)).restore)
+        loop.every(1, self._replace_silent)
         loop.on_message(self._socket, self._receive)
 
     def configure(self, placements: Mapping[str, Placement]) -> None:
@@ -63,7 +76,7 @@ class Workers:
 
     def synchronise(self, live: Sequence[Attempt]) -> None:
         """Sends each worker what it has not been told. Only a worker with no attempt is ever stopped."""
-        now = time.monotonic()
+        now = self._clock.uptime()
         for attempt in live:
             worker = self.by_name.setdefault(attempt.worker, Worker(attempt.worker, attempt.gpus))
             if attempt.queue.name in self._on_demand:
@@ -76,17 +89,47 @@ class Workers:
             lingers = worker.used_at and now - worker.used_at < ON_DEMAND_IDLE_S
             if not (worker.standing or name in busy or lingers):
                 del self.by_name[name]
+                restarts.forget(self._paths, f"worker {name}")
         self._circus.keep([*(("worker", name) for name in self.by_name), *self.others])
 
     def problem(self, queue: str, worker: str | None = None) -> str:
         """Why a queue's attempts cannot be given to that worker, or to any, just now."""
         workers = [each for each in self.by_name.values() if queue in each.queues and worker in (None, each.name)]
-        problems = [each.problems.get(queue, f"its worker {each.name} is starting") for each in workers]
+        problems = [self._problem(each, queue) for each in workers]
         return problems[0] if problems and all(problems) else ""
+
+    def _problem(self, worker: Worker, queue: str) -> str:
+        if worker.is_silent or queue not in worker.problems:
+            return self.trouble(worker.name) or f"its worker {worker.name} is starting"
+        return worker.problems[queue]
+
+    def trouble(self, name: str) -> str:
+        """Says so if the worker keeps dying, or has fallen silent."""
+        if problem := restarts.crash_loop(self._paths, f"worker {name}", self._clock.uptime()):
+            return problem
+        if name in self.silent():
+            return f"the worker {name} does not answer; it is given nothing, and is replaced if that lasts"
+        return ""
+
+    def silent(self) -> list[str]:
+        return [worker.name for worker in self.by_name.values() if worker.is_silent]
 
     def starting(self, queue: str) -> tuple[str, ...]:
         """The queue's workers that have yet to say whether its backend is usable."""
-        return tuple(each.name for each in self.by_name.values() if queue in each.queues.keys() - each.problems)
+        unheard = (each for each in self.by_name.values() if queue in each.queues.keys() - each.problems)
+        return tuple(each.name for each in unheard if not each.is_silent)
+
+    def _replace_silent(self) -> None:
+        now = self._clock.uptime()
+        # A time in which the dispatcher itself stood still, as in a paused virtual machine, says nothing of a worker.
+        listened_s, self._listened_at = min(now - self._listened_at, 2), now
+        for worker in self.by_name.values():
+            worker.quiet_s += listened_s
+            # Each successor gets twice as long, lest a machine that is only very slow never gets one started.
+            if worker.quiet_s >= REPLACE_AFTER_S * (2 ** (worker.replacements + 1) - 1):
+                log.warning("worker %s has been silent for %d s, and is replaced", worker.name, worker.quiet_s)
+                worker.replacements += 1
+                self._circus.kill(("worker", worker.name))
 
     def _introduce(self, worker: Worker) -> None:
         self._send(worker.name, Assign(queues=tuple(worker.queues.values())))
@@ -109,8 +152,9 @@ class Workers:
         if not report.introduced:
             self._introduce(worker)
         worker.pid, worker.problems = report.pid, report.problems
+        worker.quiet_s, worker.replacements = 0.0, 0
         if report.held is not None:
             worker.held = dict(report.held)
-        # If this fails half-way, the next `held` lacks what has ended, which is then sent and reported again.
+        # If one cannot be recorded, the next `held` lacks what has ended, which is then sent and reported again.
         for id, progress in report.progress.items():
-            self._advance(id, progress)
+            self._loop.guarded(self._advance, id, progress)

@@ -16,6 +16,8 @@ from task_agent.host.files import write_whole
 from task_agent.host.locks import try_lock
 from task_agent.host.paths import Paths
 
+_UNREADABLE = (OSError, msgspec.MsgspecError, UnicodeDecodeError)
+
 
 class Mark(msgspec.Struct, frozen=True):
     profile: str
@@ -60,14 +62,14 @@ def remove_mark(paths: Paths, profile: str) -> None:
 def is_abandoned(paths: Paths, profile: str) -> bool:
     try:
         return _live_mark(_file(paths, profile)) is None
-    except OSError:
+    except _UNREADABLE:  # nothing says that its command has ended
         return False
 
 
 def live_marks(paths: Paths) -> list[Mark]:
     marks = []
     for file in _folder(paths).glob("*.json"):
-        with suppress(FileNotFoundError):
+        with suppress(*_UNREADABLE):
             marks.append(_live_mark(file))
     return sorted(filter(None, marks), key=lambda mark: mark.profile)
 

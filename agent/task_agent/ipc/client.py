@@ -11,20 +11,30 @@ import zmq
 from task_agent.host.paths import Paths
 from task_agent.ipc.sockets import MAX_MESSAGE_BYTES, control_socket, endpoint, listener, new_socket, supervisor_pid
 from task_agent.model.errors import InvalidSpec, TaskAgentError, Unreachable
-from task_agent.model.messages import PROTOCOL, Request
+from task_agent.model.messages import PROTOCOL, GetStatistics, Request
 
 ReplyT = TypeVar("ReplyT")
 TIMEOUT_S = 120.0
+PING_AFTER_S = 5.0
+STALLED_AFTER_S = 10.0
 
 
 class Client:
-    """`absent` is called whenever no daemon is found. It may start one, let the client wait, or raise."""
+    """`absent` is called whenever no daemon is found. It may start one, let the client wait, or raise.
 
-    def __init__(self, paths: Paths, absent: Callable[[], None] | None = None) -> None:
+    `stalled` is told, once, why a daemon that is there does not answer.
+    """
+
+    def __init__(
+        self, paths: Paths, absent: Callable[[], None] | None = None, stalled: Callable[[str], None] = lambda why: None
+    ) -> None:
         self.paths = paths
         self._absent = absent or self._refuse
+        self._stalled = stalled
         self._socket: zmq.Socket[bytes] | None = None
         self._peer: tuple[int, int] | None = None
+        self._heard_at = 0.0
+        self._has_pinged = self._has_told = False
 
     def call(self, request: Request[ReplyT], timeout_s: float | None = TIMEOUT_S) -> ReplyT:
         """Sends it again if the dispatcher restarts before replying. The dispatcher's errors are raised here."""
@@ -38,7 +48,9 @@ class Client:
             raise InvalidSpec(f"the request is over {MAX_MESSAGE_BYTES >> 20} MiB", "pass large data as files")
         deadline = time.monotonic() + (timeout_s or float("inf"))
         sent = False
+        self._note_sign_of_life()
         while time.monotonic() < deadline:
+            self._look_into_silence(gives_up=timeout_s is not None)
             if self._socket is None:
                 sent = False
                 self._connect()
@@ -48,6 +60,7 @@ class Client:
                 sent = True
             if self._socket.poll(250):
                 _, replied_to, kind, reply = self._socket.recv_multipart()
+                self._note_sign_of_life()
                 if replied_to == id and kind == b"ok":
                     return msgspec.msgpack.decode(reply, type=_reply_type(request))  # type: ignore[no-any-return]
                 if replied_to == id:
@@ -56,10 +69,31 @@ class Client:
                 self.close()
         raise Unreachable(f"the daemon did not answer within {timeout_s:g} s", "its log says why")
 
+    def _note_sign_of_life(self) -> None:
+        self._heard_at, self._has_pinged, self._has_told = time.monotonic(), False, False
+
+    def _look_into_silence(self, gives_up: bool) -> None:
+        """Some replies take hours, so it takes an unanswered ping to show that the dispatcher is in trouble."""
+        quiet_s = time.monotonic() - self._heard_at
+        if quiet_s < PING_AFTER_S:
+            return
+        if self._socket and not self._has_pinged:
+            self._socket.send_multipart([PROTOCOL, b"ping", msgspec.msgpack.encode(GetStatistics())])
+            self._has_pinged = True
+        elif not self._has_told:
+            from task_agent.host.restarts import crash_loop
+
+            problem = crash_loop(self.paths, "dispatcher", time.monotonic())
+            if problem and gives_up:
+                raise Unreachable(problem, "the daemon keeps trying; running tasks go on")
+            if problem or quiet_s > STALLED_AFTER_S:
+                self._has_told = True
+                self._stalled(problem or "the dispatcher does not answer")
+
     def close(self) -> None:
         if self._socket:
             self._socket.close()
-        self._socket = None
+        self._socket, self._has_pinged = None, False
 
     def _connect(self) -> None:
         self._peer = listener(control_socket(self.paths))
@@ -68,6 +102,7 @@ class Client:
             self._socket.connect(endpoint(control_socket(self.paths)))
         elif supervisor_pid(self.paths) is None:
             self._absent()
+            self._note_sign_of_life()
         else:
             time.sleep(0.01)  # the dispatcher is starting
 

@@ -19,25 +19,30 @@ log = logging.getLogger(__name__)
 
 
 class Loop:
-    def __init__(self) -> None:
+    def __init__(self, now: Callable[[], float] = time.monotonic) -> None:
+        self._now = now
         self._thread = threading.get_ident()
-        self._calls: deque[Callable[[], None]] = deque()
+        self._calls: deque[Callable[[], object]] = deque()
         self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._poller = zmq.Poller()
         self._poller.register(self._bell, zmq.POLLIN)
-        self._readers: dict[zmq.Socket[bytes], Callable[[list[bytes]], None]] = {}
-        self._timers: dict[Callable[[], None], tuple[float, float]] = {}
+        self._readers: dict[zmq.Socket[bytes], Callable[[list[zmq.Frame]], None]] = {}
+        self._timers: dict[Callable[[], object], tuple[float, float]] = {}
         self._busy: set[str] = set()
         self._last_complaint = ""
 
     def on_message(self, socket: zmq.Socket[bytes], handle: Callable[[list[bytes]], None]) -> None:
+        self.on_frames(socket, lambda frames: handle([frame.bytes for frame in frames]))
+
+    def on_frames(self, socket: zmq.Socket[bytes], handle: Callable[[list[zmq.Frame]], None]) -> None:
+        """For a handler that needs a frame's properties, such as who sent it."""
         self._readers[socket] = handle
         self._poller.register(socket, zmq.POLLIN)
 
-    def every(self, period_s: float, action: Callable[[], None]) -> None:
+    def every(self, period_s: float, action: Callable[[], object]) -> None:
         self._timers[action] = (0.0, period_s)
 
-    def soon(self, action: Callable[[], None]) -> None:
+    def soon(self, action: Callable[[], object]) -> None:
         """From any thread, or from a signal handler."""
         self._calls.append(action)
         os.eventfd_write(self._bell, 1)
@@ -68,7 +73,7 @@ class Loop:
     def turn(self, at_most_s: float) -> None:
         """Waits until something happens, and deals with it."""
         next_timer = min((due for due, _ in self._timers.values()), default=float("inf"))
-        ready = dict(self._poller.poll(int(max(min(at_most_s, next_timer - time.monotonic()), 0) * 1000 + 0.999)))
+        ready = dict(self._poller.poll(int(max(min(at_most_s, next_timer - self._now()), 0) * 1000 + 0.999)))
         if self._bell in ready:
             os.eventfd_read(self._bell)
         for _ in range(len(self._calls)):
@@ -77,10 +82,10 @@ class Loop:
             for _ in range(100):  # a flood on one socket must not shut out the rest
                 if not socket.poll(0):
                     break
-                self.guarded(handle, socket.recv_multipart())
+                self.guarded(handle, socket.recv_multipart(copy=False))
         for action, (due, period_s) in self._timers.items():
-            if due <= time.monotonic():
-                self._timers[action] = (time.monotonic() + period_s, period_s)
+            if due <= self._now():
+                self._timers[action] = (self._now() + period_s, period_s)
                 self.guarded(action)
 
     def guarded(self, action: Callable[..., object], *arguments: object) -> bool:

@@ -3,7 +3,9 @@
 import fcntl
 import os
 import socket
+import stat
 import struct
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
@@ -38,12 +40,38 @@ def _short(path: Path) -> str:
 
 
 def forget_descriptors() -> None:
-    """After a fork."""
+    """After a fork, or when a folder was replaced."""
     _short.cache_clear()
 
 
 def endpoint(path: Path) -> str:
     return f"ipc://{_short(path)}"
+
+
+class Binding:
+    """Binds a socket to a path, and can do so again if its file is deleted or replaced."""
+
+    def __init__(self, bind: Callable[[str], object], path: Path, mode: int = 0o600, is_bound: bool = False) -> None:
+        self._bind, self._path, self._mode = bind, path, mode
+        self._bound = _identity(path) if is_bound else None
+        self.restore()
+
+    def restore(self) -> None:
+        if self._bound is None or _identity(self._path) != self._bound:
+            self._path.unlink(missing_ok=True)
+            forget_descriptors()  # its folder may be a new one too
+            self._bind(endpoint(self._path))
+            self._bound = _identity(self._path)
+        if stat.S_IMODE(self._path.stat().st_mode) != self._mode:
+            self._path.chmod(self._mode)
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_ino, status.st_mtime_ns
 
 
 def new_socket(kind: int) -> zmq.Socket[bytes]:
@@ -59,10 +87,9 @@ def listener(path: Path) -> tuple[int, int] | None:
     try:
         with socket.socket(socket.AF_UNIX) as probe:
             probe.connect(_short(path))
-        status = path.stat()
     except (FileNotFoundError, ConnectionError):
         return None
-    return status.st_ino, status.st_mtime_ns
+    return _identity(path)
 
 
 def supervisor_pid(paths: Paths) -> int | None:
@@ -71,7 +98,7 @@ def supervisor_pid(paths: Paths) -> int | None:
     try:
         with pid_file(paths).open() as file:
             answer = fcntl.fcntl(file, fcntl.F_GETLK, struct.pack(layout, fcntl.F_WRLCK, 0, 0, 0, 0))
-    except FileNotFoundError:
+    except (FileNotFoundError, IsADirectoryError):
         return None
     kind, *_, pid = struct.unpack(layout, answer)
     return None if kind == fcntl.F_UNLCK else int(pid)

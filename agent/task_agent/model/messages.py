@@ -10,7 +10,7 @@ from task_agent.model.settings import QueueSettings
 from task_agent.model.task import Snapshot, TaskSpec
 from task_agent.model.views import Statistics, Status, TaskDetail, TaskView
 
-PROTOCOL = b"1"
+PROTOCOL = b"2"
 ReplyT = TypeVar("ReplyT")
 
 
@@ -20,6 +20,7 @@ class Request(Struct, Generic[ReplyT], frozen=True, tag=True, omit_defaults=True
 
 class Submitted(Struct, frozen=True):
     ids: tuple[str, ...]  # empty if the snapshot store lacks objects that the client counted on
+    notes: tuple[str, ...] = ()  # for the submitter to read
 
 
 class Submit(Request[Submitted], frozen=True):
@@ -30,6 +31,8 @@ class Submit(Request[Submitted], frozen=True):
     sweep: dict[str, tuple[str, ...]] = {}
     packs: tuple[str, ...] = ()  # files in the spool folder with the snapshot's git objects...
     builds_on: Snapshot | None = None  # ...except those that came with this one
+    project: str | None = None  # the folder that it was submitted from
+    paths: tuple[str, ...] = ()  # the real paths of those in its arguments and variables
 
 
 class ListTasks(Request[tuple[TaskView, ...]], frozen=True):
@@ -37,7 +40,7 @@ class ListTasks(Request[tuple[TaskView, ...]], frozen=True):
     queue: str | None = None
     limit: int | None = None  # the newest, or...
     oldest: bool = False
-    after: str | None = None  # only those that were submitted after this one
+    after: str | None = None  # with `oldest`, only those that were submitted after this one
 
 
 class ShowTask(Request[TaskDetail], frozen=True):
@@ -70,6 +73,7 @@ class Retry(Request[int], frozen=True):
 class Remove(Request[None], frozen=True):
     tasks: tuple[str, ...]
     token: str
+    force: bool = False  # even if other tasks use their files
 
 
 class GetStatus(Request[Status], frozen=True):
@@ -80,8 +84,8 @@ class GetStatistics(Request[Statistics], frozen=True):
     pass
 
 
-class Reload(Request[None], frozen=True):
-    pass
+class Reload(Request[tuple[str, ...]], frozen=True):
+    """Replies with a notice for each queue that this removes, and for tasks that it strands."""
 
 
 class SetProfile(Request[bool], frozen=True):

@@ -1,6 +1,7 @@
 """Kinds of value that configuration files write with a unit."""
 
 import re
+from collections.abc import Sequence
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -59,3 +60,10 @@ def format_duration(seconds: float) -> str:
 def format_size(size: float) -> str:
     steps = min(max(int(size).bit_length() - 1, 0) // 10, 4)
     return f"{size / 1024**steps:.1f} {' KMGT'[steps]}iB" if steps else f"{int(size)} B"
+
+
+def format_some(items: Sequence[str], total: int | None = None) -> str:
+    """The first few, and how many more there are. `total` counts those that `items` leaves out too."""
+    shown = items[:8]
+    more = (total or len(items)) - len(shown)
+    return ", ".join(shown) + (f" and {more:,} more" if more else "")

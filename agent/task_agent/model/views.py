@@ -89,6 +89,7 @@ class Status(Struct, frozen=True):
     gpus: tuple[GpuView, ...]
     profiles: tuple[str, ...]
     unreported: int  # ended attempts that a source has yet to report
+    notices: tuple[str, ...] = ()  # what has happened that a user should know, and that holds up nothing
 
 
 class Statistics(Struct):

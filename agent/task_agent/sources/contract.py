@@ -66,7 +66,11 @@ class SourceContext(Protocol):
 
 
 class Source(ABC):
-    """One object serves all queues of its kind. The dispatcher's only thread calls it, so no method may block."""
+    """One object serves all queues of its kind. The dispatcher's only thread calls it, so no method may block.
+
+    What a method raises is shown as the problem of its queue, and the call is made again later. A `claim` that raises
+    counts as `unclaimed`.
+    """
 
     Options: ClassVar[type[Section]] = Section  # the queue file's section of the source's name
     takes_submissions: ClassVar[bool] = False  # its tasks wait in the dispatcher's database

@@ -8,6 +8,8 @@ import time
 from typing import NoReturn
 
 from task_agent.dispatcher.main import run_dispatcher
+from task_agent.host import restarts
+from task_agent.host.clock import Clock
 from task_agent.host.daemon_log import MaskingFormatter
 from task_agent.host.paths import Paths
 from task_agent.host.processes import set_title
@@ -15,7 +17,6 @@ from task_agent.model.errors import TaskAgentError
 from task_agent.worker.main import run_worker
 
 PR_SET_PDEATHSIG = 1
-MAX_BACK_OFF_S = 60
 
 
 def take_name(name: str) -> None:
@@ -28,8 +29,9 @@ def take_name(name: str) -> None:
 
 
 def serve(supervisor: int, role: str, arguments: list[str]) -> NoReturn:
-    name, paths, began = " ".join((role, *arguments)), Paths.find(), time.monotonic()
+    name, paths, clock = " ".join((role, *arguments)), Paths.find(), Clock()
     take_name(name)
+    restarts.note_start(paths, name, clock.uptime())
     # A child dies with its supervisor, which leaves its place free for the next one's.
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     try:
@@ -37,7 +39,7 @@ def serve(supervisor: int, role: str, arguments: list[str]) -> NoReturn:
             _run(paths, role, arguments)
     except Exception as error:
         logging.error("cannot go on: %s", error, exc_info=not isinstance(error, TaskAgentError))
-        time.sleep(_back_off_s(paths, name, time.monotonic() - began))
+        time.sleep(restarts.note_failure(paths, name, clock.uptime(), str(error).replace("\nhint: ", "; ")))
     os._exit(1)  # without waiting for threads
 
 
@@ -51,16 +53,3 @@ def _run(paths: Paths, role: str, arguments: list[str]) -> None:
             from task_agent.supervisor.metrics import run_metrics  # which few daemons need
 
             run_metrics(arguments[0], int(arguments[1]))
-
-
-def _back_off_s(paths: Paths, name: str, ran_s: float) -> float:
-    """circus restarts a child at once however often it fails, so the child itself counts its failures in a row."""
-    record = paths.internal / f"{name.replace('/', '_')}.failures"
-    try:
-        record.touch()
-        recent = ran_s < MAX_BACK_OFF_S and record.stat().st_size < 1000
-        failures = record.stat().st_size + 1 if recent else 1
-        os.truncate(record, failures)
-    except OSError:
-        return 5
-    return float(min(0.25 * 2 ** (failures - 1), MAX_BACK_OFF_S))

@@ -10,12 +10,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from task_agent.host.account import become_daemons_user, is_daemons_user
-from task_agent.host.files import open_log, write_whole
+from task_agent.host.files import open_log, reopen, write_whole
 from task_agent.host.paths import Paths
 from task_agent.host.processes import boot_id
+from task_agent.host.restarts import crash_loop
 from task_agent.ipc.client import Client
 from task_agent.ipc.sockets import control_socket, listener, pid_file, supervisor_pid
-from task_agent.model.errors import Unreachable
+from task_agent.model.errors import TaskAgentError, Unreachable
 from task_agent.model.messages import GetStatus, Interrupt
 
 START_TIMEOUT_S = 120.0
@@ -32,12 +33,13 @@ _OF_THE_MACHINE = re.compile(
 )
 
 
-def ensure_daemon(paths: Paths) -> None:
-    """For a command that needs a daemon and found none."""
+def ensure_daemon(paths: Paths) -> tuple[str, ...]:
+    """For a command that needs a daemon and found none. Returns the notices of one that it has started itself."""
     if paths.packaged:
-        return _await_service(paths)
+        _await_service(paths)
+        return ()
     if _start_user_unit(paths):
-        return
+        return ()
     named = _named_in_configuration(paths)
     environment = {k: v for k, v in os.environ.items() if k in named or _OF_THE_MACHINE.fullmatch(k)}
     if environment.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1"):  # meant for one command, not for all tasks
@@ -45,7 +47,7 @@ def ensure_daemon(paths: Paths) -> None:
     if activated := os.environ.get("VIRTUAL_ENV"):
         folders = environment.get("PATH", "").split(os.pathsep)
         environment["PATH"] = os.pathsep.join(folder for folder in folders if folder != f"{activated}/bin")
-    start_detached(paths, environment)
+    return start_detached(paths, environment)
 
 
 def _named_in_configuration(paths: Paths) -> set[str]:
@@ -85,9 +87,11 @@ def take_charge(paths: Paths, verb: str = "start") -> None:
         raise Unreachable("on this machine the daemon is a service", f"run as root: {how}")
 
 
-def start_detached(paths: Paths, environment: Mapping[str, str]) -> None:
-    """Returns once a daemon answers: this one, or another that was started at the same moment."""
+def start_detached(paths: Paths, environment: Mapping[str, str]) -> tuple[str, ...]:
+    """Returns its notices once a daemon answers: this one, or another that was started at the same moment."""
     take_charge(paths)
+    with suppress(FileNotFoundError):
+        reopen(paths.state)  # a task may have closed it while no daemon was there to undo that
     paths.create()
     log = paths.state / "daemon.log"
     if log.exists() and log.stat().st_size > MAX_LOG_BYTES:
@@ -109,7 +113,13 @@ def start_detached(paths: Paths, environment: Mapping[str, str]) -> None:
         if failed or time.monotonic() > deadline:
             said = log.read_bytes()[begin:][-2000:].decode(errors="replace").strip()
             raise Unreachable(f"the daemon did not start: {said}")
+        # Until the supervisor has the lock, the record may be the last daemon's.
+        if supervisor_pid(paths) and (problem := crash_loop(paths, "dispatcher", time.monotonic())):
+            raise Unreachable(problem, f"the daemon keeps trying; its log is {log}")
         time.sleep(0.01)
+    with suppress(TaskAgentError):  # whatever is wrong, the caller's own request meets it too
+        return Client(paths).call(GetStatus()).notices
+    return ()
 
 
 def stop_daemon(paths: Paths) -> bool:
@@ -128,9 +138,11 @@ def interrupt_tasks(paths: Paths) -> None:
     absent = supervisor_pid(paths) is None
     if absent:
         from task_agent.dispatcher.store import Store
+        from task_agent.host import live_attempts
 
         take_charge(paths)
-        if all(attempt.outcome for attempt in Store(paths.internal, read_only=True).open_attempts.values()):
+        known = Store(paths, read_only=True).open_attempts.values()
+        if all(attempt.outcome for attempt in known) and not live_attempts.registered(paths):
             return
         write_whole(paths.interrupted, boot_id().encode())
         start_detached(paths, os.environ)

@@ -1,7 +1,6 @@
 """The supervisor: circus, with the dispatcher as its first child. The dispatcher asks it for the workers."""
 
 import asyncio
-import fcntl
 import logging
 import os
 import signal
@@ -11,46 +10,44 @@ from circus.exc import ConflictError
 from setproctitle import getproctitle
 
 from task_agent.config.loading import load_settings
-from task_agent.dispatcher.store import Store
+from task_agent.dispatcher.state_folder import repair_state_folder
+from task_agent.dispatcher.store.files import DatabaseFiles
+from task_agent.host import restarts
 from task_agent.host.paths import Paths
-from task_agent.ipc.sockets import circus_socket, endpoint, pid_file, supervisor_pid
+from task_agent.ipc.sockets import Binding, circus_socket, endpoint, supervisor_pid
 from task_agent.model.errors import TaskAgentError
 from task_agent.supervisor.children import take_name
 from task_agent.supervisor.forking import ForkingArbiter
 from task_agent.supervisor.launch import take_charge
+from task_agent.supervisor.pid_lock import PidLock
 
 CHECK_DELAY_S = 0.5
 REVIVE_S = 3.0
+GUARD_S = 2.0
 
 
 def run_supervisor(paths: Paths) -> None:
     """Runs in the foreground until SIGTERM or SIGINT. Tasks keep running after it."""
     take_name("supervisor")
     take_charge(paths)
-    paths.create()
+    repair_state_folder(paths)
     # What would keep the dispatcher from starting is reported here, where somebody is looking. The lock comes after,
     # since clients wait for a daemon that holds it.
     if supervisor_pid(paths) is None:
         load_settings(paths.config)  # this also imports the queues' plugins, once for all children
-    with open(os.open(pid_file(paths), os.O_RDWR | os.O_CREAT, 0o644), "r+b", buffering=0) as lock:
-        try:
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
-            problem = f"a daemon is already running on {paths.state} (pid {supervisor_pid(paths)})"
-            raise TaskAgentError(
-                problem, "`task-agent reload` applies changes; `task-agent daemon --stop` ends it"
-            ) from None
-        Store(paths.internal, read_only=True).close()  # refuses a newer format
-        lock.truncate()
-        with suppress(OSError):  # a full disk
-            lock.write(f"{os.getpid()}\n".encode())
-        os.environ.update(paths.environment())
-        os.chdir("/")
-        _run_circus(paths)
-        lock.truncate(0)
+        DatabaseFiles(paths).refuse_newer_format()
+        restarts.forget(paths)
+    lock = PidLock(paths)
+    if not lock.take():
+        problem = f"a daemon is already running on {paths.state} (pid {supervisor_pid(paths)})"
+        raise TaskAgentError(problem, "`task-agent reload` applies changes; `task-agent daemon --stop` ends it")
+    os.environ.update(paths.environment())
+    os.chdir("/")
+    _run_circus(paths, lock)
+    lock.clear()
 
 
-def _run_circus(paths: Paths) -> None:
+def _run_circus(paths: Paths, lock: PidLock) -> None:
     logging.getLogger("circus").setLevel(logging.ERROR)
     # While circus stops, its own periodic check is refused, and tornado would log that as a crash.
     logging.getLogger("tornado.application").addFilter(
@@ -74,7 +71,33 @@ def _run_circus(paths: Paths) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         arbiter.loop.asyncio_loop.add_signal_handler(number, _quit, arbiter)
     arbiter.loop.call_later(REVIVE_S, _revive, arbiter)
+    arbiter.loop.add_callback(_guard_state_folder, arbiter, paths, lock)
     arbiter.start().result()
+
+
+def _guard_state_folder(arbiter: ForkingArbiter, paths: Paths, lock: PidLock) -> None:
+    """Restores the pid file and circus's socket whenever they are gone, and quits if the state folder is."""
+    internal = os.open(paths.internal, os.O_PATH)
+    binding = Binding(arbiter.ctrl.ctrl_socket.bind, circus_socket(paths), is_bound=True)
+
+    def look() -> None:
+        try:
+            is_ours = os.path.samestat(os.fstat(internal), paths.internal.stat())
+        except FileNotFoundError:
+            is_ours = False
+        if is_ours:
+            paths.create()
+        if is_ours and lock.take():
+            binding.restore()
+        else:  # this daemon is out of reach, and would share the GPUs with the next
+            _quit(arbiter)
+
+    def look_again_and_again() -> None:
+        with suppress(OSError):  # a task has closed a folder, which the dispatcher undoes
+            look()
+        arbiter.loop.call_later(GUARD_S, look_again_and_again)
+
+    arbiter.loop.call_later(GUARD_S, look_again_and_again)
 
 
 def _revive(arbiter: ForkingArbiter) -> None:

@@ -11,7 +11,9 @@ from msgspec.structs import replace
 
 from task_agent.dispatcher.ledger import MAX_REQUEUES, Ledger
 from task_agent.dispatcher.scheduler import Group
-from task_agent.dispatcher.store import Store
+from task_agent.dispatcher.store import Store, Submission
+from task_agent.host.clock import Clock
+from task_agent.host.paths import Paths
 from task_agent.model.attempt import Handle, Outcome, Reason, State
 from task_agent.model.errors import InvalidSpec
 from task_agent.model.settings import QueueSettings
@@ -34,20 +36,25 @@ class Machine(RuleBasedStateMachine):
 
     @rule()
     def restart(self):
-        self.store = Store(Path(self.folder.name))
-        self.ledger = Ledger(self.store)
+        paths = Paths(*(Path(self.folder.name, name) for name in ("config", "state", "cache")))
+        paths.create()
+        self.store = Store(paths)
+        self.ledger = Ledger(self.store, paths, Clock())
 
-    @rule(data=st.data())
-    def submit(self, data):
+    def needs(self, task):
+        return self.store.named(self.store.dependencies.of(self.store.task(task).batch))
+
+    @rule(data=st.data(), count=st.integers(1, 2))
+    def submit(self, data, count):
         after = data.draw(st.lists(st.sampled_from(self.accepted), max_size=2)) if self.accepted else []
-        self.accepted += self.ledger.submit([SPEC], QUEUE, after)
+        self.accepted += self.ledger.submit([SPEC] * count, Submission("local", "q", 0), after)
 
     @precondition(lambda self: self.store.heads("q"))
     @rule()
     def claim(self):
         [(task, _)] = self.store.heads("q")
         assert task not in self.aborted
-        assert all(needed.state is State.COMPLETED for needed in self.store.needs(task))
+        assert all(needed.state is State.COMPLETED for needed in self.needs(task))
         self.ledger.claimed(self.ledger.lease(task, QUEUE, Group("cpu")).id, SPEC)
 
     @precondition(lambda self: self.ledger.live())
@@ -68,7 +75,7 @@ class Machine(RuleBasedStateMachine):
     def command(self, data, verb):
         task = data.draw(st.sampled_from(self.accepted))
         with suppress(InvalidSpec):
-            getattr(self.ledger, verb)([task] if verb == "abort" else task)
+            getattr(self.ledger, verb)(task if verb == "retry" else [task])
             if verb == "abort":
                 self.aborted.add(task)
             else:
@@ -89,7 +96,7 @@ class Machine(RuleBasedStateMachine):
                 assert self.ended.setdefault(task, row.outcome) == row.outcome
                 assert row.outcome.state is row.state
             if row.state is State.QUEUED:
-                needed = [each.state for each in self.store.needs(task)]
+                needed = [each.state for each in self.needs(task)]
                 assert not {State.FAILED, State.STOPPED} & set(needed), "it would wait for ever"
                 assert row.blocked == any(state is not State.COMPLETED for state in needed)
 

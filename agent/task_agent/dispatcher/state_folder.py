@@ -1,0 +1,96 @@
+"""Undoing what a task, or an accident, has done to the daemon's own folders and small files."""
+
+import logging
+import os
+import re
+import stat
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from task_agent.backend.loading import agent_id
+from task_agent.dispatcher.store import Store
+from task_agent.host.files import remove_tree
+from task_agent.host.paths import Paths
+
+log = logging.getLogger(__name__)
+
+
+class FolderModes:
+    """A task runs as the daemon's user, so it can close the folders above its own, which every other task needs."""
+
+    def __init__(self, paths: Paths) -> None:
+        # Each comes after the one that holds it.
+        shared = (paths.state, paths.run, paths.spool, paths.internal, paths.cache, paths.tasks)
+        self._folders = (*shared, paths.records.parent, paths.records, paths.live, paths.trash)
+        self._last_good: dict[Path, int] = {}
+
+    def restore(self) -> None:
+        """Gives each that its owner cannot use the mode that it had before, which says who else may enter."""
+        for folder in self._folders:
+            with suppress(OSError):  # it is yet to be made, or its disk is read-only
+                mode = stat.S_IMODE(os.stat(folder).st_mode)
+                if mode & stat.S_IRWXU == stat.S_IRWXU:
+                    self._last_good[folder] = mode
+                else:
+                    folder.chmod(self._last_good.get(folder, mode | stat.S_IRWXU))
+                    log.warning("%s had been given the mode %03o, and is open again", folder, mode)
+
+
+def repair_state_folder(paths: Paths) -> None:
+    """For a start."""
+    FolderModes(paths).restore()
+    paths.create()
+    repair_files(paths)
+
+
+def repair_files(paths: Paths) -> None:
+    """Removes what has taken the place of a lock, a socket or a mark, and reopens files that were closed."""
+    expected: list[tuple[Path, str, Callable[[int], bool]]] = [
+        (paths.run, "supervisor.pid", stat.S_ISREG),
+        (paths.run, "*.restarts", stat.S_ISREG),
+        (paths.run, "control", stat.S_ISSOCK),
+        (paths.run, "profiles", stat.S_ISDIR),
+        (paths.internal, "*.lock", stat.S_ISREG),
+        (paths.internal, "interrupted", stat.S_ISREG),
+        (paths.internal, "workers", stat.S_ISSOCK),
+        (paths.internal, "circus*", stat.S_ISSOCK),
+        (paths.internal, "tasks.db-*", stat.S_ISREG),
+        (paths.internal, "tasks.db", lambda mode: True),  # the store keeps whatever is there
+        (paths.records.parent, "counters", stat.S_ISREG),
+        (paths.tasks, paths.trash.name, stat.S_ISDIR),
+    ]
+    for folder, pattern, is_right_kind in expected:
+        for path in folder.glob(pattern):
+            with suppress(OSError):
+                mode = path.stat().st_mode
+                needed = stat.S_IRWXU if stat.S_ISDIR(mode) else stat.S_IRUSR | stat.S_IWUSR
+                if not is_right_kind(mode):
+                    remove_tree(path)
+                    log.warning("%s was not what it should be, and has been removed", path)
+                elif mode & needed != needed:
+                    path.chmod(stat.S_IMODE(mode) | needed)
+
+
+def keep_agent_id(paths: Paths, store: Store) -> None:
+    """Containers, pods and jobs are found by the agent's id, so its link is restored from a copy in the database."""
+    link, remembered = paths.internal / "agent-id", store.recall("agent id", str)
+    current = os.readlink(link) if link.is_symlink() else ""
+    if not re.fullmatch("[0-9a-f]{10}", current) or (remembered and current != remembered):
+        if os.path.lexists(link):
+            remove_tree(link)
+        if remembered:
+            link.symlink_to(remembered)
+    if not remembered:
+        store.remember("agent id", agent_id(paths))
+
+
+def read_only_disk(paths: Paths) -> str:
+    """Says so if the disk of one of the daemon's folders has become read-only."""
+    for folder in (paths.internal, paths.tasks, paths.cache):
+        with suppress(OSError):
+            if os.statvfs(folder).f_flag & os.ST_RDONLY:
+                return (
+                    f"the disk that holds {folder} is read-only; `dmesg` says why, and work resumes once it is writable"
+                )
+    return ""

@@ -1,0 +1,145 @@
+"""The database's files: opening them, replacing them in one step, and the copy of the counters that lies elsewhere."""
+
+import os
+import shutil
+import sqlite3
+import tempfile
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from task_agent.dispatcher.store.errors import StoreDamaged, is_environmental
+from task_agent.dispatcher.store.migrations import FORMAT_VERSION, format_of
+from task_agent.dispatcher.store.rows import Counters, pack, unpack
+from task_agent.dispatcher.store.salvage import connect, has_schema
+from task_agent.host.files import remove_tree, sync_folder
+from task_agent.host.paths import Paths
+from task_agent.model.errors import TaskAgentError
+
+MISSING = "it was missing"
+OLDER_COPY = "it was an older copy, or had lost the end of its log"
+_MAX_FORMAT = 100  # a higher number is a damaged header, not a later release
+_COUNTERS_BYTES = 160
+
+
+class Stamp(NamedTuple):
+    """Enough of a file's status to notice that somebody else has replaced or written it."""
+
+    inode: int = 0
+    size: int = 0
+    modified_ns: int = 0
+
+
+class DatabaseFiles:
+    def __init__(self, paths: Paths) -> None:
+        self.path = paths.internal / "tasks.db"
+        self._log = paths.internal / "tasks.db-wal"
+        self._replacement = paths.internal / "tasks.db.new"
+        self._counters = paths.records.with_name("counters")
+
+    def open(self) -> tuple[sqlite3.Connection, int]:
+        """Returns a connection and the file's format. Raises StoreDamaged, or TaskAgentError for a newer format."""
+        if not self.path.is_file():
+            raise StoreDamaged(MISSING)
+        if self.path.stat().st_size == 0:  # SQLite would delete the log, which may hold most of the rows
+            raise StoreDamaged("it was empty")
+        db = connect(self.path)
+        try:
+            version = format_of(db)
+            if FORMAT_VERSION < version <= _MAX_FORMAT:
+                raise TaskAgentError(
+                    f"{self.path} has format {version}, and this task-agent reads up to {FORMAT_VERSION}",
+                    "install the newer task-agent again; nothing was changed",
+                )
+            if not has_schema(db, version):
+                raise StoreDamaged("its tables are not those of its format")
+        except BaseException as error:
+            db.close()
+            if isinstance(error, sqlite3.DatabaseError | UnicodeDecodeError) and not is_environmental(error):
+                raise StoreDamaged(str(error)) from error
+            raise
+        return db, version
+
+    def refuse_newer_format(self) -> None:
+        """Raises TaskAgentError for that, and for nothing that the dispatcher can repair."""
+        with suppress(StoreDamaged, sqlite3.OperationalError):
+            self.open()[0].close()
+
+    def find_damage(self, commits: int) -> str:
+        """Checks every page, on a connection of its own, and that the file has seen that many commits. Slow."""
+        try:
+            with closing(sqlite3.connect(f"{self.path.as_uri()}?mode=ro", uri=True, timeout=30)) as db:
+                if (verdict := db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
+                    return str(verdict).splitlines()[-1]
+                stored = db.execute("SELECT value FROM memory WHERE key = 'counters'").fetchone()
+            return OLDER_COPY if (unpack(stored[0], Counters).commits if stored else 0) < commits else ""
+        except StoreDamaged as error:
+            return error.damage
+        except (sqlite3.DatabaseError, UnicodeDecodeError, MemoryError) as error:
+            return "" if is_environmental(error) else str(error)
+
+    def stamps(self) -> tuple[Stamp, ...]:
+        """Those of the database and of its log."""
+        return _stamp(self.path), _stamp(self._log)
+
+    def write_replacement(self, db: sqlite3.Connection) -> None:
+        """Saves `db` as the next database, with none of the bytes of deleted rows. `install_replacement` follows."""
+        draft = self.path.with_name("tasks.db.draft")
+        remove_tree(draft)
+        draft.touch(0o600)
+        try:
+            db.execute("VACUUM INTO CAST(? AS TEXT)", (os.fsencode(draft),))
+            with draft.open("rb") as file:
+                os.fsync(file.fileno())
+            draft.replace(self._replacement)
+        finally:
+            draft.unlink(missing_ok=True)
+        sync_folder(self.path.parent)
+
+    def install_replacement(self) -> None:
+        """Does nothing if there is none. The old log goes first: applied to the new file, it would wreck it."""
+        if self._replacement.is_file():
+            for old in (self._log, self.path.with_name("tasks.db-shm"), self.path):
+                remove_tree(old)
+            sync_folder(self.path.parent)
+            self._replacement.replace(self.path)
+            sync_folder(self.path.parent)
+
+    def keep_copy(self) -> Path:
+        """Returns a new folder, with a copy of whichever of the files exist."""
+        folder = self.new_recovery_folder()
+        try:
+            for file in (self.path, self._log):
+                if file.is_file():
+                    shutil.copy(file, folder)
+        except OSError:
+            remove_tree(folder)
+            raise
+        return folder
+
+    def new_recovery_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(prefix=time.strftime("recovery-%Y%m%d-%H%M%S-"), dir=self.path.parent))
+
+    def read_counters(self) -> Counters | None:
+        """The counters after the last durable commit, unless their copy is gone or damaged."""
+        try:
+            return unpack(self._counters.read_bytes().rstrip(), Counters)
+        except (OSError, StoreDamaged):
+            return None
+
+    def write_counters(self, counters: Counters) -> None:
+        """Overwrites the copy in place, which is quick and needs no free space. One that lags behind does no harm."""
+        with suppress(OSError):
+            self._counters.parent.mkdir(mode=0o700, exist_ok=True)
+            with open(os.open(self._counters, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+                file.write(pack(counters).ljust(_COUNTERS_BYTES))
+                file.truncate()
+
+
+def _stamp(path: Path) -> Stamp:
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return Stamp()
+    return Stamp(status.st_ino, status.st_size, status.st_mtime_ns)

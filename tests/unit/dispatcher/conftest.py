@@ -1,0 +1,29 @@
+import pytest
+
+from task_agent.host.plugins import load_plugin, plugin_names
+from tests.unit.dispatcher.rig import Rig, ScriptedSource
+
+
+@pytest.fixture
+def rig(tmp_path):
+    """Not started yet."""
+    rig = Rig(tmp_path)
+    yield rig
+    rig.stop()
+
+
+@pytest.fixture
+def source(tmp_path, monkeypatch):
+    """Installs the source "scripted"."""
+    info = tmp_path / "site/scripted-1.dist-info"
+    info.mkdir(parents=True)
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: scripted\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(
+        f"[task_agent.sources]\nscripted = {ScriptedSource.__module__}:ScriptedSource\n"
+    )
+    monkeypatch.syspath_prepend(info.parent)
+    monkeypatch.setattr(ScriptedSource, "waiting", {})
+    monkeypatch.setattr(ScriptedSource, "broken", {})
+    yield ScriptedSource
+    plugin_names.cache_clear()
+    load_plugin.cache_clear()
