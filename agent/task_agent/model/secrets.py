@@ -24,7 +24,7 @@ _URL_PASSWORD = re.compile(r"(?<=://)([^/@:\s]*:)([^/\s]+)(?=@)|(?<=https://)()(
 # NAME=VALUE, "NAME": "VALUE", --NAME VALUE, or an HTTP header. The value is only looked at, as it may hold more.
 _NAMED_IN_TEXT = re.compile(
     r"""(?<![\w.-])(?:([\w.-]+)(?:=|["']\s*:\s*(?=["']))|(--[\w.-]+)[ ]+(?!-)|(Authorization):[ ]*\w+[ ]+)"""
-    r"""(?="([^"]*)"|'([^']*)'|([^\s"']\S*))"""
+    r"""(?="([^"]*)"|'([^']*)'|([^\s"'`][^\s`]*))"""
 )
 # What only says where the value will come from: a sweep's {key}, and in a script $TOKEN, $(cat file) or os.environ.
 _PLACEHOLDER = r"\{[\w.-]+\}"
