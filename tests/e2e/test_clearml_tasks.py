@@ -1,6 +1,7 @@
 """ClearML queues as their users see them. These run against a real server too."""
 
 import json
+import re
 import socket
 import subprocess
 from datetime import datetime
@@ -144,6 +145,23 @@ def test_every_kind_of_abort_ends_the_task(agent, clearml, gates):
     gates.release("reset")
     assert clearml.wait(clearml.enqueue(tasks["reset"]))["status"] == "completed"
     assert agent.show(tasks["reset"])["attempts"] == 2
+
+
+def test_the_files_of_deleted_tasks_are_shown_and_freed_on_request(agent, clearml):
+    clearml.start(agent)
+    deleted, kept = (clearml.submit("open('model.pt', 'wb').write(b'x' * (3 << 20))") for _ in range(2))
+    assert agent("rm", "--deleted").stdout == ""
+    assert clearml.wait(deleted)["status"] == clearml.wait(kept)["status"] == "completed"
+    wait_for(lambda: not agent.json("status")["unreported"])
+    clearml.call("tasks.delete", task=deleted, force=True)
+    for command in ("doctor", "status"):
+        assert re.search(r"1 task .* take 3\.\d MiB .*rm --deleted", agent(command, code=None).stdout)
+    assert len(list(agent.state.rglob("model.pt"))) == 2
+
+    assert agent("rm", "--deleted").stdout == f"{deleted}\n"
+    assert agent.json("status")["deleted"] == {"count": 0, "bytes": 0}
+    assert [task["id"] for task in agent.json("ls", "--all")] == [kept]
+    wait_for(lambda: [path.parts[-4] for path in agent.state.rglob("model.pt")] == [kept])
 
 
 def test_a_stop_during_setup_is_final(agent, clearml, gates):

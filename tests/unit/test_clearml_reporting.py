@@ -3,6 +3,7 @@
 import math
 import subprocess
 import time
+from contextlib import closing
 
 import pytest
 from msgspec.structs import replace
@@ -15,6 +16,10 @@ from task_agent.model.errors import TaskAgentError
 from task_agent.model.logs import Part
 from task_agent.sources.clearml import ClearmlSource, doubts, failures, statistics
 from task_agent.sources.clearml.hints import reword_log
+from task_agent.sources.contract import EndedTask
+from tests.rigs import clearml_endpoints
+from tests.rigs.clearml import Clearml
+from tests.rigs.clearml_server import StandIn
 from tests.support.waiting import wait_for
 from tests.unit.test_clearml_source import WORKER, queue_of
 
@@ -238,6 +243,25 @@ def test_damaged_records_keep_no_other_task_from_being_reported(dispatcher, stan
     assert dispatcher.end(dispatcher.start()) == SUCCESS
     assert caplog.text.count("task a1: ") == caplog.text.count("task b2: ") == 1
     assert "a1" not in dispatcher.attempts
+
+
+def test_a_task_counts_as_deleted_only_if_its_own_server_says_so(dispatcher, stand_in, monkeypatch):
+    deleted, kept = dispatcher.start(), dispatcher.start()
+    monkeypatch.setitem(clearml_endpoints.OWNER, "company", "another workspace")
+    hidden = dispatcher.start()
+    monkeypatch.undo()
+    for task in (deleted, kept, hidden):
+        dispatcher.end(task)
+    for task in (deleted, hidden):
+        stand_in.call("tasks.delete", task=task, force=True)
+    tasks = [EndedTask(task, f"{task}.1", "q") for task in (deleted, kept, hidden, "unmarked")]
+    tasks.append(EndedTask("unserved", "unserved.1", "a removed queue"))
+    assert dispatcher.source.find_deleted(tasks) == [deleted, "unmarked"]
+    with stand_in.server.outage():
+        assert dispatcher.source.find_deleted(tasks) == []
+    with closing(StandIn()) as other:
+        dispatcher.source.configure([queue_of(Clearml(other))])
+        assert dispatcher.source.find_deleted(tasks[:3]) == []
 
 
 def test_free_disk_space_is_what_df_says(tmp_path):

@@ -32,7 +32,7 @@ from task_agent.host.plugins import load_plugin
 from task_agent.ipc.client import Client
 from task_agent.ipc.sockets import supervisor_pid
 from task_agent.model.errors import TaskAgentError
-from task_agent.model.messages import GetStatus
+from task_agent.model.messages import FindDeletedTasks, GetStatus
 from task_agent.model.settings import AgentSettings, MetricsSettings, QueueSettings
 from task_agent.model.units import format_size
 
@@ -230,6 +230,11 @@ def _daemon(paths: Paths, explained: Collection[str] = ()) -> Iterator[Check]:
         yield Check("daemon", False, problem, f"see to that, then: task-agent reload; for more: {log}")
     for notice in status.notices:
         yield Check("daemon", True, notice)
+    with suppress(TaskAgentError):  # a slow server: the last survey's result is shown
+        Client(paths).call(FindDeletedTasks(), ANSWER_WITHIN_S)
+        status = Client(paths).call(GetStatus(), ANSWER_WITHIN_S)
+    if status.deleted.count:
+        yield Check("deleted tasks", True, status.deleted.notice)
     for queue in status.queues:
         is_new = queue.name not in explained and queue.problem not in status.problems
         if queue.problem and is_new and not queue.problem.endswith("is starting"):

@@ -18,7 +18,7 @@ def status(as_json: bool) -> None:
     if as_json:
         return print_json(now)
     click.echo(f"task-agent {now.version}: supervisor {now.supervisor.pid}, dispatcher {now.dispatcher.pid}")
-    notes = [*now.problems, *now.notices]
+    notes = [*now.problems, *now.notices, *filter(None, [now.deleted.notice])]
     if now.draining:
         notes.append("drained: no task starts until `task-agent resume`")
     if now.unreported:

@@ -139,8 +139,18 @@ def retry(task: str) -> None:
 
 
 @click.command()
-@some_tasks
+@click.argument("tasks", metavar="ID...", nargs=-1, shell_complete=complete_task)
+@click.option("--deleted", is_flag=True, help="In place of ids: the tasks that were deleted on their ClearML server.")
 @click.option("--force", is_flag=True, help="Even if other tasks use their files.")
-def rm(tasks: tuple[str, ...], force: bool) -> None:
+def rm(tasks: tuple[str, ...], deleted: bool, force: bool) -> None:
     """Delete tasks that are not running. Their logs and the files that they wrote go too."""
-    starting_client().call(m.Remove(tasks, os.urandom(16).hex(), force))
+    if bool(tasks) == deleted:
+        raise click.UsageError("give either ids or --deleted")
+    client = starting_client()
+    tasks = tasks or client.call(m.FindDeletedTasks(), timeout_s=None)
+    if not tasks:
+        say("no server that answers has deleted a task that is kept here")
+        return
+    client.call(m.Remove(tasks, os.urandom(16).hex(), force))
+    if deleted:
+        click.echo("\n".join(tasks))

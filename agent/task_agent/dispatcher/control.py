@@ -7,10 +7,12 @@ from typing import Any, NamedTuple, Union
 
 import msgspec
 import zmq
+from msgspec.structs import replace
 
 from task_agent.cache.eviction import prune, usage
 from task_agent.dispatcher import bulk, overview, submitting
 from task_agent.dispatcher.core import Dispatcher
+from task_agent.dispatcher.deleted_tasks import DeletedTaskSurvey
 from task_agent.dispatcher.history import History, in_order
 from task_agent.dispatcher.janitor import Janitor
 from task_agent.dispatcher.jobs import CHUNK, IDLE, Job
@@ -39,6 +41,7 @@ class Control:
         self._store, self._ledger = dispatcher.store, dispatcher.ledger
         why_queued, why_stalled = partial(overview.why_queued, dispatcher), partial(overview.why_stalled, dispatcher)
         self._history = History(dispatcher.paths, self._store, why_queued, why_stalled)
+        self._deleted = DeletedTaskSurvey(dispatcher)
         self._socket = new_socket(zmq.ROUTER)
         self._socket.maxmsgsize = MAX_MESSAGE_BYTES
         # Its folder's mode decides who gets this far.
@@ -98,7 +101,9 @@ class Control:
             case m.Remove():
                 yield from bulk.remove(dispatcher, self._janitor, request)
             case m.GetStatus():
-                return overview.status(dispatcher)
+                return replace(overview.status(dispatcher), deleted=self._deleted.last_result())
+            case m.FindDeletedTasks():
+                return (yield from self._deleted.survey())
             case m.GetStatistics():
                 return dispatcher.statistics
             case m.Reload():

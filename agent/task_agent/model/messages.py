@@ -80,6 +80,10 @@ class GetStatus(Request[Status], frozen=True):
     pass
 
 
+class FindDeletedTasks(Request[tuple[str, ...]], frozen=True):
+    """Asks the sources which ended tasks they no longer have. The status then shows what was found."""
+
+
 class GetStatistics(Request[Statistics], frozen=True):
     pass
 

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from task_agent.model.attempt import Facts, Reason, State
+from task_agent.model.units import format_size
 
 
 class AttemptView(Struct, frozen=True):
@@ -78,6 +79,21 @@ class GpuView(Struct, frozen=True):
     problem: str
 
 
+class DeletedTasks(Struct, frozen=True):
+    """Tasks that were deleted on their server, and whose files and logs are still here."""
+
+    count: int = 0
+    bytes: int = 0
+
+    @property
+    def notice(self) -> str:
+        if not self.count:
+            return ""
+        subject = "1 task that was" if self.count == 1 else f"{self.count} tasks that were"
+        size = format_size(self.bytes)
+        return f"the files of {subject} deleted on the server take {size} here; `task-agent rm --deleted` frees them"
+
+
 class Status(Struct, frozen=True):
     version: str
     supervisor: ProcessView
@@ -90,6 +106,7 @@ class Status(Struct, frozen=True):
     profiles: tuple[str, ...]
     unreported: int  # ended attempts that a source has yet to report
     notices: tuple[str, ...] = ()  # what has happened that a user should know, and that holds up nothing
+    deleted: DeletedTasks = DeletedTasks()
 
 
 class Statistics(Struct):

@@ -28,6 +28,13 @@ class WorkerInfo:
     queues: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class EndedTask:
+    id: str
+    last_attempt: str
+    queue: str
+
+
 class SourceContext(Protocol):
     """The dispatcher, as a source sees it. Calls may come from any thread, and return once their effect is durable.
 
@@ -100,6 +107,10 @@ class Source(ABC):
     def depth(self, queue: str) -> int:
         """How many tasks are known to wait at the source, outside the dispatcher's database."""
         return 0
+
+    def find_deleted(self, tasks: Sequence[EndedTask]) -> Sequence[str]:
+        """The ids of those that were deleted at the source. It is called on another thread, and may block."""
+        return ()
 
     @abstractmethod
     def claim(self, attempt: Attempt) -> None:

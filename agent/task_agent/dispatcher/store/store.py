@@ -121,6 +121,10 @@ class Store:
         query = f"{' AND '.join(conditions)} ORDER BY seq {'ASC' if oldest else 'DESC'} LIMIT ?"
         return self.select(query, queue, start, *states, limit)
 
+    def ended_from(self, source: str, after_seq: int, limit: int) -> list[TaskRow]:
+        condition = "source = ? AND seq > ? AND +state IN ('completed', 'failed', 'stopped') ORDER BY seq LIMIT ?"
+        return self.select(condition, source, after_seq, limit)
+
     def spec(self, id: str) -> TaskSpec | None:
         """None for a task that waits at a server, and not here."""
         return next(iter(self.db.records(TaskSpec, "SELECT spec FROM specs WHERE task = ?", id)), None)

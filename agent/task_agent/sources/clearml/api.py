@@ -7,6 +7,7 @@ import random
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -77,6 +78,11 @@ class Api:
         self._logged_in_at = -RENEW_TOKEN_S
         self._login_lock = threading.Lock()
         self._session = _new_session(server.api, server)
+
+    @cached_property
+    def workspace(self) -> str:
+        """The id of the company, as the API calls it, that the credentials belong to."""
+        return str(self.call("users.get_current_user")["user"]["company"]["id"])
 
     def call(self, endpoint: str, /, **request: Any) -> Json:
         return self._authorized(endpoint, msgspec.json.encode(request), "application/json")

@@ -16,6 +16,7 @@ from task_agent.sources.clearml.documents import read_document
 from task_agent.sources.clearml.doubts import Doubt, Doubts
 from task_agent.sources.clearml.failures import log_failure
 from task_agent.sources.clearml.link import Link
+from task_agent.sources.clearml.origins import note_origin
 from task_agent.sources.clearml.queues import Turn
 from task_agent.sources.clearml.reporter import SUBSTITUTED_TAG, Reporter
 from task_agent.sources.clearml.status import Status, claim_of, marked_runtime
@@ -133,6 +134,8 @@ class Run:
         if options.task:
             claiming.start_pinned(api, options, claim_of(attempt), worker)
         document = api.call("tasks.get_by_id", task=attempt.task)["task"]
+        self._folder.create()
+        note_origin(self._folder, api, document)
         self._name, status = str(document.get("name")), Status.of(document)
         if stop := stop_for(status, taken=status.taken_from(attempt) and not options.task):
             return Outcome(stop.reason, stop.message)
@@ -143,5 +146,4 @@ class Run:
             if SUBSTITUTED_TAG in document.get("tags", ()):  # of an earlier run, or of the task that this is a clone of
                 marks["tags"] = [tag for tag in document["tags"] if tag != SUBSTITUTED_TAG]
             api.call("tasks.edit", task=attempt.task, force=True, **marks)
-        self._folder.create()
         return sdk.equip(spec, self._folder.private, api, options, attempt, worker)

@@ -16,6 +16,7 @@ from task_agent.config.clearml.translate import queue_defaults
 from task_agent.model.attempt import Attempt
 from task_agent.model.errors import InvalidConfig, TaskAgentError
 from task_agent.model.settings import QueueSettings
+from task_agent.sources.clearml import origins
 from task_agent.sources.clearml.api import Api, BadCredentials
 from task_agent.sources.clearml.doubts import Doubts
 from task_agent.sources.clearml.failures import log_failure
@@ -24,7 +25,7 @@ from task_agent.sources.clearml.queues import Turn, find_queue, options_of, serv
 from task_agent.sources.clearml.run import Run, pinned_key
 from task_agent.sources.clearml.watch import Watch
 from task_agent.sources.clearml.workers import Presence, worker_id_for
-from task_agent.sources.contract import Offer, Source, SourceContext, WorkerInfo
+from task_agent.sources.contract import EndedTask, Offer, Source, SourceContext, WorkerInfo
 
 CLOSE_S = 2.0
 log = logging.getLogger(__name__)
@@ -109,6 +110,10 @@ class ClearmlSource(Source):
     def depth(self, queue: str) -> int:
         found = self._link(self._servers[queue]).queues.get(queue) if queue in self._servers else None
         return sum(entry["task"] not in self._runs for entry in found.entries) if found else 0
+
+    def find_deleted(self, tasks: Sequence[EndedTask]) -> Sequence[str]:
+        apis = {name: self._api(server) for name, server in self._servers.items()}
+        return origins.find_deleted(self.context.paths, tasks, apis)
 
     def claim(self, attempt: Attempt) -> None:
         found = self._link(self._servers[attempt.queue.name]).queues.get(attempt.queue.name)
