@@ -53,8 +53,7 @@ def test_a_log_reads_sensibly_after_a_power_cut_and_binary_output_stays_as_it_is
 def test_rm_leaves_no_secret_in_the_state_folder(agent):
     def holders():
         files = [entry.path for entry in walk(agent.state) if entry.is_file(follow_symlinks=False)]
-        # The database has tests of its own.
-        return [path for path in files if "tasks.db" not in path and b"CANARY" in read(path)]
+        return [path for path in files if b"CANARY" in read(path)]
 
     def read(path):
         try:
