@@ -100,9 +100,7 @@ def become_command(
 
 def name_leftovers(folder: str) -> None:
     """Notes the command line of each process that is about to be ended."""
-    # Only whole arguments, since half of a secret would not be masked.
-    commands = (read(f"/proc/{pid}/cmdline")[:200] for pid in descendants())
-    lines = (command.rsplit("\0", 1)[0].replace("\0", " ").replace("\n", " ") for command in commands)
+    lines = (read(f"/proc/{pid}/cmdline")[:200].replace("\0", " ").replace("\n", " ") for pid in descendants())
     try:
         with open(f"{folder}/killed", "w", encoding="utf-8") as file:
             file.writelines(f"{line}\n" for line in lines if line)

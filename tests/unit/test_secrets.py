@@ -13,6 +13,7 @@ from urllib.parse import quote, urlencode
 import pytest
 import yaml
 
+from task_agent.backend import Exited
 from task_agent.host.attempt_folder import AttemptFolder
 from task_agent.host.daemon_log import MaskingFormatter
 from task_agent.host.files import append
@@ -20,6 +21,7 @@ from task_agent.host.logs import add_secrets, read_log, trim_log
 from task_agent.host.paths import Paths
 from task_agent.model.logs import Cursor, Part
 from task_agent.model.secrets import hide, secrets_in
+from task_agent.worker.closing import outcome_of
 
 SECRET = "CANARY123456"
 
@@ -91,6 +93,12 @@ def test_generated_keys_are_secret_under_a_name_that_does_not_settle_it():
 )
 def test_a_command_is_shown_without_its_secrets_and_otherwise_whole(command, expected):
     assert hide(command) == (expected or command)
+
+
+def test_a_command_that_was_cut_within_a_secret_is_named_without_that_word():
+    cut = f"python {'x' * 185} {SECRET}"[:200]
+    message = outcome_of(Exited(0, killed=(cut,)), None).message
+    assert "python xxx" in message and "CANARY" not in message
 
 
 def bash(script, value):

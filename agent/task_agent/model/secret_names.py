@@ -67,6 +67,11 @@ def looks_secret(name: str, value: str) -> bool:
     return rule is _Secret.UNLESS_NUMBER or not _reads_as_words(value)
 
 
+def may_name_secret(name: str) -> bool:
+    """Return whether any value would be a secret under this name."""
+    return _rule_for(name) is not _Secret.NEVER
+
+
 @lru_cache(maxsize=1024)
 def _rule_for(name: str) -> _Secret:
     """The last word that can stand for a secret decides, with the words around it."""

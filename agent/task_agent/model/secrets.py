@@ -11,7 +11,7 @@ from urllib.parse import quote, quote_plus, unquote
 from msgspec import to_builtins
 from msgspec.structs import replace
 
-from task_agent.model.secret_names import looks_secret
+from task_agent.model.secret_names import looks_secret, may_name_secret
 from task_agent.model.settings import QueueSettings
 from task_agent.model.task import TaskSpec
 
@@ -94,8 +94,16 @@ def known_secrets(spec: TaskSpec, queue: QueueSettings) -> set[str]:
 
 def without_secrets_in_name(spec: TaskSpec, sweep_values: Mapping[str, str] = {}) -> TaskSpec:
     """Return the task with a name that is fit to show. Secrets among its `sweep_values` are masked in its log too."""
+    given = (*spec.command.args, *spec.environment, *spec.environment.values(), *sweep_values, *sweep_values.values())
+    if not (spec.secrets or any(map(_may_hold_secret, given))):  # a sweep asks this of up to 100,000 tasks
+        return spec
     spec = replace(spec, secrets=(*spec.secrets, *secrets_in(sweep_values)))
     return replace(spec, name=hide(spec.name, task_secrets(spec)))
+
+
+@lru_cache(maxsize=1024)
+def _may_hold_secret(text: str) -> bool:
+    return "@" in text or any(map(may_name_secret, re.findall(r"[A-Za-z][\w.-]*", text)))
 
 
 @lru_cache(maxsize=1024)

@@ -12,6 +12,7 @@ from task_agent.model.logs import Cursor, Part
 from task_agent.model.task import TaskSpec
 
 _TAIL_BYTES = 8192
+_CUT_COMMAND_BYTES = 200  # how much of a leftover's command line the backends record
 _NAMED_COMMANDS = 5
 
 
@@ -34,10 +35,17 @@ def outcome_of(status: Exited | Lost, stop: Stop | None) -> Outcome:
 def _about_killed(commands: Sequence[str]) -> str:
     if not commands:
         return ""
-    distinct = list(dict.fromkeys(" ".join(command.split()) for command in commands))
+    distinct = list(dict.fromkeys(map(_whole_words, commands)))
     named = ", ".join(f"`{command}`" for command in distinct[:_NAMED_COMMANDS])
     more = f" and {len(distinct) - _NAMED_COMMANDS} more" if len(distinct) > _NAMED_COMMANDS else ""
     return f"its command exited and left running {named}{more}, which the agent killed; `wait` for what should finish"
+
+
+def _whole_words(command: str) -> str:
+    """Drops the last word of a command that the backend cut short, since half of a secret would not be masked."""
+    words = command.split()
+    was_cut = len(command.encode(errors="replace")) >= _CUT_COMMAND_BYTES
+    return " ".join([*words[:-1], "..."] if was_cut else words)
 
 
 def advice(outcome: Outcome, spec: TaskSpec, folder: AttemptFolder) -> list[str]:
