@@ -251,11 +251,12 @@ def test_an_abort_lets_uploads_finish(site):
 def test_a_script_that_sets_its_own_status_ends_by_itself(site, tmp_path):
     clearml, gate = site.clearml, tmp_path / "gate"
     rest = f"print('marked', task.status)\nwhile not os.path.exists('{gate}'): time.sleep(0.05)\nprint('ended')\n"
+    rest += "os._exit(0)"  # the SDK would take ten seconds over its exit
     cases = {  # what the script does -> the status while it runs on, and at the end
         "task.close(); task.mark_failed(force=True)": ("failed", "failed"),  # as a pipeline controller
         "task.mark_stopped()": ("stopped", "stopped"),
         "task.mark_stopped(); task.publish()": ("stopped", "published"),
-        "task.mark_completed(status_message='converged'); task.publish()": ("in_progress", "published"),
+        "task.close(); task.mark_completed(status_message='converged'); task.publish()": ("in_progress", "published"),
         "OutputModel(task).update_weights(__file__); task.close(); task.mark_completed()": ("in_progress", "completed"),
     }
     start = INIT + "from clearml import OutputModel\n" + ATTACH

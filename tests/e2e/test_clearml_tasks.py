@@ -164,6 +164,20 @@ def test_the_files_of_deleted_tasks_are_shown_and_freed_on_request(agent, clearm
     wait_for(lambda: [path.parts[-4] for path in agent.state.rglob("model.pt")] == [kept])
 
 
+def test_a_missing_python_is_explained_or_its_substitute_shown(agent, clearml):
+    script = {"binary": "python3.99"}
+    clearml.start(agent, "packages.python_downloads = false")
+    failed = clearml.wait(clearml.submit("pass", script))
+    for text in (failed["status_message"], clearml.log(failed["id"])):
+        assert "the task's Binary field" in text
+        assert "--python" not in text
+    clearml.serve(agent, "packages { python_downloads = false, python_mismatch = fallback }")
+    agent("reload")
+    task = clearml.wait(clearml.submit("pass", script, tags=["mine"]))
+    assert (task["status"], task["tags"]) == ("completed", ["mine", "substituted"])
+    assert "in place of 3.99" in task["status_message"]
+
+
 def test_a_stop_during_setup_is_final(agent, clearml, gates):
     clearml.start(agent, 'hooks.before = "echo preparing; sleep 1000"')
     task = clearml.submit_gated(gates, "never")

@@ -113,7 +113,7 @@ def insert(table, **fields):
 class Endpoints:
     def __init__(self):
         self.tasks, self.queues, self.projects, self.models, self.workers, self.events = {}, {}, {}, {}, {}, {}
-        self.damaged = set()  # tasks whose stored document the server cannot load
+        self.damaged = set()  # a fault to inject: every read that includes one of these tasks fails
         insert(self.queues, name="default", system_tags=["default"], entries=[])
 
     def _check_documents(self, keys):

@@ -126,7 +126,7 @@ class Link:
         # Chosen before the request: an answer from before a task was started would look like an abort.
         watches = [watch for watch in self.watches if not watch.is_claiming]
         statuses: dict[str, Status] = {}
-        with suppress(InternalError, Rejected):  # one damaged document fails the request: each is then read alone
+        with suppress(InternalError, Rejected):  # one damaged document may fail the request: each is then read alone
             statuses = read_statuses(self.api, [watch.attempt.task for watch in watches])
         unwatched = set()
         for watch in watches:

@@ -77,6 +77,6 @@ def _sign_own_stop(Task: Any) -> None:
 def adapt(Task: Any, on_attach: Any) -> None:
     """`on_attach` is called with the task when `Task.init` attaches to it."""
     _skip_second_start(Task, on_attach)
-    if hasattr(Task, "publish_on_completion"):  # in an older SDK these methods have other arguments
+    if hasattr(Task, "mark_completed") and hasattr(Task, "_set_runtime_properties"):  # an old SDK lacks them
         _defer_completion(Task)
         _sign_own_stop(Task)
