@@ -99,7 +99,6 @@ def test_a_sweep_keeps_the_files_as_they_were(agent):
     expected = ["old --lr=0.1 1 {x}", "old --lr=0.1 2 {x}", "old --lr={seed} 1 {x}", "old --lr={seed} 2 {x}"]
     assert [agent.log(id).strip() for id in ids.split()] == expected
     assert agent("run", "train.py").stdout == "new\n"
-    assert (agent.log(1), agent.log(2)) == ("old\n", "new\n")
 
 
 def test_a_comma_in_brackets_does_not_split_a_sweep_value(agent):
@@ -220,6 +219,7 @@ def test_a_new_database_does_not_take_an_old_folder_for_its_tasks(agent):
     for file in agent.state.glob("internal/tasks.db*"):
         file.write_text("damaged " * 100)
     assert agent("run", "--", "sh", "-c", "echo new; exit 3", code=3).stdout == "new\n"
+    assert (agent.log(1), agent.log(2)) == ("old\n", "new\n")
     shutil.move(agent.state, agent.root / "moved")
     shutil.rmtree(agent.root / "moved/internal")
     wait_for(lambda: not agent.processes(), "a daemon without its state to end")

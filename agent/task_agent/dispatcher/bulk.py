@@ -5,7 +5,7 @@ from functools import partial
 
 from task_agent.dispatcher.core import Dispatcher
 from task_agent.dispatcher.history import History
-from task_agent.dispatcher.janitor import Janitor
+from task_agent.dispatcher.janitor import REMOVED_SECRETS, Janitor
 from task_agent.dispatcher.jobs import IDLE, Job, chunks, in_chunks
 from task_agent.dispatcher.store import Store, StoreDamaged, StoreFailed, TaskRow
 from task_agent.model.errors import InvalidSpec
@@ -42,6 +42,8 @@ def remove(dispatcher: Dispatcher, janitor: Janitor, request: Remove) -> Job[Non
 
     def remove_rows(chunk: Sequence[TaskRow]) -> None:
         with store.transaction():
+            if not store.recall(REMOVED_SECRETS, bool) and any(map(janitor.has_secrets, chunk)):
+                store.remember(REMOVED_SECRETS, True)
             ledger.remove([row.id for row in chunk])
             store.remember(key, True)
 

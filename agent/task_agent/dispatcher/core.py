@@ -304,8 +304,9 @@ class Dispatcher:
         before = self.store.open_attempts.get(id)
         try:
             self.ledger.advance(id, progress)
-        except StoreFailed as error:  # the worker reports it again
-            return _log_once(f"task {id.partition('.')[0]}: its progress is not recorded yet: {error.message}")
+        except Exception as error:  # the worker reports it again
+            cause = error.message if isinstance(error, StoreFailed) else repr(error)
+            return _log_once(f"task {id.partition('.')[0]}: its progress is not recorded yet: {cause}")
         if before and not before.outcome and (after := self.store.open_attempts[id]).state is not before.state:
             count(self.statistics, before, after, self.store.task(after.task).submitted_at)
             log.info("task %s, attempt %d, on %s: %s", after.task, after.number, after.worker, after.state)

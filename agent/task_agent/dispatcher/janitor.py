@@ -13,18 +13,20 @@ from msgspec.structs import replace
 from task_agent.cache.eviction import prune, usage
 from task_agent.dispatcher import task_files
 from task_agent.dispatcher.core import Dispatcher
-from task_agent.dispatcher.jobs import Job
+from task_agent.dispatcher.jobs import IDLE, Job
 from task_agent.dispatcher.store import StoreFailed, TaskRow
 from task_agent.envs import flush
 from task_agent.host.disk import short_of_room
 from task_agent.host.files import discard, remove_tree
 from task_agent.model.attempt import Moment
+from task_agent.model.secrets import task_secrets
 from task_agent.model.settings import DiskSettings
 
 DAY_S = 86400.0
 SUBMIT_S = 3600.0  # the longest that a submit is taken to last
 KEPT_REPLIES = 1000
 TASKS_A_STEP = 50
+REMOVED_SECRETS = "removed secrets"  # remembered until no trace of them is left
 log = logging.getLogger(__name__)
 
 
@@ -38,7 +40,7 @@ class Janitor:
         self._spooled_since: dict[Path, float] = {}
         self._pruned_at_revision = -1
         self._emptying = threading.Lock()
-        self._first_seen = self._first_moment_of_boot()
+        self._first_seen = self._store.despite_damage(self._first_moment_of_boot)
         self._log_has_removed = True  # the last dispatcher may have died just after an `rm`
         self._loop.every(5, self._keep_room)
         self._loop.every(5, lambda: dispatcher.jobs.start(self._tend_tasks_files(), "files"))
@@ -49,6 +51,13 @@ class Janitor:
     def protect_snapshot(self, snapshot_store: str) -> None:
         """A submit is under way, whose tasks are not in the database yet."""
         self._protected_at[snapshot_store] = self._clock.uptime()
+
+    def has_secrets(self, row: TaskRow) -> bool:
+        """Whether the task was given one, so that its removal is worth rewriting the whole database for."""
+        if spec := self._store.spec(row.id):
+            return bool(task_secrets(spec))
+        # A server's task has its spec here only while it is under way.
+        return bool(row.attempts)
 
     def discard_tasks(self, rows: Sequence[TaskRow]) -> None:
         for row in rows:
@@ -78,6 +87,9 @@ class Janitor:
         """Returns False if it is worth trying again at once."""
         if self._log_has_removed:
             try:
+                if self._store.recall(REMOVED_SECRETS, bool):
+                    self._store.db.vacuum()
+                    self._store.remember(REMOVED_SECRETS, None)
                 self._log_has_removed = not self._store.db.checkpoint()
             except StoreFailed:
                 return True
@@ -119,6 +131,8 @@ class Janitor:
     def _tend_tasks_files(self) -> Job[None]:
         while self._move_old_records():
             yield 0
+        while self._dispatcher.recovery.in_doubt:
+            yield IDLE
         while not self._dispatcher.recovery.in_doubt and self._expire_outputs():
             yield 0
 

@@ -63,11 +63,7 @@ class SourceLink:
         if queue.max_gpus_per_task and (spec.gpus or 0) > queue.max_gpus_per_task:
             problem = f"it asks for {spec.gpus} GPUs, and its queue gives a task at most {queue.max_gpus_per_task}"
             return self.refused(attempt, spec.name, Outcome(Reason.SETUP_FAILED, problem))
-        try:
-            folder.create()
-        except (FileExistsError, NotADirectoryError) as error:  # an earlier attempt's doing, which no retry undoes
-            problem = f"{error.filename} is not a folder; move it away, and run the task again"
-            return self.refused(attempt, spec.name, Outcome(Reason.SETUP_FAILED, problem))
+        folder.create()
         add_secrets(folder, known_secrets(spec, queue))
         self._ledger.claimed(attempt, spec)
 

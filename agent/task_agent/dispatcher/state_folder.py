@@ -1,5 +1,6 @@
 """Undoing what a task, or an accident, has done to the daemon's own folders and small files."""
 
+import errno
 import logging
 import os
 import re
@@ -86,11 +87,11 @@ def keep_agent_id(paths: Paths, store: Store) -> None:
 
 
 def read_only_disk(paths: Paths) -> str:
-    """Says so if the disk of one of the daemon's folders has become read-only."""
+    """Says so if the disk of one of the daemon's folders takes no writes."""
     for folder in (paths.internal, paths.tasks, paths.cache):
-        with suppress(OSError):
-            if os.statvfs(folder).f_flag & os.ST_RDONLY:
-                return (
-                    f"the disk that holds {folder} is read-only; `dmesg` says why, and work resumes once it is writable"
-                )
+        try:
+            os.utime(folder)  # a file system that has given up after an error may still be listed as writable
+        except OSError as error:
+            if error.errno in (errno.EROFS, errno.EIO):
+                return f"the disk that holds {folder} is read-only or has failed; `dmesg` says why"
     return ""

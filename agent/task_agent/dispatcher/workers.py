@@ -21,7 +21,7 @@ from task_agent.model.settings import QueueSettings
 
 ON_DEMAND_IDLE_S = 600.0
 SILENT_S = 10.0  # three missed heartbeats
-REPLACE_AFTER_S = 30.0
+REPLACE_AFTER_S = 20.0
 log = logging.getLogger(__name__)
 
 

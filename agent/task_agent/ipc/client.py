@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar, get_args
 
 import msgspec
@@ -65,8 +66,10 @@ class Client:
                     return msgspec.msgpack.decode(reply, type=_reply_type(request))  # type: ignore[no-any-return]
                 if replied_to == id:
                     raise TaskAgentError(*msgspec.msgpack.decode(reply))
-            elif listener(control_socket(self.paths)) != self._peer:
-                self.close()
+            else:
+                with suppress(PermissionError):  # a task has closed the state folder, which the daemon undoes
+                    if listener(control_socket(self.paths)) != self._peer:
+                        self.close()
         raise Unreachable(f"the daemon did not answer within {timeout_s:g} s", "its log says why")
 
     def _note_sign_of_life(self) -> None:

@@ -1,13 +1,15 @@
 import pytest
 
+from task_agent.dispatcher import configuration
 from task_agent.host.plugins import load_plugin, plugin_names
 from tests.unit.dispatcher.rig import Rig, ScriptedSource
 
 
 @pytest.fixture
-def rig(tmp_path):
-    """Not started yet."""
+def rig(tmp_path, monkeypatch):
+    """Not started yet. Each start counts as that of a new daemon."""
     rig = Rig(tmp_path)
+    monkeypatch.setattr(configuration, "_supervisor", lambda: str(rig.starts))
     yield rig
     rig.stop()
 

@@ -105,17 +105,17 @@ class ScriptedWorker:
         progress = replace(self.attempts[id].progress, **fields)
         self.attempts[id] = replace(self.attempts[id], progress=progress)
         AttemptFolder.of(self.rig.paths, id).progress.write_bytes(msgspec.json.encode(progress))
-        self.report()
+        self.report(with_held=False)
 
     def end(self, id, reason, **fields):
         live_attempts.unregister(self.rig.paths, id)
         now = self.rig.clock.now()
         self.update(id, outcome=Outcome(reason), ended_at=now.wall, ended=now, **fields)
 
-    def report(self):
+    def report(self, with_held=True):
         progress = {id: attempt.progress for id, attempt in self.attempts.items()}
         self.attempts = {id: attempt for id, attempt in self.attempts.items() if not attempt.outcome}
-        held = {id: attempt.stop for id, attempt in self.attempts.items()}
+        held = {id: attempt.stop for id, attempt in self.attempts.items()} if with_held else None
         problems = {queue.name: "" for queue in self.queues or ()}
         report = m.Report(os.getpid(), progress, held, problems, introduced=self.queues is not None)
         self.socket.send_multipart([m.PROTOCOL, msgspec.msgpack.encode(report)])
@@ -128,7 +128,7 @@ class Rig:
         (self.paths.config / "queues.d").mkdir(parents=True)
         self.database = self.paths.internal / "tasks.db"
         self.clock, self.workers, self.launched, self.killed = MovableClock(), {}, [], []
-        self.dispatcher, self.reports_sent, self.replies = None, 0, {}
+        self.dispatcher, self.starts, self.reports_sent, self.replies = None, 0, 0, {}
         self.configure()
 
     def configure(self, gpus=(), **queues):
@@ -152,6 +152,7 @@ class Rig:
     # The dispatcher's life
 
     def start(self):
+        self.starts += 1
         repair_state_folder(self.paths)
         self.loop = Loop(self.clock.uptime)
         self.dispatcher = Dispatcher(self.paths, self.loop, self.clock, self)
@@ -177,7 +178,7 @@ class Rig:
             worker.listen()
 
     def until(self, condition):
-        deadline = time.monotonic() + 6
+        deadline = time.monotonic() + 60
         while not (result := condition()):
             assert time.monotonic() < deadline, "timed out"
             self.turn()

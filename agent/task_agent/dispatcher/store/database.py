@@ -144,6 +144,11 @@ class Database:
         finally:
             self.run("PRAGMA busy_timeout = 30000")
 
+    def vacuum(self) -> None:
+        """Writes every page anew. Zeroing a deleted row misses the copies that SQLite left when it moved the row."""
+        with self._own_write():
+            self.run("VACUUM")
+
     @contextmanager
     def _own_write(self) -> Iterator[None]:
         self.look_at_files()

@@ -5,6 +5,7 @@ import sqlite3
 import tempfile
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,10 +33,13 @@ def connect(path: Path) -> sqlite3.Connection:
 
 
 def has_schema(db: sqlite3.Connection, version: int) -> bool:
-    if not 0 < version <= FORMAT_VERSION:
-        return False
+    return 0 < version <= FORMAT_VERSION and _expected_schema(version) <= schema_of(db)
+
+
+@cache
+def _expected_schema(version: int) -> set[str]:
     with closing(empty_database(version)) as model:
-        return schema_of(model) <= schema_of(db)
+        return schema_of(model)
 
 
 def salvage(path: Path, still_open: sqlite3.Connection | None = None) -> Salvaged:
