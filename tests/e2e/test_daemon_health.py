@@ -3,6 +3,8 @@
 import os
 import signal
 
+from tests.rigs.power import Power
+from tests.support.rigs import needs
 from tests.support.waiting import wait_for
 
 DYING_SOURCE = """
@@ -82,3 +84,44 @@ def test_rm_sees_a_use_through_a_link_of_the_users_own(agent):
     agent("run", "echo", f"--checkpoint={agent.root}/latest/model.pt")
     assert "used by task 2" in agent("rm", 1, code=1).stderr
     agent("rm", "--force", 1)
+
+
+def test_a_running_task_keeps_its_gpu_when_the_daemon_dies_and_the_database_is_gone(agent, gates):
+    agent.configure(gpus=["0"])
+    first = gates.submit("first")
+    gates.wait_started("first")
+    agent("daemon", "--stop")
+    for file in agent.state.glob("internal/tasks.db*"):
+        file.unlink()
+    second = gates.submit("second")
+    wait_for(lambda: f"in use by task {first}" in agent.show(second)["waiting"], "the lease to be back")
+    gates.release("first", 3)
+    gates.release("second")
+    assert (agent.wait(first)["exit_code"], agent.wait(second)["exit_code"]) == (3, 0)
+    assert (gates.order(), agent.log(first)) == (["first", "second"], "begun\nended\n")
+
+
+def test_a_task_that_closes_the_folders_above_it_stops_no_other(agent, gates):
+    if os.geteuid() == 0:  # whom no mode would keep out
+        needs("setpriv")
+        agent.prefix = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"]
+    agent.queue("default", "slots = 2")
+    running = gates.submit("running")
+    gates.wait_started("running")
+    closer = agent.submit("--", "sh", "-c", 'mkdir closed; chmod 000 closed "$0/tasks/.agent" "$0/tasks"', agent.state)
+    after = agent.submit("--after", closer, "touch", "model.pt")
+    agent("wait", closer, after)
+    gates.release("running")
+    agent("wait", running)
+    agent("rm", closer)
+    wait_for(lambda: not os.listdir(agent.state / "tasks/.trash"), "its files to be deleted")
+
+
+def test_a_disk_that_has_failed_is_named_by_status_and_doctor(agent):
+    with Power(agent) as power:
+        agent("run", "true")
+        for disk in power.disks:
+            disk.lose_power()
+        assert "is read-only or has failed" in agent("status").stdout
+        assert "is read-only or has failed" in agent("doctor", code=1).stdout
+        assert "Traceback" not in agent("run", "true", code=1).stderr

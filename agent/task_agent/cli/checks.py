@@ -42,7 +42,10 @@ _DRIVER_FIX = "sudo apt install nvidia-driver (Ubuntu: sudo ubuntu-drivers insta
 
 
 def examine(paths: Paths) -> Iterator[Check]:
-    environment = _daemons_environment(paths)  # first, since its file may be root's alone
+    if problem := read_only_disk(paths):
+        yield Check("disk", False, problem, "repair its file system, and mount it writable")
+        return
+    environment = _daemons_environment(paths)  # before becoming its user, since its file may be root's alone
     os.environ.clear()
     os.environ.update(environment)
     if paths.under_systemd and paths.state.stat().st_uid != pwd.getpwnam(SERVICE_USER).pw_uid:  # a new disk
@@ -52,9 +55,6 @@ def examine(paths: Paths) -> Iterator[Check]:
     if not become_daemons_user(paths):
         yield from _daemon(paths)
         yield Check("the rest", True, "not checked, as that needs the service's rights: sudo task-agent doctor")
-        return
-    if problem := read_only_disk(paths):
-        yield Check("disk", False, problem, "repair its file system, and mount it writable")
         return
     yield (permissions := _permissions(paths))
     if not permissions.ok:

@@ -182,7 +182,7 @@ class Janitor:
     def _ago(self, seconds: float) -> Moment:
         """Only its wall time reaches into earlier boots. That leaves out any jump forward since this one began."""
         moment = self._clock.now(plus_s=-seconds)
-        if moment.uptime > 0:  # all of an earlier boot is longer ago, whatever its clock said
+        if moment.uptime > self._first_seen.uptime:  # all that came before is longer ago, whatever the clock said
             return replace(moment, wall=math.inf)
         return replace(moment, wall=min(moment.wall, self._first_seen.wall + moment.uptime - self._first_seen.uptime))
 

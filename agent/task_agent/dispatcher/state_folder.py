@@ -57,7 +57,7 @@ def repair_files(paths: Paths) -> None:
         (paths.internal, "workers", stat.S_ISSOCK),
         (paths.internal, "circus*", stat.S_ISSOCK),
         (paths.internal, "tasks.db-*", stat.S_ISREG),
-        (paths.internal, "tasks.db", lambda mode: True),  # the store keeps whatever is there
+        (paths.internal, "tasks.db", lambda mode: True),  # only its mode; the store sees to the rest
         (paths.records.parent, "counters", stat.S_ISREG),
         (paths.tasks, paths.trash.name, stat.S_ISDIR),
     ]

@@ -111,6 +111,8 @@ def test_keep_outputs_does_not_follow_a_jump_of_the_clock(expiring, reboots):
     if reboots:
         expiring.stop()
         expiring.clock.reboot()
+        expiring.clock.advance(2 * HOUR_S)  # as in a new container, which has the uptime of its host
+        expiring.clock.step_wall(-2 * HOUR_S)
         expiring.start()
     expiring.clock.step_wall(100 * HOUR_S)
     expiring.pass_time(60)

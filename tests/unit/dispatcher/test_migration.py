@@ -75,3 +75,14 @@ def test_secrets_and_uses_of_files_in_format_1_rows_are_treated_like_new_ones(ol
     old.start().remove("1")
     assert b"not-a-real-token" not in subprocess.check_output(["cat", *old.paths.internal.glob("tasks.db*")])
     assert old.dispatcher.store.file_uses.users(["2"]) == [("5", "2")]
+
+
+def test_keep_outputs_counts_from_a_format_1_tasks_end_and_leaves_its_log(old):
+    old.configure(default='keep_outputs = "1h"')
+    old.clock.advance(100 * 3600)
+    with closing(sqlite3.connect(old.database, isolation_level=None)) as db:
+        db.execute("UPDATE tasks SET ended_at = ? WHERE id = '1'", (old.clock.wall() - 1800,))
+    old.start().pass_time(1700)
+    assert (old.paths.tasks / "1/1/code/model.pt").exists()
+    old.pass_time(200)
+    assert ((old.paths.tasks / "1").exists(), (old.paths.records / "1/1/task.log").exists()) == (False, True)
