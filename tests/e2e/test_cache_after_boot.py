@@ -22,10 +22,15 @@ def index(agent):
 
 def test_what_a_power_cut_emptied_is_fetched_again(agent):
     with Power(agent) as power:
-        assert agent("run", "--package=toy", "show.py").stdout == "right\n"
+        agent("daemon", "--detached")
+        power.sync()
+        # It is still running, since the end of a task syncs the disk.
+        agent.wait_for_output(agent.submit("--package=toy", "--", "sh", "-c", "python show.py; sleep 300"), "right")
         power.state.commit_journal()
         power.cut()
-        assert [file.stat().st_size for file in agent.state.glob("cache/envs/*/lib/*/site-packages/toy.py")] == [0]
+        [module] = agent.state.glob("cache/envs/*/lib/*/site-packages/toy.py")
+        if module.stat().st_size:  # another process has called sync()
+            module.write_bytes(b"")
         assert agent("run", "--package=toy", "show.py").stdout == "right\n"
         assert agent("run", "--package=toy", "--package=more", "show.py").stdout == "right\n"
 
@@ -42,4 +47,4 @@ def test_what_reached_the_disk_is_kept(agent, ending):
         [archive] = agent.state.glob("cache/uv/*/archive-v*/*")
         assert "reusing the environment" in agent("run", "--package=toy", "show.py").stderr
         other = agent("run", "--package=toy", "--package=more", "show.py")
-        assert (other.stdout, "damaged" in other.stderr, archive.exists()) == ("right\n", False, True)
+        assert (other.stdout, "fail their check" in other.stderr, archive.exists()) == ("right\n", False, True)

@@ -80,7 +80,8 @@ class Compiler:
     def compile_users(self, site: Path, base: Path) -> None:
         """Compile packages of the user's own that lie beneath `base`, which is built anew when they change."""
         notes, name = base / NOTES, key_of(str(site))
-        self._start(site, base, notes / f"compiling-{name}", notes / f"compiled-{name}", sealed=False)
+        if os.access(site, os.W_OK):
+            self._start(site, base, notes / f"compiling-{name}", notes / f"compiled-{name}", sealed=False)
 
     def _start(self, site: Path, root: Path, lock: Path, done: Path, sealed: bool) -> None:
         if done.exists():

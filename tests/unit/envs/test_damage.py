@@ -159,19 +159,21 @@ def test_a_new_boot_reads_all_that_was_not_flushed(machine, monkeypatch, flushed
     assert bool(read) != flushed
 
 
-def test_a_package_that_is_damaged_while_it_is_installed_is_installed_again(tmp_path):
-    module, seen = tmp_path / "archive-v0/toy/toy.py", []
+def test_a_package_that_is_patched_while_it_is_installed_is_fetched_again(tmp_path):
+    """The folders are laid out as uv does it, since uv itself cannot be stopped at that moment."""
+    module, by_hash = tmp_path / "archive-v0/toy/toy.py", tmp_path / "files-v0/ab/abc"
+
+    def unpack():
+        if not by_hash.exists():
+            write_files(by_hash.parent, {by_hash.name: "right"})
+        module.parent.mkdir(parents=True)
+        module.hardlink_to(by_hash)
 
     def install():
-        if not module.exists():
-            write_files(module.parent, {module.name: "right"})
-        elif len(seen) == 1:
-            module.write_text("wrong")
-        seen.append(module.read_text())
-        return seen[-1]
+        module.write_text("wrong") if module.exists() else unpack()
+        return module.read_text()
 
     assert [Downloads(tmp_path, print).install(install) for _ in range(2)] == ["right", "right"]
-    assert seen == ["right", "wrong", "right"]
 
 
 def test_damage_is_not_deleted_under_an_installer_that_is_at_work(tmp_path):

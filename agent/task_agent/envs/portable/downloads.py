@@ -21,6 +21,7 @@ _UV_PACKAGE = re.compile(r"archive-v\d+/[^/]+")
 _CONDA_PACKAGE = re.compile(r"(.*?-[^/]*)/info/(?:index|repodata_record)\.json")
 _UV_SOURCES = re.compile(r"git-v\d+|sdists-v\d+/.*?/src(?=/|$)")  # builds and fetches write into these
 _UV_TEMPORARY = re.compile(r"builds-v\d+|\.tmp\w+|\.lock|(wheels|sdists|simple|git)-v\d+/.*(\.lock|/\.tmp\w+)")
+_NEVER_REWRITTEN = re.compile(r"[\w-]+-v\d+/|pip/")  # uv and pip put a new file in the place of an old one
 _TRIES = 3
 _FEW_FILES = 2000  # which cost nothing to read again after the installer has linked them
 
@@ -79,6 +80,8 @@ class Downloads:
         with self._locked("fingerprint", fcntl.LOCK_EX):
             damage = self._delete_damaged(alone=False)
         self._doubtful = damage.sources
+        if damage.packages:
+            self._say("some cached downloads fail their check; deleting them once no other task is installing")
         if damage.packages or damage.sources:
             with self._locked("users", fcntl.LOCK_EX, wait=bool(damage.packages)) as alone:
                 if alone:
@@ -89,31 +92,36 @@ class Downloads:
 
     def _delete_damaged(self, alone: bool) -> _Damage:
         """Packages and sources are deleted only if `alone`, which says that no installer is at work."""
-        fingerprint = fingerprints.load(self.root) or fingerprints.Fingerprint({}, this_boot=False, synced=False)
-        self.stamps = fingerprints.scan(self.root, [*self.stamps.values(), *fingerprint.trusted], _is_temporary)
-        before, now = fingerprint.stamps, self.stamps
-        damage = _damage(before, now, added_is_sound=fingerprint.this_boot)
-        # Sources that an earlier boot left are waited for, as packages are: nobody would doubt them again.
-        if not fingerprint.this_boot:
-            damage = _Damage(damage.packages | damage.sources, set(), damage.files)
+        before, this_boot, damage = self._survey()
+        now = self.stamps
         if damage.packages and not alone:
             return damage
         doomed = damage.packages | damage.files | (damage.sources if alone else set())
-        if damage.packages:
-            self._say("some cached downloads are damaged, or were not yet on disk; they are fetched again if needed")
         for path in doomed:
             with suppress(PermissionError):  # it belongs to the user of a container that is installing just now
                 sealing.remove(self.root / path)
         doomed |= self._delete_dangling_pointers(now)
         sound = {path: stamp for path, stamp in now.items() if path in before and not _is_within(path, doomed)}
         kept = _with_old_stamps(sound, before, damage.sources - doomed)
-        if kept != before or not fingerprint.this_boot:
+        if kept != before or not this_boot:
             fingerprints.save(self.root, kept)
         if not self._mark().exists():
             for earlier in self.root.glob(f"{NOTES}/checked-*"):
                 earlier.unlink()
             self._mark().touch()
         return damage
+
+    def _survey(self) -> "tuple[Stamps, bool, _Damage]":
+        """Renew `stamps`. Return the recorded stamps, whether they are from this boot, and the damage."""
+        fingerprint = fingerprints.load(self.root)
+        if not fingerprint:  # nothing is worth reading then
+            self.stamps = {}
+            return {}, False, _Damage(set(os.listdir(self.root)) - {NOTES}, set(), set())
+        self.stamps = fingerprints.scan(self.root, [*self.stamps.values(), *fingerprint.trusted], _is_temporary)
+        damage = _damage(fingerprint.stamps, self.stamps, added_is_sound=fingerprint.this_boot)
+        if not fingerprint.this_boot:  # its sources are waited for, as packages are: nobody would doubt them again
+            damage = _Damage(damage.packages | damage.sources, set(), damage.files)
+        return fingerprint.stamps, fingerprint.this_boot, damage
 
     def _delete_dangling_pointers(self, stamps: Stamps) -> "set[str]":
         """uv fails on a pointer to a package that has gone. Each has a link of the same name beside it."""
@@ -131,9 +139,11 @@ class Downloads:
             before = fingerprint.stamps if fingerprint else {}
             known = [*before.values(), *self.stamps.values()]
             self.stamps = fingerprints.scan(self.root, known, _is_temporary, just_linked=len(before) > _FEW_FILES)
-            damaged = _damage(before, self.stamps, added_is_sound=True).packages
-            fingerprints.save(self.root, _with_old_stamps(self.stamps, before, damaged | self._doubtful))
-        return not damaged
+            damage = _damage(before, self.stamps, added_is_sound=True)
+            rewritten = {path for path in damage.files if before[path].inode == self.stamps[path].inode}
+            doubtful = damage.packages | self._doubtful | set(filter(_NEVER_REWRITTEN.match, rewritten))
+            fingerprints.save(self.root, _with_old_stamps(self.stamps, before, doubtful))
+        return not damage.packages
 
     def _count_unpacked(self) -> int:
         return sum(len(os.listdir(folder)) for folder in self.root.glob("archive-v*/"))

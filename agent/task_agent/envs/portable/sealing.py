@@ -1,6 +1,6 @@
 """Making a finished folder read-only, and telling later whether it has changed all the same.
 
-Bytecode is the one thing that arrives after the seal. Whoever adds a file of it first lists its checksum in a journal.
+Bytecode is the one thing that arrives after the seal. The compiler lists the checksum of each file in a journal first.
 Any other bytecode is deleted when it is found, which harms nothing.
 """
 
