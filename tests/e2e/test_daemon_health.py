@@ -2,8 +2,11 @@
 
 import os
 import signal
+import socket
+from contextlib import suppress
 
 from tests.rigs.power import Power
+from tests.rigs.wall_clock import WallClock
 from tests.support.rigs import needs
 from tests.support.waiting import wait_for
 
@@ -125,3 +128,18 @@ def test_a_disk_that_has_failed_is_named_by_status_and_doctor(agent):
         assert "is read-only or has failed" in agent("status").stdout
         assert "is read-only or has failed" in agent("doctor", code=1).stdout
         assert "Traceback" not in agent("run", "true", code=1).stderr
+
+
+def test_systemds_watchdog_is_still_fed_after_the_clock_was_set_back(agent):
+    clock = WallClock(agent)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind(f"\0{(name := os.urandom(8).hex())}")
+        agent.env.update(NOTIFY_SOCKET=f"@{name}", WATCHDOG_USEC="400000")
+        agent("daemon", "--detached")
+        clock.step(-7200)
+        with suppress(BlockingIOError):
+            systemd.settimeout(0)
+            while systemd.recv(100):  # those from before the step
+                pass
+        systemd.settimeout(60)
+        assert all(b"WATCHDOG=1" in systemd.recv(100) for _ in range(8))

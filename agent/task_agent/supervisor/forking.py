@@ -23,11 +23,6 @@ from task_agent.supervisor.children import serve
 class ForkingArbiter(Arbiter):  # type: ignore[misc]
     """A watcher's `cmd` is the child's role."""
 
-    def _ensure_ioloop(self) -> None:
-        super()._ensure_ioloop()
-        # tornado goes by the wall clock. After a step back, circus would not look for dead children for that long.
-        self.loop.time = time.monotonic
-
     def add_watcher(self, name: str, cmd: str, **options: Any) -> Any:
         # Without send_hup, a reload would start a second child beside the first.
         watcher = super().add_watcher(name, cmd, singleton=True, send_hup=True, graceful_timeout=10, **options)

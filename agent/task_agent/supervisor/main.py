@@ -4,10 +4,12 @@ import asyncio
 import logging
 import os
 import signal
+import time
 from contextlib import suppress
 
 from circus.exc import ConflictError
 from setproctitle import getproctitle
+from tornado.ioloop import IOLoop
 
 from task_agent.config.loading import load_settings
 from task_agent.dispatcher.state_folder import repair_state_folder
@@ -54,6 +56,9 @@ def _run_circus(paths: Paths, lock: PidLock) -> None:
         lambda record: not (record.exc_info and isinstance(record.exc_info[1], ConflictError))
     )
     asyncio.set_event_loop(asyncio.new_event_loop())
+    # tornado times its periodic calls by the wall clock. Set back an hour, that would restart no child for an hour.
+    # This comes before the first of them, the watchdog's, which would never come again if its clock were changed.
+    IOLoop.current().time = time.monotonic  # type: ignore[method-assign]
     if "NOTIFY_SOCKET" in os.environ:
         from task_agent.supervisor.systemd import inform_systemd
 
