@@ -87,8 +87,8 @@ def wait(store: Store, history: History, ids: Sequence[str]) -> Job[list[TaskVie
             yield 0
         for id in (row.id for row in chunk):
             while not (row := store.task(id)).state.ended:
-                revision = store.revision
-                while revision == store.revision:
+                commits = store.db.counters.commits  # every end of a task is a durable commit
+                while commits == store.db.counters.commits:
                     yield IDLE
             views.append(history.view(row))
     return views

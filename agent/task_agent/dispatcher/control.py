@@ -74,9 +74,15 @@ class Control:
 
     def _handle_despite_damage(self, request: m.Request[Any], caller: Caller) -> Job[Any]:
         """Every request is safe to repeat, so one that meets damage begins again after the repair."""
+        has_reopened = False
         while True:
             try:
                 return (yield from self._handle(request, caller))
+            except PermissionError:  # some task may just have closed one of our folders
+                if has_reopened:
+                    raise
+                self._dispatcher.folder_modes.restore()
+                has_reopened = True
             except StoreDamaged:
                 if not self._dispatcher.recovery.repair():
                     raise

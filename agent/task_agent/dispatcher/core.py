@@ -41,7 +41,7 @@ log = logging.getLogger(__name__)
 class Dispatcher:
     def __init__(self, paths: Paths, loop: Loop, clock: Clock, circus: CircusControl) -> None:
         self.paths, self.loop, self.clock = paths, loop, clock
-        self._folder_modes = state_folder.FolderModes(paths)
+        self.folder_modes = state_folder.FolderModes(paths)
         self.jobs = Jobs(loop)
         self.store = Store(paths)
         self.ledger = Ledger(self.store, paths, clock)
@@ -65,6 +65,7 @@ class Dispatcher:
         self._configure()
         self.notices: list[str] = []  # about the queues that the last start or reload took away
         self.store.despite_damage(self._note_queue_changes)
+        loop.every(0.5, self.folder_modes.restore)
         loop.every(2, self.config.drop_abandoned_profiles)
         loop.every(2, self._look_at_gpus)
         loop.every(2, self._repair_files)
@@ -208,7 +209,6 @@ class Dispatcher:
     def work(self) -> float:
         """Acts on the state, after each turn of the loop. Returns the seconds until it has to again."""
         before = self.store.revision, self._withholding
-        self._folder_modes.restore()
         self.recovery.keep_up()
         self.loop.guarded(self.sources.release_failed_claims)
         self._update_sources()
@@ -245,7 +245,10 @@ class Dispatcher:
         demands = dict(self._demands())
         leases = [Lease(each.queue.name, each.worker, each.gpus, each.queue.slots) for each in self.ledger.leases()]
         decision = schedule(list(demands), leases, [Gpu(id) for id in self.gpu_problems()])
-        if decision is None or self.hold_up():
+        if decision is None:
+            return
+        self.folder_modes.restore()
+        if self.hold_up():
             return
         demand, group = decision
         is_ours = any(lease.worker == group.worker for lease in leases)
@@ -259,8 +262,9 @@ class Dispatcher:
         except (TaskAgentError, OSError) as error:
             return self.sources.postpone(demand.task, demand.queue, error)
         self._turns[demand.queue, demands[demand]] = next(self._turn_numbers)
-        with suppress(OSError):  # tried again when the claim is answered, where a failure is dealt with
-            AttemptFolder.of(self.paths, attempt.id).create()
+        if not self.sources.takes_submissions(attempt.queue):  # its source may put files there before it answers
+            with suppress(OSError):  # tried again with the answer, where a failure is dealt with
+                AttemptFolder.of(self.paths, attempt.id).create()
         self.sources.claim(attempt)
 
     def _lease(self, task: str, queue: QueueSettings, group: Group) -> Attempt:

@@ -132,13 +132,14 @@ class Ledger:
         attempt = self.store.open_attempts.get(id)
         if attempt is None or attempt.outcome or attempt.progress == progress:
             return
-        attempt = replace(attempt, progress=progress)
+        state_before, attempt = attempt.state, replace(attempt, progress=progress)
         with self.store.transaction(durable=attempt.outcome is not None):
             if attempt.outcome:
                 self._end_attempt(attempt, attempt.outcome)
             else:
                 self.store.put_attempt(attempt)
-                self.store.change(attempt.task, state=attempt.state)
+                if attempt.state is not state_before:
+                    self.store.change(attempt.task, state=attempt.state)
 
     def stop(self, id: str, stop: Stop) -> None:
         attempt = self.store.open_attempts.get(id)

@@ -133,7 +133,7 @@ def test_after_a_failed_write_nothing_starts_or_is_blamed_until_one_succeeds(mix
 def test_folders_that_a_task_closed_get_their_modes_back(rig):
     rig.start().run()
     rig.paths.tasks.chmod(0o2750)
-    rig.settle()
+    rig.pass_time(1)
     folders = (rig.paths.records, rig.paths.tasks, rig.paths.state)
     before = [stat.S_IMODE(folder.stat().st_mode) for folder in folders]
     for folder in folders:

@@ -17,6 +17,7 @@ from task_agent.host.paths import Paths
 from task_agent.model.task import Value
 
 T = TypeVar("T")
+_ERRORS = (sqlite3.DatabaseError, UnicodeDecodeError)
 
 
 class Rebuild(Value, frozen=True):
@@ -198,33 +199,40 @@ class Database:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Turns SQLite's errors into ours, and notes any damage."""
+        """Notes the damage that decoding rows finds."""
         try:
             yield
         except StoreDamaged as error:
             self.damage = self.damage or error.damage
             raise
-        except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
-            if is_environmental(error):
-                hint = "check that the disk is writable; `task-agent cache prune` frees space"
-                raise StoreFailed(f"the database cannot be written: {error}", hint) from error
-            if not is_corruption(error):
-                raise
-            self.damage = self.damage or str(error)
-            raise StoreDamaged(str(error)) from error
+
+    def _raise_ours(self, error: Exception) -> NoReturn:
+        """Raises StoreFailed or StoreDamaged for an error of SQLite's, unless the statement itself was wrong."""
+        if is_environmental(error):
+            hint = "check that the disk is writable; `task-agent cache prune` frees space"
+            raise StoreFailed(f"the database cannot be written: {error}", hint) from error
+        if is_corruption(error):
+            self.report_damage(str(error))
+        raise error
 
     def run(self, statement: str, *parameters: Any) -> int:
         """Returns the number of rows that were changed."""
-        with self.reading():
+        try:
             return self._db.execute(statement, parameters).rowcount
+        except _ERRORS as error:
+            self._raise_ours(error)
 
     def run_many(self, statement: str, parameters: Iterable[Sequence[Any]]) -> None:
-        with self.reading():
+        try:
             self._db.executemany(statement, parameters)
+        except _ERRORS as error:
+            self._raise_ours(error)
 
     def rows(self, query: str, *parameters: Any) -> list[Any]:
-        with self.reading():
+        try:
             return self._db.execute(query, parameters).fetchall()
+        except _ERRORS as error:
+            self._raise_ours(error)
 
     def column(self, query: str, *parameters: Any) -> list[Any]:
         return [row[0] for row in self.rows(query, *parameters)]
