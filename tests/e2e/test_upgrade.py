@@ -29,7 +29,7 @@ def test_tasks_in_every_state_go_on_as_they_would_have(agent, gates):
     waits = f"echo begun; until [ -e {gates.folder}/late ]; do sleep 0.02; done"
     with on_the_release(agent):
         agent("run", "--env", f"HF_TOKEN={SECRET}", "--", "sh", "-c", "echo $HF_TOKEN; echo 1 | tee model.pt ../score")
-        imports_late = agent.submit("--package", "toy", "--", "sh", "-c", f"{waits}; python -c 'import toy'")
+        imports_late = agent.submit("--package", "toy", "--", "sh", "-c", f"{waits}; python -c 'import toy' >../beside")
         ends_meanwhile = gates.submit("meanwhile")
         in_grace = agent.submit("--", "sh", "-c", f"trap 'echo told' TERM; {waits}")
         aborted_later = gates.submit("aborted")
@@ -50,6 +50,7 @@ def test_tasks_in_every_state_go_on_as_they_would_have(agent, gates):
     reasons = [agent.wait(task)["reason"] for task in (imports_late, in_grace, aborted_later, follows)]
     assert reasons == ["success", "aborted", "aborted", "success"]
     assert {task["attempts"] for task in agent.json("ls")} == {1}
+    assert agent.show(imports_late)["outputs"] == [str(agent.state / f"tasks/{imports_late}/1/beside")]
     assert agent.show(1)["outputs"] == before["outputs"]
     assert [(agent.state / "tasks/1/1" / name).read_text() for name in ("code/model.pt", "score")] == ["1\n"] * 2
 

@@ -19,8 +19,7 @@ print("begun", os.environ["HF_TOKEN"])
 open("early.pt", "w").write("early")
 while not os.path.exists(sys.argv[1]):
     time.sleep(0.05)
-os.mkdir("../results")
-for path in ("../results/late.pt", os.environ["TASK_AGENT_OUTPUT_DIR"] + "/late.pt"):
+for path in ("late.pt", os.environ["TASK_AGENT_OUTPUT_DIR"] + "/late.pt"):
     open(path, "w").write("late")
 print("ended")
 """
@@ -63,4 +62,4 @@ def check_upgrade_while_running(agent, gate, *options):
     assert agent.log(task) == f"begun {'*' * len(SECRET)}\nended\n"
     tree = agent.state / "tasks" / task
     written = {str(Path(path).relative_to(tree)): Path(path).read_text() for path in ended["outputs"]}
-    assert written == {"output/late.pt": "late", "1/code/early.pt": "early", "1/results/late.pt": "late"}
+    assert written == {"output/late.pt": "late", "1/code/early.pt": "early", "1/code/late.pt": "late"}
