@@ -143,3 +143,17 @@ def test_systemds_watchdog_is_still_fed_after_the_clock_was_set_back(agent):
                 pass
         systemd.settimeout(60)
         assert all(b"WATCHDOG=1" in systemd.recv(100) for _ in range(8))
+
+
+def test_a_servers_running_task_is_reported_to_its_end_after_the_database_was_lost(agent, stand_in):
+    stand_in.start(agent)
+    gate = agent.root / "gate"
+    task = stand_in.submit(f"import os, time\nprint('begun')\nwhile not os.path.exists('{gate}'): time.sleep(0.02)")
+    wait_for(lambda: "begun\n" in stand_in.log(task), "the task to start")
+    agent("daemon", "--stop")
+    for file in agent.state.glob("internal/tasks.db*"):
+        file.unlink()
+    stand_in.start(agent)
+    assert agent.show(task[:8])["state"] in ("preparing", "running")
+    gate.touch()
+    assert (stand_in.wait(task)["status"], agent.wait(task)["attempts"]) == ("completed", 1)

@@ -200,5 +200,5 @@ class Janitor:
         self._spooled_since = {pack: self._spooled_since.get(pack, now) for pack in self._paths.spool.iterdir()}
         for pack, since in self._spooled_since.items():
             if now - since > SUBMIT_S:
-                remove_tree(pack)
+                discard(pack, self._snapshot_trash)
         self._store.forget_old("request/", self._clock.wall() - DAY_S, keep=KEPT_REPLIES)
