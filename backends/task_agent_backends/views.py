@@ -7,7 +7,6 @@ interpreter, so it keeps to Python 3.6 and the standard library.
 import ctypes
 import os
 import pwd
-import signal
 import sys
 
 CLONE_NEWNS, CLONE_NEWUSER = 0x20000, 0x10000000
@@ -124,6 +123,7 @@ def lines_of(path: str) -> "list[str]":
 
 def main(view: str, *command: str) -> None:
     import json
+    import signal
 
     # Python's start has changed its own copy of the variables, and how these signals are handled.
     with open("/proc/self/environ", "rb") as file:

@@ -19,12 +19,16 @@ _UNKNOWN: Stamp = (0, 0, 0, 0)
 class Inventory(Struct, frozen=True):
     """The files below some folders, just before a launch."""
 
-    stamps: dict[bytes, Stamp]
+    stamps: dict[bytes, dict[bytes, Stamp]]  # by folder, and then by name
     exact: bool = True  # otherwise it is good enough to list files, but not to delete any
 
     @classmethod
     def take(cls, roots: Iterable[Path]) -> "Inventory":
-        return cls({path: stamp for root in roots for path, stamp in scan(root) if stamp != _UNKNOWN})
+        stamps: dict[bytes, dict[bytes, Stamp]] = {}
+        for root in roots:
+            for folder, files in scan(root):
+                stamps.setdefault(folder, {}).update(files)
+        return cls(stamps)
 
     @classmethod
     def load(cls, folder: AttemptFolder) -> "Inventory":
@@ -45,48 +49,62 @@ class Inventory(Struct, frozen=True):
 
     def written(self, root: Path, skip: Collection[Path] = ()) -> Iterator[str]:
         """The files below `root` that are new or changed, and any folder that cannot be looked into."""
-        return (os.fsdecode(path) for path, stamp in scan(root, skip) if self.stamps.get(path) != stamp)
+        for folder, files in scan(root, skip):
+            given = self.stamps.get(folder, {})
+            for name, stamp in files.items():
+                if stamp == _UNKNOWN or given.get(name) != stamp:
+                    yield os.fsdecode(folder + b"/" + name)
 
 
-def scan(root: Path, skip: Collection[Path] = ()) -> Iterator[tuple[bytes, Stamp]]:
-    """Everything below `root` but folders, bytecode, git's index and what is in `skip`."""
+def scan(root: Path, skip: Collection[Path] = ()) -> Iterator[tuple[bytes, dict[bytes, Stamp]]]:
+    """Yield each folder below `root` with the stamps of its files, except bytecode, git's index and `skip`."""
     skipped = set(map(os.fsencode, skip))
     pending = [(os.fsencode(root), False)]
     while pending:
         folder, in_git = pending.pop()
+        parent, name = os.path.split(folder)
         try:
-            entries = _entries(folder)
+            folders, files = _read_folder(folder, in_git, skipped)
         except FileNotFoundError:
             continue
         except NotADirectoryError:
-            yield folder, _stamp(Path(os.fsdecode(folder)), in_git)
+            yield parent, {name: _stamp(folder, None, in_git)}
             continue
         except OSError:  # another user's, or deeper than a path can say
-            yield folder, _UNKNOWN
+            yield parent, {name: _UNKNOWN}
             continue
-        in_bytecode_cache = folder.endswith(b"/__pycache__")
-        for entry in entries:
-            if entry.path in skipped:
-                continue
-            if entry.is_dir(follow_symlinks=False):
-                pending.append((entry.path, in_git or entry.name == b".git"))
-            elif in_bytecode_cache and entry.name.endswith(b".pyc"):
-                continue
-            elif not (in_git and entry.name == b"index"):  # merely asking git for the status rewrites that
-                yield entry.path, _stamp(entry, in_git)
+        pending += [(path, in_git or path.endswith(b"/.git")) for path in folders]
+        if name == b"__pycache__":
+            files = {name: stamp for name, stamp in files.items() if not name.endswith(b".pyc")}
+        if in_git:
+            files.pop(b"index", None)  # merely asking git for the status rewrites that
+        yield folder, files
 
 
-def _entries(folder: bytes) -> list[os.DirEntry[bytes]]:
+def _read_folder(folder: bytes, in_git: bool, skipped: set[bytes]) -> tuple[list[bytes], dict[bytes, Stamp]]:
+    """Return the paths of its subfolders, and the stamps of all else by name."""
     if not os.access(folder, os.R_OK | os.X_OK):
         with suppress(OSError):
             reopen(Path(os.fsdecode(folder)))
-    with os.scandir(folder) as entries:
-        return list(entries)
-
-
-def _stamp(entry: os.DirEntry[bytes] | Path, in_git: bool) -> Stamp:
+    folders, files = [], {}
+    descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)  # spares the kernel the whole path for each file
     try:
-        status = entry.stat(follow_symlinks=False)
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if skipped and entry.path in skipped:
+                    continue
+                if entry.is_dir(follow_symlinks=False):
+                    folders.append(entry.path)
+                else:
+                    files[entry.name] = _stamp(entry.name, descriptor, in_git)
+    finally:
+        os.close(descriptor)
+    return folders, files
+
+
+def _stamp(name: bytes, folder: int | None, in_git: bool) -> Stamp:
+    try:
+        status = os.lstat(name, dir_fd=folder)
     except OSError:
         return _UNKNOWN
     # git's objects may be hard links, whose ctime every other checkout changes.

@@ -80,5 +80,8 @@ def _convert_launch_mark(folder: AttemptFolder) -> None:
     """Format 1 took for given whatever was older than a mark. That trusts the clock, so it may not delete anything."""
     launched_ns = (folder.workspace / "launched").stat().st_mtime_ns
     found = Inventory.take([folder.code, folder.layer])
-    given = {path: stamp for path, stamp in found.stamps.items() if max(stamp[2:]) < launched_ns}
+    given = {
+        parent: {name: stamp for name, stamp in files.items() if max(stamp[2:]) < launched_ns}
+        for parent, files in found.stamps.items()
+    }
     Inventory(given, exact=False).save(folder)

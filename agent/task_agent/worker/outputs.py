@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from task_agent.host.attempt_folder import AttemptFolder
 from task_agent.host.files import remove_tree
-from task_agent.host.inventory import Inventory, scan
+from task_agent.host.inventory import Inventory
 from task_agent.host.layout_migration import agents_paths
 from task_agent.host.paths import Paths
 from task_agent.model.attempt import Progress
@@ -32,7 +32,7 @@ def collect(spec: TaskSpec, folder: AttemptFolder, paths: Paths, progress: Progr
         return Outputs()
     inventory = Inventory.load(folder)
     # All attempts share the output folder, so what earlier ones left there is listed too.
-    in_output = [os.fsdecode(path) for path, _ in scan(folder.output)]
+    in_output = list(Inventory({}).written(folder.output))
     written = list(inventory.written(folder.tree, skip=[folder.output, *agents_paths(folder)]))
     written += [path for root in _in_other_trees(spec, folder, paths) for path in inventory.written(root)]
     in_layer = list(inventory.written(folder.layer))
