@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from benchmarks.harness import main, runs, table, timed
 from task_agent.dispatcher.ledger import Ledger
-from task_agent.dispatcher.scheduler import Group
+from task_agent.dispatcher.scheduling.scheduler import Group
 from task_agent.dispatcher.store import Store, Submission
-from task_agent.host.clock import Clock
-from task_agent.host.paths import Paths
+from task_agent.node.clock import Clock
+from task_agent.node.paths import Paths
 from tests.support.agent import Agent
 
 STORED = 100_000

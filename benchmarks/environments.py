@@ -10,7 +10,7 @@ import time
 from collections import defaultdict
 
 from benchmarks.harness import PACKAGES, SCRIPT, report, runs, stamp, wheelhouse, workspace
-from task_agent.host.files import remove_tree, walk
+from task_agent.node.disk.files import remove_tree, walk
 from tests.support.agent import Agent
 from tests.support.rigs import cached, python_tools
 from tests.support.waiting import wait_for

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from task_agent.host.files import remove_tree
+from task_agent.node.disk.files import remove_tree
 from tests.support.rigs import cached, python_tools
 
 PACKAGES = ("numpy", "pandas", "scipy", "scikit-learn")

@@ -30,11 +30,11 @@ from task_agent.backend import (
 )
 from task_agent.backend.contract import OptionsT
 from task_agent.envs import View
-from task_agent.host.files import open_log, sync_folder
-from task_agent.host.locks import try_lock
-from task_agent.host.processes import MARKER, Unkillable, boot_id, inherited_environment, kill_marked, limit_marker
 from task_agent.model.errors import TaskAgentError
 from task_agent.model.logs import Part
+from task_agent.node.disk.files import open_log, sync_folder
+from task_agent.node.disk.locks import try_lock
+from task_agent.node.processes import MARKER, Unkillable, boot_id, inherited_environment, kill_marked, limit_marker
 from task_agent_backends import cgroups
 from task_agent_backends.log_copier import make_spare
 

@@ -154,17 +154,17 @@ def damage_cached_package(storm):
 GUARDS = {
     "leases": Guard(
         want_one_gpu_twice,
-        "import task_agent.dispatcher.scheduler as m; m.overlap = lambda *_: False",
+        "import task_agent.dispatcher.scheduling.scheduler as m; m.overlap = lambda *_: False",
         ["shared gpu"],
     ),
     "masking": Guard(
         print_lines,
-        "import task_agent.host.logs as m; m.mask = lambda data, _: data",
+        "import task_agent.node.logs.reading as m; m.mask = lambda data, _: data",
         ["a secret is in its log"],
     ),
     "whole logs": Guard(
         print_lines,
-        "import task_agent.host.logs as m; m.mask = lambda data, _: data.replace(b' 0 ', b' 1 ')",
+        "import task_agent.node.logs.reading as m; m.mask = lambda data, _: data.replace(b' 0 ', b' 1 ')",
         ["a gap, repeat or disorder"],
     ),
     "sync before completed": Guard(
@@ -203,7 +203,7 @@ GUARDS = {
     "two trees": Guard(
         write_under_agents_names,
         """
-        from task_agent.host.attempt_folder import AttemptFolder
+        from task_agent.node.attempts.folder import AttemptFolder
         apart = AttemptFolder.of
         AttemptFolder.of = lambda paths, id: AttemptFolder(*[apart(paths, id).workspace] * 2)
         """,
@@ -213,7 +213,7 @@ GUARDS = {
         write_file_with_old_time,
         """
         import os, time
-        from task_agent.host.inventory import Inventory
+        from task_agent.node.attempts.inventory import Inventory
         written, began = Inventory.written, time.time()
         Inventory.written = lambda *a, **k: [path for path in written(*a, **k) if os.path.getmtime(path) > began]
         """,
@@ -221,7 +221,7 @@ GUARDS = {
     ),
     "the boot's clock": Guard(
         step_clock_past_timeout,
-        "from task_agent.host.clock import Clock; Clock.seconds_until = lambda self, moment: moment.wall - self.wall()",
+        "from task_agent.node.clock import Clock; Clock.seconds_until = lambda self, moment: moment.wall - self.wall()",
         ["its timeout fired early"],
         steps_clock=True,
         gpus=False,
@@ -238,7 +238,7 @@ GUARDS = {
     ),
     "live attempts": Guard(
         lose_database,
-        "import task_agent.host.live_attempts as m; m.register = lambda *_: None",
+        "import task_agent.node.attempts.live_attempts as m; m.register = lambda *_: None",
         ["shared gpu"],
     ),
     "healing of snapshots": Guard(

@@ -1,8 +1,8 @@
 import pytest
 
 from task_agent.backend.suite import BackendContract
-from task_agent.host.paths import Paths
 from task_agent.model.settings import QueueSettings
+from task_agent.node.paths import Paths
 from tests.support.rigs import needs
 
 pytestmark = pytest.mark.xdist_group("conda")

@@ -5,9 +5,9 @@ import pytest
 
 from task_agent.backend import Lost, Running
 from task_agent.backend.suite import WAITS, processes_with
-from task_agent.host.paths import Paths
 from task_agent.model.logs import Part
 from task_agent.model.settings import QueueSettings
+from task_agent.node.paths import Paths
 from task_agent_backends.containers.control import Control
 from tests.contract.shipped import ShippedBackendContract
 from tests.rigs.engines import Docker, Podman

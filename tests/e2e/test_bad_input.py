@@ -4,11 +4,11 @@ import msgspec
 import pytest
 import zmq
 
-from task_agent.host.paths import Paths
-from task_agent.ipc.client import Client
-from task_agent.ipc.sockets import control_socket, endpoint, new_socket
-from task_agent.model.messages import PROTOCOL, Submit
 from task_agent.model.task import Command, TaskSpec
+from task_agent.node.paths import Paths
+from task_agent.protocol.connection import Client
+from task_agent.protocol.messages import PROTOCOL, Submit
+from task_agent.protocol.sockets import control_socket, endpoint, new_socket
 from tests.support.waiting import wait_for
 
 DYING_BACKEND = """

@@ -8,8 +8,8 @@ from datetime import datetime
 
 import pytest
 
-from task_agent.config.clearml.schedule import DAYS
-from task_agent.sources.clearml.api import Rejected
+from task_agent.clearml.config.schedule import DAYS
+from task_agent.clearml.source.api import Rejected
 from tests.support.agent import Agent
 from tests.support.gates import Gates
 from tests.support.waiting import wait_for

@@ -10,13 +10,13 @@ from msgspec.structs import replace
 
 from task_agent.backend import InvalidSpec, PrepareFailed
 from task_agent.backend.suite import Bench
-from task_agent.host.logs import read_secrets
-from task_agent.host.paths import Paths
 from task_agent.model.attempt import Gpu
 from task_agent.model.logs import Part
 from task_agent.model.package_settings import PackageSettings
 from task_agent.model.settings import QueueSettings
 from task_agent.model.task import Container, Provenance, Requirements
+from task_agent.node.logs.reading import read_secrets
+from task_agent.node.paths import Paths
 from tests.rigs.conda import Channel
 from tests.rigs.git import PASSWORD, USER, HttpServer
 from tests.support.rigs import conda_tools, needs

@@ -12,7 +12,7 @@ from tests.support.waiting import wait_for
 
 DYING_SOURCE = """
 import os
-from task_agent.sources.local import LocalSource
+from task_agent.dispatcher.sources.local import LocalSource
 
 class Odd(LocalSource):
     def configure(self, queues):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from task_agent.host.files import walk
+from task_agent.node.disk.files import walk
 from tests.rigs.engines import AS_USER, UID
 from tests.support.agent import Agent
 from tests.support.installing import command_for

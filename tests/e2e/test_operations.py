@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
 from task_agent.config.loading import load_settings
-from task_agent.host.plugins import plugin_names
+from task_agent.plugins import plugin_names
 from tests.support.netns import Namespace, entered
 from tests.support.waiting import wait_for
 

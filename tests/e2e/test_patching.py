@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from task_agent.host.files import remove_tree, walk
+from task_agent.node.disk.files import remove_tree, walk
 from tests.rigs.environments import user_environment
 from tests.rigs.power import private_mounts, run
 from tests.support.agent import Agent

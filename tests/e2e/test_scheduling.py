@@ -124,7 +124,7 @@ def test_reload_changes_queues_without_touching_a_running_task(agent, gates):
 
 @pytest.mark.gpu
 def test_a_real_gpu_is_detected_leased_and_seen_by_the_task(agent):
-    from task_agent.host.gpus import read_gpus
+    from task_agent.node.gpus import read_gpus
 
     if not read_gpus():
         pytest.skip("needs an NVIDIA GPU")

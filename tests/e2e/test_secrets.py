@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from task_agent.host.files import append, walk
+from task_agent.node.disk.files import append, walk
 from tests.rigs.git import PASSWORD, USER, HttpServer, Repo
 from tests.support.waiting import wait_for
 

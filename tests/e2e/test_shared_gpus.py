@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from task_agent.host.files import write_whole
 from task_agent.model.settings import GIB
+from task_agent.node.disk.files import write_whole
 from tests.support.waiting import wait_for
 
 

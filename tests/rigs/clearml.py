@@ -15,8 +15,8 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from task_agent.config.clearml.server import Server
-from task_agent.sources.clearml.api import Api
+from task_agent.clearml.config.server import Server
+from task_agent.clearml.source.api import Api
 from tests.rigs.clearml_server import KEY, SECRET, StandIn
 from tests.support.gates import SCRIPT
 from tests.support.netns import Namespace, entered

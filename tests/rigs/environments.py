@@ -15,15 +15,15 @@ import msgspec
 
 from task_agent import envs
 from task_agent.backend import Job
-from task_agent.host.attempt_folder import AttemptFolder
-from task_agent.host.files import remove_tree
-from task_agent.host.paths import Paths
-from task_agent.host.setup import Setup
+from task_agent.backend.setup import Setup
 from task_agent.model.attempt import Gpu
 from task_agent.model.logs import Part
 from task_agent.model.package_settings import PackageSettings
 from task_agent.model.settings import QueueSettings
 from task_agent.model.task import Command, Requirements, TaskSpec
+from task_agent.node.attempts.folder import AttemptFolder
+from task_agent.node.disk.files import remove_tree
+from task_agent.node.paths import Paths
 from tests.support import wheels
 
 # A build backend that needs no index. BUILD.py runs at build time, and what it leaves in `text` is the module.

@@ -12,13 +12,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote
 
+from task_agent.backend.setup import Setup
 from task_agent.code.credentials import git_environment
 from task_agent.code.repository import checkout_repository
-from task_agent.host.attempt_folder import AttemptFolder
-from task_agent.host.paths import Paths
-from task_agent.host.setup import Setup
 from task_agent.model.git_settings import GitSettings
 from task_agent.model.task import Repository
+from task_agent.node.attempts.folder import AttemptFolder
+from task_agent.node.paths import Paths
 from tests.support.rigs import needs
 from tests.support.waiting import wait_for
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from task_agent.host.files import remove_tree, walk
+from task_agent.node.disk.files import remove_tree, walk
 from tests.rigs.clearml import Clearml
 from tests.rigs.clearml_server import StandIn
 from tests.rigs.engines import AS_USER, UID, Docker, Podman, RootlessPodman

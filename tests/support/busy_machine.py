@@ -7,10 +7,10 @@ from rich.console import Console
 
 from task_agent import __version__
 from task_agent.cli.dashboard import Frame, render
-from task_agent.host.gpus import GpuReading
 from task_agent.model.attempt import State
 from task_agent.model.settings import GIB
 from task_agent.model.views import GpuView, ProcessView, QueueView, Status, TaskView, WorkerView
+from task_agent.node.gpus import GpuReading
 
 NOW = 1_000_000.0
 SVG = """<svg xmlns="http://www.w3.org/2000/svg" xml:space="preserve" viewBox="0 0 {width} {height}">

@@ -4,7 +4,7 @@ import copy
 import os
 import threading
 
-from task_agent.host.clock import Clock
+from task_agent.node.clock import Clock
 
 
 class MovableClock(Clock):

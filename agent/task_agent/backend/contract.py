@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Generic, TypeVar
 
-from task_agent.host.attempt_folder import AttemptFolder
-from task_agent.host.paths import Paths
-from task_agent.host.setup import Setup
+from task_agent.backend.setup import Setup
 from task_agent.model.attempt import Facts, Gpu, Handle, Reason
 from task_agent.model.settings import QueueSettings
 from task_agent.model.task import TaskSpec
 from task_agent.model.units import Section
+from task_agent.node.attempts.folder import AttemptFolder
+from task_agent.node.paths import Paths
 
 OptionsT = TypeVar("OptionsT", bound=Section)
 PreparedT = TypeVar("PreparedT")

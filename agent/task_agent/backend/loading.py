@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 
 from task_agent.backend.contract import Backend, BackendContext
-from task_agent.host.paths import Paths
-from task_agent.host.plugins import load_plugin
 from task_agent.model.settings import QueueSettings
+from task_agent.node.paths import Paths
+from task_agent.plugins import load_plugin
 
 
 def make_backend(queue: QueueSettings, paths: Paths, wake: Callable[[], None] = lambda: None) -> Backend[Any, Any]:

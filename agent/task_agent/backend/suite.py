@@ -14,14 +14,14 @@ from msgspec.structs import replace
 
 from task_agent.backend.contract import Backend, Exited, Job, Lost, Running
 from task_agent.backend.loading import make_backend
-from task_agent.host.attempt_folder import AttemptFolder
-from task_agent.host.files import remove_tree
-from task_agent.host.paths import Paths
-from task_agent.host.setup import Setup
+from task_agent.backend.setup import Setup
 from task_agent.model.attempt import Handle
 from task_agent.model.logs import Part
 from task_agent.model.settings import QueueSettings
 from task_agent.model.task import Command, TaskSpec
+from task_agent.node.attempts.folder import AttemptFolder
+from task_agent.node.disk.files import remove_tree
+from task_agent.node.paths import Paths
 
 T = TypeVar("T")
 DEADLINE_S = 180

@@ -19,23 +19,23 @@ from msgspec.structs import replace
 from task_agent import envs
 from task_agent.backend import Job
 from task_agent.backend.loading import make_backend
-from task_agent.cli.clearml.flags import queue_flags
-from task_agent.cli.clearml.parsing import CompatCommand
-from task_agent.cli.clearml.queues import one_queue
+from task_agent.clearml.commands.flags import queue_flags
+from task_agent.clearml.commands.parsing import CompatCommand
+from task_agent.clearml.commands.queues import one_queue
 from task_agent.config.loading import load_agent_file, load_settings
 from task_agent.config.queues import make_queue
 from task_agent.dispatcher.store import Store
-from task_agent.host.account import become_daemons_user
-from task_agent.host.attempt_folder import AttemptFolder
-from task_agent.host.files import remove_tree
-from task_agent.host.logs import add_secrets, read_log, read_secrets
-from task_agent.host.paths import Paths
 from task_agent.model.attempt import Attempt, Gpu
 from task_agent.model.errors import InvalidSpec, TaskAgentError
 from task_agent.model.logs import Cursor
 from task_agent.model.secrets import hide, secrets_in
 from task_agent.model.settings import QueueSettings
 from task_agent.model.task import InPlace, TaskSpec
+from task_agent.node.account import become_daemons_user
+from task_agent.node.attempts.folder import AttemptFolder
+from task_agent.node.disk.files import remove_tree
+from task_agent.node.logs.reading import add_secrets, read_log, read_secrets
+from task_agent.node.paths import Paths
 from task_agent.worker.job import make_job, make_setup
 
 
@@ -83,7 +83,7 @@ def build(
         if is_local:
             spec, queue = _local_task(task, engine, flags, paths)
         else:
-            from task_agent.sources.clearml.exporting import exported_spec
+            from task_agent.clearml.source.exporting import exported_spec
 
             queue = one_queue("build", flags, paths)
             spec = exported_spec(task, queue, folder.path / "tools", entry_point)

@@ -6,12 +6,12 @@ import click
 from msgspec import to_builtins
 
 from task_agent.cli.output import json_option, print_json, print_table
-from task_agent.host.account import become_daemons_user
-from task_agent.host.paths import Paths
-from task_agent.ipc.client import Client
-from task_agent.ipc.sockets import supervisor_pid
-from task_agent.model.messages import ListCache, PruneCache
 from task_agent.model.units import format_duration, format_size, parse_size
+from task_agent.node.account import become_daemons_user
+from task_agent.node.paths import Paths
+from task_agent.protocol.connection import Client
+from task_agent.protocol.messages import ListCache, PruneCache
+from task_agent.protocol.sockets import supervisor_pid
 
 
 @click.group(invoke_without_command=True)
@@ -21,7 +21,7 @@ def cache(context: click.Context, as_json: bool) -> None:
     """List the cached environments, mirrors and downloads."""
     if context.invoked_subcommand:
         return
-    from task_agent.cache.eviction import usage
+    from task_agent.node.cache.eviction import usage
 
     paths = Paths.find()
     entries = (
@@ -46,7 +46,7 @@ def cache(context: click.Context, as_json: bool) -> None:
 @click.option("--keep", type=parse_size, default="0", metavar="SIZE", help="Keep this much of the most recently used.")
 def prune(keep: int) -> None:
     """Delete what no task is using. It is made again when it is needed."""
-    from task_agent.cache import eviction
+    from task_agent.node.cache import eviction
 
     paths = Paths.find()
     freed = (

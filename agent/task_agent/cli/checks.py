@@ -19,22 +19,22 @@ from task_agent.backend import Check
 from task_agent.backend.loading import make_backend
 from task_agent.config.loading import load_settings
 from task_agent.dispatcher.configuration import Profiles
-from task_agent.dispatcher.gpu_watch import survey
-from task_agent.dispatcher.placement import Machine, Placement, place_all
 from task_agent.dispatcher.recovery import recovery_reports
+from task_agent.dispatcher.scheduling.gpu_watch import survey
+from task_agent.dispatcher.scheduling.placement import Machine, Placement, place_all
 from task_agent.dispatcher.state_folder import read_only_disk
 from task_agent.dispatcher.store import Store
-from task_agent.host.account import become_daemons_user, is_daemons_user
-from task_agent.host.disk import short_of_room
-from task_agent.host.gpus import driver_version
-from task_agent.host.paths import SERVICE_USER, Paths
-from task_agent.host.plugins import load_plugin
-from task_agent.ipc.client import Client
-from task_agent.ipc.sockets import supervisor_pid
 from task_agent.model.errors import TaskAgentError
-from task_agent.model.messages import FindDeletedTasks, GetStatus
 from task_agent.model.settings import AgentSettings, MetricsSettings, QueueSettings
 from task_agent.model.units import format_size
+from task_agent.node.account import become_daemons_user, is_daemons_user
+from task_agent.node.disk.space import short_of_room
+from task_agent.node.gpus import driver_version
+from task_agent.node.paths import SERVICE_USER, Paths
+from task_agent.plugins import load_plugin
+from task_agent.protocol.connection import Client
+from task_agent.protocol.messages import FindDeletedTasks, GetStatus
+from task_agent.protocol.sockets import supervisor_pid
 
 ANSWER_WITHIN_S = 15.0
 _ASSIGNMENT = re.compile(r"""^[ \t]*(\w+)=(["']?)(.*?)\2[ \t]*$""", re.MULTILINE)

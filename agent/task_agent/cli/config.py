@@ -5,15 +5,15 @@ import os
 import click
 import msgspec
 
-from task_agent.cli.clearml.flags import config_flags
-from task_agent.cli.clearml.importing import import_config
+from task_agent.clearml.commands.flags import config_flags
+from task_agent.clearml.commands.importing import import_config
+from task_agent.clearml.config.conf import read_conf
+from task_agent.clearml.config.translate import warn_of_stray_keys
+from task_agent.clearml.config.tree import leaves, masked
 from task_agent.cli.output import json_option, print_json
-from task_agent.config.clearml.conf import read_conf
-from task_agent.config.clearml.translate import warn_of_stray_keys
-from task_agent.config.clearml.tree import leaves, masked
 from task_agent.config.loading import load_settings
 from task_agent.config.queues import make_queue
-from task_agent.host.paths import Paths
+from task_agent.node.paths import Paths
 
 
 @click.group(invoke_without_command=True)

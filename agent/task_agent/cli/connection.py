@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 import click
 
 from task_agent.cli.output import printable, say
-from task_agent.host.account import become_daemons_user
-from task_agent.host.paths import Paths
-from task_agent.ipc.client import Client
-from task_agent.ipc.sockets import supervisor_pid
 from task_agent.model.errors import TaskAgentError, Unreachable
-from task_agent.model.messages import GetStatus, ListTasks, Request
+from task_agent.node.account import become_daemons_user
+from task_agent.node.paths import Paths
+from task_agent.protocol.connection import Client
+from task_agent.protocol.messages import GetStatus, ListTasks, Request
+from task_agent.protocol.sockets import supervisor_pid
 
 ReplyT = TypeVar("ReplyT")
 
@@ -68,7 +68,7 @@ class Reader:
 
 
 def _offline_answers(paths: Paths, why: str) -> Callable[[Any], Any]:
-    from task_agent.dispatcher.history import History
+    from task_agent.dispatcher.requests.history import History
     from task_agent.dispatcher.store import Store
 
     store = Store(paths, read_only=True)

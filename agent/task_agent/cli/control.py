@@ -3,9 +3,9 @@
 import click
 
 from task_agent.cli.output import json_option, print_json, print_table, printable, say
-from task_agent.host.paths import Paths
-from task_agent.ipc.client import Client
-from task_agent.model.messages import Drain, GetStatus, Reload
+from task_agent.node.paths import Paths
+from task_agent.protocol.connection import Client
+from task_agent.protocol.messages import Drain, GetStatus, Reload
 
 STATUS_WITHIN_S = 15.0
 

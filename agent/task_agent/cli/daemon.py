@@ -5,13 +5,13 @@ from typing import Any
 
 import click
 
-from task_agent.cli.clearml.flags import daemon_flags, switch, words
-from task_agent.cli.clearml.parsing import CompatCommand
+from task_agent.clearml.commands.flags import daemon_flags, switch, words
+from task_agent.clearml.commands.parsing import CompatCommand
 from task_agent.cli.output import say
-from task_agent.host.paths import Paths
-from task_agent.host.profile_marks import abandon, live_marks
-from task_agent.ipc.sockets import supervisor_pid
+from task_agent.dispatcher.profile_marks import abandon, live_marks
 from task_agent.model.errors import InvalidSpec, TaskAgentError
+from task_agent.node.paths import Paths
+from task_agent.protocol.sockets import supervisor_pid
 from task_agent.supervisor.launch import start_detached, stop_daemon, take_charge
 
 
@@ -31,7 +31,7 @@ def daemon(detached: bool, stop: list[str] | None, foreground: bool, status: boo
     if flags["queue"] == []:
         raise InvalidSpec("--queue names no queue", "write --queue NAME")
     if stop or status or any(value or value == [] for value in flags.values()):
-        from task_agent.cli.clearml import profiles
+        from task_agent.clearml.commands import profiles
 
         if stop is not None:
             profiles.stop_profiles(flags, paths, stop)
@@ -46,7 +46,7 @@ def daemon(detached: bool, stop: list[str] | None, foreground: bool, status: boo
 
 
 def _start(paths: Paths, detached: bool) -> None:
-    from task_agent.config.clearml.conf import config_files
+    from task_agent.clearml.config.conf import config_files
     from task_agent.config.loading import queue_files
 
     has_server = config_files(None, os.environ) or "CLEARML_API_HOST" in os.environ

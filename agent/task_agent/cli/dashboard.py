@@ -7,10 +7,10 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from task_agent.host.gpus import GpuReading
 from task_agent.model.attempt import State
 from task_agent.model.settings import GIB
 from task_agent.model.views import GpuView, Status, TaskView, WorkerView
+from task_agent.node.gpus import GpuReading
 
 _BARS = "▁▂▃▄▅▆▇"  # a full block would run into the row above
 _WORKER_WIDTH = 20

@@ -5,7 +5,7 @@ import sys
 import click
 
 from task_agent.cli.output import json_option, print_json, printable
-from task_agent.host.paths import Paths
+from task_agent.node.paths import Paths
 
 
 @click.command()

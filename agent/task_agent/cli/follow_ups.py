@@ -6,11 +6,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from task_agent.host.attempt_folder import AttemptFolder
-from task_agent.host.handover import read_handover
-from task_agent.host.paths import Paths
 from task_agent.model.errors import InvalidSpec
 from task_agent.model.task import InPlace, Repository, TaskSpec
+from task_agent.node.attempts.folder import AttemptFolder
+from task_agent.node.attempts.handover import read_handover
+from task_agent.node.paths import Paths
 
 _KEEP_FILE = "USED-BY-A-FOLLOW-UP"
 _RELATIVE_PATH = re.compile(r"(?<!\S)\.(?=[/\[\s]|$)")

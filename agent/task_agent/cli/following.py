@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import BinaryIO
 
 from task_agent.cli.output import printable, say
-from task_agent.ipc.client import Client
 from task_agent.model.attempt import Reason, State
 from task_agent.model.logs import Chunk, Cursor, Part
-from task_agent.model.messages import Abort, ReadLog, ShowTask
 from task_agent.model.units import format_duration
 from task_agent.model.views import TaskDetail
+from task_agent.protocol.connection import Client
+from task_agent.protocol.messages import Abort, ReadLog, ShowTask
 
 EXIT_INTERRUPTED = 130
 WORTH_SAYING_S = 0.9

@@ -11,28 +11,28 @@ from task_agent import __version__
 from task_agent.model.errors import TaskAgentError
 
 COMMANDS = {
-    "run": "submit:run",
-    "submit": "submit:submit",
-    "ls": "tasks:ls",
-    "show": "tasks:show",
-    "logs": "tasks:logs",
-    "wait": "tasks:wait",
-    "abort": "tasks:abort",
-    "retry": "tasks:retry",
-    "rm": "tasks:rm",
-    "status": "control:status",
-    "daemon": "daemon:daemon",
-    "reload": "control:reload",
-    "drain": "control:drain",
-    "resume": "control:resume",
-    "config": "config:config",
-    "cache": "cache:cache",
-    "top": "top:top",
-    "doctor": "doctor:doctor",
-    "init": "clearml.init:init",
-    "list": "clearml.workers:list_workers",
-    "execute": "clearml.execute:execute",
-    "build": "build:build",
+    "run": "cli.submit:run",
+    "submit": "cli.submit:submit",
+    "ls": "cli.tasks:ls",
+    "show": "cli.tasks:show",
+    "logs": "cli.tasks:logs",
+    "wait": "cli.tasks:wait",
+    "abort": "cli.tasks:abort",
+    "retry": "cli.tasks:retry",
+    "rm": "cli.tasks:rm",
+    "status": "cli.control:status",
+    "daemon": "cli.daemon:daemon",
+    "reload": "cli.control:reload",
+    "drain": "cli.control:drain",
+    "resume": "cli.control:resume",
+    "config": "cli.config:config",
+    "cache": "cli.cache:cache",
+    "top": "cli.top:top",
+    "doctor": "cli.doctor:doctor",
+    "init": "clearml.commands.init:init",
+    "list": "clearml.commands.workers:list_workers",
+    "execute": "clearml.commands.execute:execute",
+    "build": "cli.build:build",
 }
 _ALSO_CLEARML_AGENTS = ("daemon", "execute", "build", "list", "config", "init")
 
@@ -47,7 +47,7 @@ class Commands(click.Group):
         module, _, name = COMMANDS[cmd_name].partition(":")
         # Imports make many objects and no garbage. Searching them, now and at exit, would take a tenth of `ls`.
         gc.disable()
-        command: click.Command = getattr(import_module(f"task_agent.cli.{module}"), name)
+        command: click.Command = getattr(import_module(f"task_agent.{module}"), name)
         gc.freeze()
         gc.enable()
         return command
@@ -72,7 +72,7 @@ def main() -> None:
     arguments = sys.argv[1:]
     try:
         if arguments and (arguments[0].startswith(("--c", "-d", "--d", "@")) or arguments[0] in _ALSO_CLEARML_AGENTS):
-            from task_agent.cli.clearml.parsing import normalise
+            from task_agent.clearml.commands.parsing import normalise
 
             arguments = normalise(arguments)
         cli.main(arguments, prog_name="task-agent")

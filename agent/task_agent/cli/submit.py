@@ -16,11 +16,11 @@ from task_agent.cli.output import say
 from task_agent.cli.task_options import TaskOptions, task_options
 from task_agent.code.project import below, find_project
 from task_agent.code.snapshot import Snapshotter
-from task_agent.ipc.client import Client
 from task_agent.model.errors import InvalidSpec
-from task_agent.model.messages import Abort, Submit
 from task_agent.model.sweeps import placeholders
 from task_agent.model.task import Command, InPlace, Repository, Snapshot, TaskSpec
+from task_agent.protocol.connection import Client
+from task_agent.protocol.messages import Abort, Submit
 
 # Everything after the script's name is the script's.
 _SETTINGS = {"allow_interspersed_args": False}

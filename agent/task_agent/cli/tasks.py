@@ -11,10 +11,10 @@ from msgspec.structs import replace
 
 from task_agent.cli.connection import Reader, complete_queue, complete_task, starting_client
 from task_agent.cli.output import json_option, print_json, print_table, say
-from task_agent.model import messages as m
 from task_agent.model.attempt import State
 from task_agent.model.units import format_duration, parse_duration
 from task_agent.model.views import TaskView
+from task_agent.protocol import messages as m
 
 PAGE = 1000
 

@@ -12,12 +12,12 @@ from contextlib import contextmanager, suppress
 
 import click
 
-from task_agent.host.gpus import read_gpus
-from task_agent.host.paths import Paths
-from task_agent.ipc.client import Client
 from task_agent.model.attempt import State
 from task_agent.model.errors import Unreachable
-from task_agent.model.messages import GetStatus, ListTasks
+from task_agent.node.gpus import read_gpus
+from task_agent.node.paths import Paths
+from task_agent.protocol.connection import Client
+from task_agent.protocol.messages import GetStatus, ListTasks
 
 HISTORY_SAMPLES = 60
 ANSWER_WITHIN_S = 10.0

@@ -3,14 +3,14 @@
 import os
 from pathlib import Path
 
+from task_agent.backend.setup import Setup
 from task_agent.code.repository import checkout_repository
 from task_agent.code.snapshot_store import checkout_snapshot
-from task_agent.host.attempt_folder import AttemptFolder
-from task_agent.host.files import inside, remove_tree
-from task_agent.host.setup import Setup
 from task_agent.model.errors import InvalidSpec, PrepareFailed
 from task_agent.model.git_settings import GitSettings
 from task_agent.model.task import InPlace, Repository, Snapshot, TaskSpec
+from task_agent.node.attempts.folder import AttemptFolder
+from task_agent.node.disk.files import inside, remove_tree
 
 
 def code_root(spec: TaskSpec, folder: AttemptFolder) -> Path:

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from task_agent.backend.setup import Setup
 from task_agent.code.gitdir import config_section
 from task_agent.code.routes import Address, rewritten, routes
-from task_agent.host.files import write_whole
-from task_agent.host.setup import Setup
 from task_agent.model.git_settings import REPOSITORY_HOST, GitHost, GitSettings
+from task_agent.node.disk.files import write_whole
 
 _SSH_SCRIPT = Path(__file__).with_name("ssh.sh")
 

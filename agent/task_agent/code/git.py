@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from task_agent.model.errors import InvalidSpec, TaskAgentError
 
 if TYPE_CHECKING:
-    from task_agent.host.setup import Result, Setup
+    from task_agent.backend.setup import Result, Setup
 
 # What was started from one of git's hooks has these, and they would point every command at that repository.
 _OF_A_HOOK = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from task_agent.code.git import git
 
 if TYPE_CHECKING:
-    from task_agent.host.setup import Setup
+    from task_agent.backend.setup import Setup
 
 _MAX_CHECKOUT_WORKERS = 8
 

@@ -14,10 +14,10 @@ from pathlib import Path
 
 from msgspec import DecodeError, Struct, json
 
+from task_agent.backend.setup import Setup
 from task_agent.code.git import git
 from task_agent.code.seal import Seal
-from task_agent.host.files import remove_tree
-from task_agent.host.setup import Setup
+from task_agent.node.disk.files import remove_tree
 
 FOLDER = "histories"  # within the source repository
 MAX_COPIED_BYTES = 4 << 20  # larger files are hard links, to spare time and disk

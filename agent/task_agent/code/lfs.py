@@ -7,13 +7,13 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from task_agent.cache.entries import Entry
+from task_agent.backend.setup import Setup
 from task_agent.code.git import git
 from task_agent.code.gitdir import add_config, config_section
 from task_agent.code.remote import Remote
-from task_agent.host.files import remove_tree
-from task_agent.host.setup import Setup
 from task_agent.model.errors import PrepareFailed
+from task_agent.node.cache.entries import Entry
+from task_agent.node.disk.files import remove_tree
 
 _IN_LFS = ":(attr:filter=lfs)"
 _MAX_POINTER_BYTES = 1024

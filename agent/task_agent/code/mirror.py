@@ -6,15 +6,15 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
 
-from task_agent.cache.entries import Entry
+from task_agent.backend.setup import Setup
 from task_agent.code import gitdir, history_packs
 from task_agent.code.git import git
 from task_agent.code.history_packs import HistoryPacks
 from task_agent.code.remote import Refused, Remote, Revision
 from task_agent.code.seal import Seal
-from task_agent.host.files import remove_tree, walk
-from task_agent.host.setup import Setup
 from task_agent.model.errors import PrepareFailed
+from task_agent.node.cache.entries import Entry
+from task_agent.node.disk.files import remove_tree, walk
 
 # Everything arrives as packs, so that the seal has few files to look at. Repacking happens under our lock.
 _FETCH = ["-c", "fetch.unpackLimit=1", "-c", "gc.autoDetach=false", "-c", "maintenance.autoDetach=false"]

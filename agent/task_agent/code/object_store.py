@@ -11,7 +11,7 @@ from typing import IO
 from task_agent.code import gitdir, history_packs
 from task_agent.code.git import Git, GitFailed, without_settings
 from task_agent.code.seal import Seal
-from task_agent.host.files import remove_tree, sync_folder
+from task_agent.node.disk.files import remove_tree, sync_folder
 
 MAX_PACKS = 20  # each costs every submit and checkout a look at its index
 _DAMAGED = "damaged"  # a folder of objects, for the packs that git found fault with

@@ -5,10 +5,10 @@ import os
 import re
 from pathlib import Path
 
+from task_agent.backend.setup import Setup
 from task_agent.code.git import git
-from task_agent.host.files import inside
-from task_agent.host.setup import Setup
 from task_agent.model.errors import PrepareFailed
+from task_agent.node.disk.files import inside
 
 _REMAKE = "make it with `git diff --binary --no-ext-diff --no-textconv --no-color --no-relative HEAD`"
 _HUNK = re.compile(rb"^@@ -(\d+)(?:,(\d+))? \+\d+(?:,(\d+))? @@", re.MULTILINE)

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from task_agent.backend.setup import Result, Setup
 from task_agent.code.credentials import login_environment
 from task_agent.code.git import with_settings
 from task_agent.code.routes import Address, Route, checked, rewritten, routes, without_login
-from task_agent.host.setup import Result, Setup
 from task_agent.model.errors import PrepareFailed
 from task_agent.model.git_settings import GitHost, GitSettings
 from task_agent.model.secrets import secrets_in

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from task_agent.backend.setup import Setup
 from task_agent.code import gitdir
 from task_agent.code.credentials import git_environment
 from task_agent.code.git import git
@@ -14,12 +15,11 @@ from task_agent.code.mirror import Mirror
 from task_agent.code.patch import Patch
 from task_agent.code.remote import Refused, Remote, Revision
 from task_agent.code.routes import for_repository, is_local, join
-from task_agent.host.files import inside, remove_tree
-from task_agent.host.setup import Setup
 from task_agent.model.errors import PrepareFailed
 from task_agent.model.git_settings import GitSettings
 from task_agent.model.secrets import secrets_in
 from task_agent.model.task import Repository
+from task_agent.node.disk.files import inside, remove_tree
 
 
 class _Checkout(NamedTuple):

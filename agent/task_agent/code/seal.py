@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec import DecodeError, json
 
-from task_agent.host.files import sync_folder, walk
+from task_agent.node.disk.files import sync_folder, walk
 
 _NAME = "seal.json"
 _UNFINISHED = ("tmp_", ".tmp")  # how git names the files that it is still writing

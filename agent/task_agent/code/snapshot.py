@@ -15,17 +15,17 @@ from pathlib import Path
 from msgspec import DecodeError, Struct, msgpack
 from msgspec.structs import replace
 
-from task_agent.cache.entries import Entry
 from task_agent.code import gitdir
 from task_agent.code.git import Git, GitFailed, without_settings
 from task_agent.code.listing import Listing
 from task_agent.code.project import History, Project, below, missing_history
-from task_agent.host.account import is_daemons_user
-from task_agent.host.files import write_whole
-from task_agent.host.locks import locked
-from task_agent.host.paths import Paths
 from task_agent.model.errors import InvalidSpec
 from task_agent.model.task import Snapshot, TaskSpec
+from task_agent.node.account import is_daemons_user
+from task_agent.node.cache.entries import Entry
+from task_agent.node.disk.files import write_whole
+from task_agent.node.disk.locks import locked
+from task_agent.node.paths import Paths
 
 # Takes the task, its packs, and the snapshot that they add to. Gives the ids, or none if the daemon lacks that one.
 Send = Callable[[TaskSpec, tuple[str, ...], Snapshot | None], tuple[str, ...]]

@@ -7,17 +7,17 @@ from pathlib import Path
 
 from msgspec import msgpack
 
+from task_agent.backend.setup import Setup
 from task_agent.code import gitdir, history_packs
 from task_agent.code.git import GitFailed, git
 from task_agent.code.history_packs import HistoryPacks
 from task_agent.code.object_store import ObjectStore
 from task_agent.code.project import missing_history
-from task_agent.host.files import inside, remove_tree
-from task_agent.host.locks import locked
-from task_agent.host.paths import Paths
-from task_agent.host.setup import Setup
 from task_agent.model.errors import InvalidSpec, PrepareFailed, TaskAgentError
 from task_agent.model.task import Snapshot
+from task_agent.node.disk.files import inside, remove_tree
+from task_agent.node.disk.locks import locked
+from task_agent.node.paths import Paths
 
 
 def receive_snapshot(paths: Paths, snapshot: Snapshot, packs: Sequence[str], builds_on: Snapshot | None) -> bool:

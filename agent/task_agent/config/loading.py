@@ -8,9 +8,9 @@ from msgspec.inspect import type_info
 from task_agent.config.checking import Checker, convert, key_paths
 from task_agent.config.hocon import read_hocon
 from task_agent.config.queues import check_queue_keys, make_queue, queue_keys
-from task_agent.host.plugins import plugin_names
 from task_agent.model.errors import InvalidConfig
 from task_agent.model.settings import AgentSettings, QueueSettings, Settings
+from task_agent.plugins import plugin_names
 
 
 def load_agent_file(folder: Path) -> tuple[AgentSettings, dict[str, Any]]:

@@ -11,9 +11,9 @@ from msgspec.inspect import StructType, type_info
 
 from task_agent.config.checking import Checker, convert, key_paths
 from task_agent.config.hocon import merge
-from task_agent.host.plugins import load_plugin, plugin_names
 from task_agent.model.errors import InvalidConfig
 from task_agent.model.settings import AgentSettings, QueueSettings
+from task_agent.plugins import load_plugin, plugin_names
 
 _GPU_KEYS = ("gpu_groups", "gpus_per_task", "max_gpus_per_task", "gpu_pool")
 _NOT_KEYS = ("inherited", "sections")

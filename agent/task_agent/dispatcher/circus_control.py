@@ -10,8 +10,8 @@ from typing import Any
 
 import zmq
 
-from task_agent.host.paths import Paths
-from task_agent.ipc.sockets import circus_socket, endpoint, new_socket
+from task_agent.node.paths import Paths
+from task_agent.protocol.sockets import circus_socket, endpoint, new_socket
 
 Child = tuple[str, ...]  # its role, "worker" or "metrics", and its arguments
 WATCHER_PREFIX = "child:"

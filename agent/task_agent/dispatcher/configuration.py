@@ -7,12 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from task_agent.config.loading import load_settings
+from task_agent.dispatcher.profile_marks import is_abandoned
 from task_agent.dispatcher.store import Store, StoreFailed
-from task_agent.host.paths import Paths
-from task_agent.host.processes import boot_id
-from task_agent.host.profile_marks import is_abandoned
 from task_agent.model.errors import InvalidConfig
 from task_agent.model.settings import AgentSettings, QueueSettings, Settings
+from task_agent.node.paths import Paths
+from task_agent.node.processes import boot_id
 
 Profiles = dict[str, tuple[QueueSettings, ...]]
 

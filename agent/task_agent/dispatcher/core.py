@@ -10,30 +10,30 @@ from functools import lru_cache
 from task_agent.dispatcher import queue_changes, state_folder, task_files
 from task_agent.dispatcher.circus_control import CircusControl
 from task_agent.dispatcher.configuration import Configuration
-from task_agent.dispatcher.gpu_watch import Detection, GpuWatch, detect, survey
 from task_agent.dispatcher.jobs import Job, Jobs
 from task_agent.dispatcher.ledger import Ledger
-from task_agent.dispatcher.placement import Machine, Placement, place_all
 from task_agent.dispatcher.recovery import Recovery
-from task_agent.dispatcher.scheduler import Demand, Group, Lease, schedule
-from task_agent.dispatcher.source_guard import Sources
-from task_agent.dispatcher.source_link import SourceLink
+from task_agent.dispatcher.scheduling.gpu_watch import Detection, GpuWatch, detect, survey
+from task_agent.dispatcher.scheduling.placement import Machine, Placement, place_all
+from task_agent.dispatcher.scheduling.scheduler import Demand, Group, Lease, schedule
+from task_agent.dispatcher.sources.contract import WorkerInfo
+from task_agent.dispatcher.sources.guard import Sources
+from task_agent.dispatcher.sources.link import SourceLink
 from task_agent.dispatcher.statistics import count
 from task_agent.dispatcher.store import Store, StoreDamaged, StoreFailed, Sweep
 from task_agent.dispatcher.store.files import OLDER_COPY
 from task_agent.dispatcher.workers import Workers
-from task_agent.host.attempt_folder import AttemptFolder
-from task_agent.host.clock import Clock
-from task_agent.host.disk import short_of_room
-from task_agent.host.files import write_whole
-from task_agent.host.paths import Paths
-from task_agent.host.plugins import load_plugin
-from task_agent.ipc.loop import Loop
 from task_agent.model.attempt import Attempt, Gpu, Progress, Reason, State, Stop
 from task_agent.model.errors import InvalidSpec, TaskAgentError
 from task_agent.model.settings import QueueSettings
 from task_agent.model.views import Statistics
-from task_agent.sources.contract import WorkerInfo
+from task_agent.node.attempts.folder import AttemptFolder
+from task_agent.node.clock import Clock
+from task_agent.node.disk.files import write_whole
+from task_agent.node.disk.space import short_of_room
+from task_agent.node.paths import Paths
+from task_agent.plugins import load_plugin
+from task_agent.protocol.loop import Loop
 
 log = logging.getLogger(__name__)
 

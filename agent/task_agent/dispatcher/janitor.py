@@ -10,17 +10,17 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from task_agent.cache.eviction import prune, usage
 from task_agent.dispatcher import task_files
 from task_agent.dispatcher.core import Dispatcher
 from task_agent.dispatcher.jobs import IDLE, Job
 from task_agent.dispatcher.store import StoreFailed, TaskRow
 from task_agent.envs import flush
-from task_agent.host.disk import short_of_room
-from task_agent.host.files import discard, remove_tree
 from task_agent.model.attempt import Moment
 from task_agent.model.secrets import task_secrets
 from task_agent.model.settings import DiskSettings
+from task_agent.node.cache.eviction import prune, usage
+from task_agent.node.disk.files import discard, remove_tree
+from task_agent.node.disk.space import short_of_room
 
 DAY_S = 86400.0
 SUBMIT_S = 3600.0  # the longest that a submit is taken to last

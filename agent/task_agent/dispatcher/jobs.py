@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
 from typing import TypeVar
 
-from task_agent.ipc.loop import Loop
+from task_agent.protocol.loop import Loop
 
 T = TypeVar("T")
 Job = Generator[float, None, T]

@@ -5,16 +5,16 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from task_agent.dispatcher.file_use import tasks_used_by
-from task_agent.dispatcher.scheduler import Group
+from task_agent.dispatcher.requests.file_use import tasks_used_by
+from task_agent.dispatcher.requests.sweeps import next_tasks, sweep_size
+from task_agent.dispatcher.scheduling.scheduler import Group
 from task_agent.dispatcher.store import NewTask, Store, StoreFailed, Submission, Sweep, TaskRow
-from task_agent.dispatcher.sweeps import next_tasks, sweep_size
-from task_agent.host.clock import Clock
-from task_agent.host.paths import Paths
 from task_agent.model.attempt import Attempt, Moment, Outcome, Progress, Reason, State, Stop
 from task_agent.model.errors import InvalidSpec
 from task_agent.model.settings import QueueSettings
 from task_agent.model.task import TaskSpec
+from task_agent.node.clock import Clock
+from task_agent.node.paths import Paths
 
 MAX_REQUEUES = 3
 

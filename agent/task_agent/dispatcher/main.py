@@ -5,13 +5,13 @@ import os
 import signal
 
 from task_agent.dispatcher.circus_control import CircusControl
-from task_agent.dispatcher.control import Control
 from task_agent.dispatcher.core import Dispatcher
 from task_agent.dispatcher.janitor import Janitor
+from task_agent.dispatcher.requests.control import Control
 from task_agent.dispatcher.state_folder import repair_state_folder
-from task_agent.host.clock import Clock
-from task_agent.host.paths import Paths
-from task_agent.ipc.loop import Loop
+from task_agent.node.clock import Clock
+from task_agent.node.paths import Paths
+from task_agent.protocol.loop import Loop
 
 
 def run_dispatcher(paths: Paths) -> None:

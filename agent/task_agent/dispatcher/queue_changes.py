@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
-from task_agent.dispatcher.placement import Placement
+from task_agent.dispatcher.scheduling.placement import Placement
 from task_agent.dispatcher.store import Store
 from task_agent.model.attempt import State
 from task_agent.model.errors import InvalidSpec

@@ -13,12 +13,12 @@ from msgspec.structs import astuple, replace
 from task_agent.dispatcher.ledger import Ledger, as_number
 from task_agent.dispatcher.store import NewTask, Submission, TaskRow
 from task_agent.dispatcher.store.rows import Counters
-from task_agent.host import live_attempts
-from task_agent.host.attempt_folder import AttemptFolder
-from task_agent.host.clock import Clock
-from task_agent.host.paths import Paths
 from task_agent.model.attempt import Attempt, Outcome, Progress, Reason, State
 from task_agent.model.settings import QueueSettings
+from task_agent.node.attempts import live_attempts
+from task_agent.node.attempts.folder import AttemptFolder
+from task_agent.node.clock import Clock
+from task_agent.node.paths import Paths
 
 LOST = Outcome(Reason.INTERRUPTED, "its record was lost with the database")
 MAY_HAVE_RUN = Outcome(

@@ -16,12 +16,12 @@ from task_agent.dispatcher.reconciling import Findings, Reconciler
 from task_agent.dispatcher.store import StoreFailed
 from task_agent.dispatcher.store.database import Rebuild
 from task_agent.dispatcher.store.files import MISSING, OLDER_COPY
-from task_agent.host.clock import Clock
-from task_agent.host.files import write_whole
-from task_agent.host.paths import Paths
-from task_agent.ipc.loop import Loop
 from task_agent.model.task import Value
 from task_agent.model.units import format_some
+from task_agent.node.clock import Clock
+from task_agent.node.disk.files import write_whole
+from task_agent.node.paths import Paths
+from task_agent.protocol.loop import Loop
 
 MAX_REBUILDS_A_MINUTE = 5  # each keeps a copy of the file
 log = logging.getLogger(__name__)

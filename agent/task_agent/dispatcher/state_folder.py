@@ -11,8 +11,8 @@ from pathlib import Path
 
 from task_agent.backend.loading import agent_id
 from task_agent.dispatcher.store import Store
-from task_agent.host.files import remove_tree
-from task_agent.host.paths import Paths
+from task_agent.node.disk.files import remove_tree
+from task_agent.node.paths import Paths
 
 log = logging.getLogger(__name__)
 

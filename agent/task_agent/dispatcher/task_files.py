@@ -7,10 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from task_agent.dispatcher.store import TaskRow
-from task_agent.host.attempt_folder import AttemptFolder
-from task_agent.host.files import discard, reopen
-from task_agent.host.layout_migration import separate
-from task_agent.host.paths import Paths
+from task_agent.node.attempts.folder import AttemptFolder
+from task_agent.node.attempts.layout_migration import separate
+from task_agent.node.disk.files import discard, reopen
+from task_agent.node.paths import Paths
 
 log = logging.getLogger(__name__)
 

@@ -9,15 +9,15 @@ import msgspec
 import zmq
 
 from task_agent.dispatcher.circus_control import Child, CircusControl
-from task_agent.dispatcher.placement import Placement
-from task_agent.host import restarts
-from task_agent.host.clock import Clock
-from task_agent.host.paths import Paths
-from task_agent.ipc.loop import Loop
-from task_agent.ipc.sockets import Binding, new_socket, workers_socket
+from task_agent.dispatcher.scheduling.placement import Placement
 from task_agent.model.attempt import Attempt, Gpu, Progress, Stop
-from task_agent.model.messages import PROTOCOL, Assign, Report
 from task_agent.model.settings import QueueSettings
+from task_agent.node.clock import Clock
+from task_agent.node.paths import Paths
+from task_agent.protocol import restarts
+from task_agent.protocol.loop import Loop
+from task_agent.protocol.messages import PROTOCOL, Assign, Report
+from task_agent.protocol.sockets import Binding, new_socket, workers_socket
 
 ON_DEMAND_IDLE_S = 600.0
 SILENT_S = 10.0  # three missed heartbeats

@@ -1,10 +1,10 @@
 """A task's Python and packages: a sealed base that tasks share, and a thin layer for each attempt."""
 
-from task_agent.cache.uv import uv_path
 from task_agent.envs.bundling import bundle
 from task_agent.envs.guarding import View, flush, release, view_of
 from task_agent.envs.preparing import Environment, prepare, wants_nothing
 from task_agent.envs.runner import Mount, Runner
+from task_agent.node.cache.uv import uv_path
 
 __all__ = [
     "Environment",

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from task_agent.cache.entries import Entry
+from task_agent.backend.setup import Setup
 from task_agent.envs import guarding
 from task_agent.envs.portable import sealing
 from task_agent.envs.portable.fingerprints import Stamp
 from task_agent.envs.program import NoNetwork
-from task_agent.host.files import remove_tree
-from task_agent.host.setup import Setup
+from task_agent.node.cache.entries import Entry
+from task_agent.node.disk.files import remove_tree
 
 
 class Base(NamedTuple):

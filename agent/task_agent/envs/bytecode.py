@@ -18,9 +18,9 @@ from task_agent.envs.portable import fingerprints, sealing
 from task_agent.envs.portable.fingerprints import NOTES, Stamp
 from task_agent.envs.portable.orders import Interpreter
 from task_agent.envs.runner import Mount, Runner
-from task_agent.host.files import walk, write_whole
-from task_agent.host.locks import try_lock
-from task_agent.host.processes import inherited_environment
+from task_agent.node.disk.files import walk, write_whole
+from task_agent.node.disk.locks import try_lock
+from task_agent.node.processes import inherited_environment
 
 _PROGRAM = Path(__file__).with_name("portable") / "compiling.py"
 

@@ -11,9 +11,9 @@ from task_agent.envs.portable.orders import bare, name_of
 from task_agent.envs.projects import read_inline, read_pyproject, workspace_root
 from task_agent.envs.recorded import read_recorded
 from task_agent.envs.requirements import Reader, Wanted, parse, read_text
-from task_agent.host.files import inside
 from task_agent.model.errors import InvalidSpec, PrepareFailed
 from task_agent.model.task import Provenance
+from task_agent.node.disk.files import inside
 
 _FILES = (*LOCKS, "requirements.txt", "pyproject.toml")
 FIXED_SOURCES = (*_FILES, "script")

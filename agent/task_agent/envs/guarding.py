@@ -14,14 +14,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from task_agent.backend import Job
-from task_agent.cache.entries import Entry, entries_of
-from task_agent.cache.watches import Watcher
 from task_agent.envs.portable import fingerprints, sealing
 from task_agent.envs.portable.downloads import Downloads
-from task_agent.host.attempt_folder import AttemptFolder
-from task_agent.host.files import append, remove_tree
-from task_agent.host.paths import Paths
 from task_agent.model.logs import Part
+from task_agent.node.attempts.folder import AttemptFolder
+from task_agent.node.cache.entries import Entry, entries_of
+from task_agent.node.cache.watches import Watcher
+from task_agent.node.disk.files import append, remove_tree
+from task_agent.node.paths import Paths
 
 log = logging.getLogger(__name__)
 

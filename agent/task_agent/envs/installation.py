@@ -9,7 +9,6 @@ from urllib.parse import unquote
 import msgspec
 
 from task_agent.backend import Job
-from task_agent.cache.entries import Entry
 from task_agent.envs import bases, bytecode, git_requirements, machine, planning
 from task_agent.envs.interpreters import Found
 from task_agent.envs.notes import key_of
@@ -19,6 +18,7 @@ from task_agent.envs.portable.fingerprints import Stamp
 from task_agent.envs.portable.orders import Built, Plan
 from task_agent.envs.program import NoNetwork, Program, downloads_in, program, spare_pip
 from task_agent.envs.runner import Mount, Runner
+from task_agent.node.cache.entries import Entry
 
 _BUILD_VARIABLES = re.compile(
     r"CC|CXX|(C|CPP|CXX|LD)FLAGS|CMAKE_ARGS|CUDA_HOME|TORCH_CUDA_ARCH_LIST|FORCE_CUDA"

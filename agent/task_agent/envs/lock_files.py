@@ -9,13 +9,13 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from task_agent.backend import Job
-from task_agent.cache.uv import uv_path
 from task_agent.envs.lines import Table, git_url, located, with_markers
 from task_agent.envs.notes import key_of, remembered
 from task_agent.envs.portable.orders import bare, canonical, name_of
 from task_agent.envs.projects import Project, load, reading
 from task_agent.envs.requirements import Wanted
 from task_agent.envs.shapes import check_lock
+from task_agent.node.cache.uv import uv_path
 
 LOCKS = ("uv.lock", "poetry.lock", "pylock.toml")
 

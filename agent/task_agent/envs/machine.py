@@ -8,13 +8,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from task_agent.cache.uv import uv_path
+from task_agent.backend.setup import Setup
 from task_agent.envs.notes import key_of, remembered
 from task_agent.envs.portable.indexes import default_index, pip_settings
 from task_agent.envs.portable.orders import Failure
-from task_agent.host.processes import boot_id
-from task_agent.host.setup import Setup
 from task_agent.model.errors import PrepareFailed
+from task_agent.node.cache.uv import uv_path
+from task_agent.node.processes import boot_id
 
 _DRIVER = Path("/proc/driver/nvidia/version")
 _ASK_DRIVER = "from task_agent.envs.portable.pytorch import driver_cuda; print(driver_cuda(), end='')"

@@ -9,8 +9,8 @@ from typing import TypeVar
 import msgspec
 
 from task_agent import __version__
-from task_agent.host.files import write_whole
-from task_agent.host.setup import Setup
+from task_agent.backend.setup import Setup
+from task_agent.node.disk.files import write_whole
 
 T = TypeVar("T")
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from task_agent.backend import Job
+from task_agent.backend.setup import Setup
 from task_agent.envs.choosing import FIXED_SOURCES, choose, misnamed
 from task_agent.envs.git_requirements import repository_name
 from task_agent.envs.machine import driver_cuda
@@ -15,7 +16,6 @@ from task_agent.envs.path_requirements import PROJECT_FILES
 from task_agent.envs.portable.dists import without_login
 from task_agent.envs.portable.orders import Method, Plan, bare, canonical, name_of, path_of
 from task_agent.envs.requirements import Wanted, parse
-from task_agent.host.setup import Setup
 from task_agent.model.secrets import secrets_in
 
 # Git references are resolved for every task. Any other URL, such as that of main.zip, may hold something new.

@@ -11,9 +11,9 @@ from task_agent.envs.portable import sealing, venvs
 from task_agent.envs.program import NoPython
 from task_agent.envs.requirements import Wanted
 from task_agent.envs.runner import Mount, Runner
-from task_agent.host.files import remove_tree
-from task_agent.host.handover import Handover, write_handover
 from task_agent.model.task import InheritedPackages
+from task_agent.node.attempts.handover import Handover, write_handover
+from task_agent.node.disk.files import remove_tree
 
 
 class Environment(NamedTuple):

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from task_agent.backend import Job
-from task_agent.cache.entries import Entry
-from task_agent.cache.uv import uv_path
+from task_agent.backend.setup import Setup
 from task_agent.envs import machine
 from task_agent.envs.portable.downloads import Downloads
 from task_agent.envs.runner import Mount, Runner
-from task_agent.host.files import remove_tree
-from task_agent.host.setup import Setup
 from task_agent.model.errors import PrepareFailed
+from task_agent.node.cache.entries import Entry
+from task_agent.node.cache.uv import uv_path
+from task_agent.node.disk.files import remove_tree
 
 _SOURCE = Path(__file__).with_name("portable")
 _MAIN = "import sys\nfrom portable.main import main\nmain(*sys.argv[1:])\n"

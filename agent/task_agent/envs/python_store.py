@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from task_agent.cache.entries import Entry
+from task_agent.backend.setup import Setup
 from task_agent.envs import guarding
 from task_agent.envs.portable import fingerprints, sealing
 from task_agent.envs.portable.orders import Interpreter
-from task_agent.host.files import remove_tree
-from task_agent.host.setup import Setup
+from task_agent.node.cache.entries import Entry
+from task_agent.node.disk.files import remove_tree
 
 
 def entry(setup: Setup, for_containers: bool) -> Entry:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from task_agent.host.setup import Result
+from task_agent.backend.setup import Result
 
 
 class Mount(NamedTuple):

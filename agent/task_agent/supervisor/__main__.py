@@ -2,8 +2,8 @@
 
 import sys
 
-from task_agent.host.paths import Paths
 from task_agent.model.errors import TaskAgentError
+from task_agent.node.paths import Paths
 from task_agent.supervisor.main import run_supervisor
 
 try:

@@ -8,12 +8,12 @@ import time
 from typing import NoReturn
 
 from task_agent.dispatcher.main import run_dispatcher
-from task_agent.host import restarts
-from task_agent.host.clock import Clock
-from task_agent.host.daemon_log import MaskingFormatter
-from task_agent.host.paths import Paths
-from task_agent.host.processes import set_title
 from task_agent.model.errors import TaskAgentError
+from task_agent.node.clock import Clock
+from task_agent.node.logs.daemon_log import MaskingFormatter
+from task_agent.node.paths import Paths
+from task_agent.node.processes import set_title
+from task_agent.protocol import restarts
 from task_agent.worker.main import run_worker
 
 PR_SET_PDEATHSIG = 1

@@ -16,7 +16,7 @@ from circus.process import Process
 from circus.sighandler import SysHandler
 from circus.watcher import Watcher
 
-from task_agent.ipc.sockets import forget_descriptors
+from task_agent.protocol.sockets import forget_descriptors
 from task_agent.supervisor.children import serve
 
 

@@ -9,15 +9,15 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 
-from task_agent.host.account import become_daemons_user, is_daemons_user
-from task_agent.host.files import open_log, reopen, write_whole
-from task_agent.host.paths import Paths
-from task_agent.host.processes import boot_id
-from task_agent.host.restarts import crash_loop
-from task_agent.ipc.client import Client
-from task_agent.ipc.sockets import control_socket, listener, pid_file, supervisor_pid
 from task_agent.model.errors import TaskAgentError, Unreachable
-from task_agent.model.messages import GetStatus, Interrupt
+from task_agent.node.account import become_daemons_user, is_daemons_user
+from task_agent.node.disk.files import open_log, reopen, write_whole
+from task_agent.node.paths import Paths
+from task_agent.node.processes import boot_id
+from task_agent.protocol.connection import Client
+from task_agent.protocol.messages import GetStatus, Interrupt
+from task_agent.protocol.restarts import crash_loop
+from task_agent.protocol.sockets import control_socket, listener, pid_file, supervisor_pid
 
 START_TIMEOUT_S = 120.0
 RESTART_TIMEOUT_S = 30.0
@@ -138,7 +138,7 @@ def interrupt_tasks(paths: Paths) -> None:
     absent = supervisor_pid(paths) is None
     if absent:
         from task_agent.dispatcher.store import Store
-        from task_agent.host import live_attempts
+        from task_agent.node.attempts import live_attempts
 
         take_charge(paths)
         known = Store(paths, read_only=True).open_attempts.values()

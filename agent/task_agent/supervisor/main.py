@@ -14,10 +14,10 @@ from tornado.ioloop import IOLoop
 from task_agent.config.loading import load_settings
 from task_agent.dispatcher.state_folder import repair_state_folder
 from task_agent.dispatcher.store.files import DatabaseFiles
-from task_agent.host import restarts
-from task_agent.host.paths import Paths
-from task_agent.ipc.sockets import Binding, circus_socket, endpoint, supervisor_pid
 from task_agent.model.errors import TaskAgentError
+from task_agent.node.paths import Paths
+from task_agent.protocol import restarts
+from task_agent.protocol.sockets import Binding, circus_socket, endpoint, supervisor_pid
 from task_agent.supervisor.children import take_name
 from task_agent.supervisor.forking import ForkingArbiter
 from task_agent.supervisor.launch import take_charge

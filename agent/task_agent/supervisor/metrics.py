@@ -12,12 +12,12 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, ge
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, SummaryMetricFamily
 from prometheus_client.registry import Collector
 
-from task_agent.host.paths import Paths
-from task_agent.ipc.client import Client
 from task_agent.model.attempt import Reason
 from task_agent.model.errors import TaskAgentError
-from task_agent.model.messages import GetStatistics, GetStatus
 from task_agent.model.views import Statistics, Status
+from task_agent.node.paths import Paths
+from task_agent.protocol.connection import Client
+from task_agent.protocol.messages import GetStatistics, GetStatus
 
 ANSWER_WITHIN_S = 5.0
 

@@ -4,8 +4,8 @@ import fcntl
 import os
 from contextlib import suppress
 
-from task_agent.host.paths import Paths
-from task_agent.ipc.sockets import pid_file
+from task_agent.node.paths import Paths
+from task_agent.protocol.sockets import pid_file
 
 
 class PidLock:

@@ -9,9 +9,9 @@ import zmq
 from tornado.ioloop import PeriodicCallback
 from zmq.eventloop.zmqstream import ZMQStream
 
-from task_agent.host.paths import Paths
-from task_agent.ipc.sockets import control_socket, endpoint, new_socket
-from task_agent.model.messages import PROTOCOL, GetStatistics
+from task_agent.node.paths import Paths
+from task_agent.protocol.messages import PROTOCOL, GetStatistics
+from task_agent.protocol.sockets import control_socket, endpoint, new_socket
 
 MAX_INTERVAL_MS = 10_000
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from task_agent.backend import Exited, Lost
 from task_agent.envs.diagnose import missing_import_advice
-from task_agent.host.attempt_folder import AttemptFolder
-from task_agent.host.logs import read_log
 from task_agent.model.attempt import Outcome, Reason, Stop
 from task_agent.model.logs import Cursor, Part
 from task_agent.model.task import TaskSpec
+from task_agent.node.attempts.folder import AttemptFolder
+from task_agent.node.logs.reading import read_log
 
 _TAIL_BYTES = 8192
 _CUT_COMMAND_BYTES = 200  # how much of a leftover's command line the backends record

@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from task_agent.backend import Backend
-from task_agent.host.attempt_folder import AttemptFolder
-from task_agent.host.clock import Clock
-from task_agent.host.logs import read_secrets
-from task_agent.host.paths import Paths
-from task_agent.host.threads import in_background
 from task_agent.model.attempt import Attempt, Outcome, Progress, Stop
 from task_agent.model.errors import BackendUnavailable, TaskAgentError
 from task_agent.model.secrets import hide
+from task_agent.node.attempts.folder import AttemptFolder
+from task_agent.node.clock import Clock
+from task_agent.node.logs.reading import read_secrets
+from task_agent.node.paths import Paths
+from task_agent.threads import in_background
 from task_agent.worker.record import Record
 from task_agent.worker.watcher import PATIENCE_S, Watcher
 

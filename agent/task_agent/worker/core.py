@@ -8,14 +8,14 @@ from functools import partial
 
 import msgspec
 
-from task_agent.host.attempt_folder import AttemptFolder
-from task_agent.host.clock import Clock
-from task_agent.host.paths import Paths
-from task_agent.host.threads import in_background
-from task_agent.ipc.loop import Loop
 from task_agent.model.attempt import Attempt, Progress
-from task_agent.model.messages import Assign, Report
 from task_agent.model.settings import QueueSettings
+from task_agent.node.attempts.folder import AttemptFolder
+from task_agent.node.clock import Clock
+from task_agent.node.paths import Paths
+from task_agent.protocol.loop import Loop
+from task_agent.protocol.messages import Assign, Report
+from task_agent.threads import in_background
 from task_agent.worker.context import AttemptContext
 from task_agent.worker.limits import Limits
 from task_agent.worker.machine import AttemptMachine

@@ -8,16 +8,16 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from task_agent.backend.setup import Setup
 from task_agent.code.checkout import code_root
-from task_agent.host import live_attempts
-from task_agent.host.durability import sync_disks
-from task_agent.host.files import remove_tree, reopen
-from task_agent.host.processes import kill_marked
-from task_agent.host.setup import Setup
 from task_agent.model.attempt import Reason
 from task_agent.model.errors import BackendUnavailable
 from task_agent.model.logs import Part
 from task_agent.model.task import InPlace
+from task_agent.node.attempts import live_attempts
+from task_agent.node.disk.durability import sync_disks
+from task_agent.node.disk.files import remove_tree, reopen
+from task_agent.node.processes import kill_marked
 from task_agent.worker import closing, hooks, outputs
 from task_agent.worker.context import AttemptContext, growing_pauses
 from task_agent.worker.job import make_setup

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from task_agent.host.processes import kill_marked
+from task_agent.node.processes import kill_marked
 from task_agent.worker.context import AttemptContext
 
 # What a pod wrote is lost with it, so a backend whose tasks run elsewhere gets this long to recover.

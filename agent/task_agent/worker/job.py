@@ -4,18 +4,18 @@ import os
 from collections.abc import Callable
 
 from task_agent.backend import Job
+from task_agent.backend.setup import Setup
 from task_agent.code.checkout import code_root, place_code
 from task_agent.code.credentials import git_environment
-from task_agent.host.attempt_folder import AttemptFolder
-from task_agent.host.files import inside
-from task_agent.host.logs import add_secrets
-from task_agent.host.paths import Paths
-from task_agent.host.plugins import load_plugin
-from task_agent.host.setup import Setup
 from task_agent.model.attempt import Attempt
 from task_agent.model.errors import PrepareFailed
 from task_agent.model.logs import Part
 from task_agent.model.secrets import secrets_in
+from task_agent.node.attempts.folder import AttemptFolder
+from task_agent.node.disk.files import inside
+from task_agent.node.logs.reading import add_secrets
+from task_agent.node.paths import Paths
+from task_agent.plugins import load_plugin
 
 
 def task_environment(attempt: Attempt, folder: AttemptFolder, its_own: bool = True) -> dict[str, str]:

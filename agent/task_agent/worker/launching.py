@@ -11,14 +11,14 @@ from functools import partial
 from typing import Any, TypeVar
 
 from task_agent.backend import Job
-from task_agent.host.disk import storage_problem
-from task_agent.host.files import move_aside
-from task_agent.host.processes import kill_marked
-from task_agent.host.setup import Setup
+from task_agent.backend.setup import Setup
 from task_agent.model.attempt import Handle, Outcome, Reason, Stop
 from task_agent.model.errors import BackendUnavailable, Cancelled, PrepareFailed, TaskAgentError, ToolKilled
 from task_agent.model.logs import Part
 from task_agent.model.units import format_duration
+from task_agent.node.disk.files import move_aside
+from task_agent.node.disk.space import storage_problem
+from task_agent.node.processes import kill_marked
 from task_agent.worker import hooks, outputs
 from task_agent.worker.context import AttemptContext, growing_pauses
 from task_agent.worker.forcing import force_end

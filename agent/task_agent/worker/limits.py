@@ -2,7 +2,7 @@
 
 import resource
 
-from task_agent.host.clock import Clock
+from task_agent.node.clock import Clock
 from task_agent.worker.turns import Turns
 from task_agent.worker.watcher import PATIENCE_S
 

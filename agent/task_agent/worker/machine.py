@@ -5,9 +5,9 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from enum import Enum, auto
 
-from task_agent.host import live_attempts
 from task_agent.model.attempt import Progress
 from task_agent.model.errors import Cancelled
+from task_agent.node.attempts import live_attempts
 from task_agent.worker import finishing
 from task_agent.worker.context import AttemptContext, growing_pauses
 from task_agent.worker.launching import Launcher

@@ -10,11 +10,11 @@ from functools import partial
 import msgspec
 import zmq
 
-from task_agent.host.clock import Clock
-from task_agent.host.paths import Paths
-from task_agent.ipc.loop import Loop
-from task_agent.ipc.sockets import endpoint, new_socket, workers_socket
-from task_agent.model.messages import PROTOCOL, Assign, Report
+from task_agent.node.clock import Clock
+from task_agent.node.paths import Paths
+from task_agent.protocol.loop import Loop
+from task_agent.protocol.messages import PROTOCOL, Assign, Report
+from task_agent.protocol.sockets import endpoint, new_socket, workers_socket
 from task_agent.worker.core import Worker
 from task_agent.worker.limits import raise_file_limit
 

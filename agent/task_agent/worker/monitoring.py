@@ -8,10 +8,10 @@ from functools import partial
 from msgspec.structs import asdict, replace
 
 from task_agent.backend import BackendUnavailable, Exited, Lost, Pending, Status
-from task_agent.host.logs import trim_log
-from task_agent.host.processes import signal_marked
 from task_agent.model.attempt import Facts, Outcome, Phase, Reason, Stop
 from task_agent.model.units import format_duration
+from task_agent.node.logs.reading import trim_log
+from task_agent.node.processes import signal_marked
 from task_agent.worker.closing import outcome_of
 from task_agent.worker.context import AttemptContext
 from task_agent.worker.forcing import force_end, runs_here

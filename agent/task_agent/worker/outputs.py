@@ -6,13 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from task_agent.host.attempt_folder import AttemptFolder
-from task_agent.host.files import remove_tree
-from task_agent.host.inventory import Inventory
-from task_agent.host.layout_migration import agents_paths
-from task_agent.host.paths import Paths
 from task_agent.model.attempt import Progress
 from task_agent.model.task import InPlace, TaskSpec
+from task_agent.node.attempts.folder import AttemptFolder
+from task_agent.node.attempts.inventory import Inventory
+from task_agent.node.attempts.layout_migration import agents_paths
+from task_agent.node.disk.files import remove_tree
+from task_agent.node.paths import Paths
 
 
 class Outputs(NamedTuple):

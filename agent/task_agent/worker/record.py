@@ -9,11 +9,11 @@ from typing import Any
 from msgspec import MsgspecError, json
 from msgspec.structs import replace
 
-from task_agent.host.attempt_folder import AttemptFolder
-from task_agent.host.clock import Clock
-from task_agent.host.files import write_whole
 from task_agent.model.attempt import Attempt, Phase, Progress
 from task_agent.model.logs import Part
+from task_agent.node.attempts.folder import AttemptFolder
+from task_agent.node.clock import Clock
+from task_agent.node.disk.files import write_whole
 
 log = logging.getLogger(__name__)
 

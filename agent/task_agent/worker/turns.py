@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from task_agent.host.clock import Clock
+from task_agent.node.clock import Clock
 
 _RECHECK_S = 0.25
 

@@ -9,11 +9,11 @@ from typing import Any
 
 from task_agent.backend import Backend, BackendUnavailable, Exited, Lost, Status
 from task_agent.backend.loading import make_backend
-from task_agent.host.clock import Clock
-from task_agent.host.paths import Paths
-from task_agent.host.threads import in_background
 from task_agent.model.attempt import Handle
 from task_agent.model.settings import QueueSettings
+from task_agent.node.clock import Clock
+from task_agent.node.paths import Paths
+from task_agent.threads import in_background
 from task_agent.worker.turns import Turns
 
 PATIENCE_S = 10.0  # after this a call of the backend counts as hung, and others are made beside it

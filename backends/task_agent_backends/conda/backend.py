@@ -16,7 +16,7 @@ from task_agent.envs.portable.fingerprints import Stamp
 from task_agent.envs.portable.orders import name_of as pip_name_of
 from task_agent.envs.portable.sealing import FONT_CACHE
 from task_agent.envs.requirements import Wanted, parse
-from task_agent.host.processes import inherited_environment
+from task_agent.node.processes import inherited_environment
 from task_agent_backends.conda import lists, prefixes
 from task_agent_backends.conda.lists import CondaList, name_of, version_of
 from task_agent_backends.conda.options import CondaOptions

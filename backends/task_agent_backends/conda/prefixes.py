@@ -10,7 +10,7 @@ from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 
-from task_agent.host.setup import Setup
+from task_agent.backend.setup import Setup
 from task_agent_backends.conda.lists import name_of, version_of
 
 _ACTIVATE = 'for script; do . "$script"; done >&2; exec env -0'

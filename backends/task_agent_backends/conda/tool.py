@@ -9,13 +9,13 @@ from functools import partial
 from pathlib import Path
 
 from task_agent.backend import PrepareFailed
-from task_agent.cache.entries import Entry
+from task_agent.backend.setup import Setup
 from task_agent.envs.portable import sealing
 from task_agent.envs.portable.fingerprints import Stamp
 from task_agent.envs.program import NoNetwork, downloads_in
-from task_agent.host.files import remove_tree
-from task_agent.host.setup import Setup
 from task_agent.model.secrets import secrets_in
+from task_agent.node.cache.entries import Entry
+from task_agent.node.disk.files import remove_tree
 from task_agent_backends.conda.options import CondaOptions
 
 _NAMES = ("micromamba", "mamba", "conda")

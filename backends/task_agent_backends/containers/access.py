@@ -10,7 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from task_agent.backend import PrepareFailed
-from task_agent.host.files import walk
+from task_agent.node.disk.files import walk
 
 # The kernel's form of a POSIX ACL: a version, then (tag, permissions, id) entries in the order of their tags.
 _OWNER, _USER, _GROUP, _MASK, _OTHERS = 0x01, 0x02, 0x04, 0x10, 0x20

@@ -14,10 +14,10 @@ from msgspec.structs import replace
 
 from task_agent import envs
 from task_agent.backend import Backend, BackendContext, Check, Exited, Handle, Job, Lost, Reason, Running, Status
-from task_agent.host.files import write_whole
-from task_agent.host.processes import boot_id
 from task_agent.model.errors import TaskAgentError
 from task_agent.model.logs import Part
+from task_agent.node.disk.files import write_whole
+from task_agent.node.processes import boot_id
 from task_agent_backends.containers.containers import Containers
 from task_agent_backends.containers.control import exports
 from task_agent_backends.containers.engine import KILLED, Engine, Spec, State

@@ -10,8 +10,8 @@ from pathlib import Path
 import msgspec
 
 from task_agent.backend import BackendContext
-from task_agent.host.files import write_whole
 from task_agent.model.errors import TaskAgentError
+from task_agent.node.disk.files import write_whole
 from task_agent_backends.containers import access
 from task_agent_backends.containers.control import INSIDE, Control, command
 from task_agent_backends.containers.engine import Engine, Refused, Spec

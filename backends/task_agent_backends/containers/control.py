@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from task_agent.host.attempt_folder import AttemptFolder
-from task_agent.host.files import remove_tree
+from task_agent.node.attempts.folder import AttemptFolder
+from task_agent.node.disk.files import remove_tree
 from task_agent_backends import log_copier
 from task_agent_backends.containers.values import Mount
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from task_agent import envs
 from task_agent.backend import PrepareFailed
-from task_agent.host.logs import read_secrets
 from task_agent.model.logs import Part
 from task_agent.model.secrets import hide
+from task_agent.node.logs.reading import read_secrets
 from task_agent_backends.containers.containers import Lent
 from task_agent_backends.containers.control import INSIDE, command, exports
 from task_agent_backends.containers.engine import Spec

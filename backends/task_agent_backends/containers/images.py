@@ -7,8 +7,8 @@ from concurrent.futures import wait
 from typing import Any
 
 from task_agent.backend import PrepareFailed, Reason
-from task_agent.host.setup import Setup
-from task_agent.host.threads import in_background
+from task_agent.backend.setup import Setup
+from task_agent.threads import in_background
 from task_agent_backends.containers.engine import Engine, Image, Refused
 
 PROGRESS_EVERY_S = 5.0

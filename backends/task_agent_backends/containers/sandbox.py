@@ -11,11 +11,11 @@ from pathlib import Path
 
 from task_agent import envs
 from task_agent.backend import Job, PrepareFailed
-from task_agent.cache.entries import Entry
+from task_agent.backend.setup import Result
 from task_agent.envs.notes import key_of
-from task_agent.host.files import append
-from task_agent.host.setup import Result
 from task_agent.model.logs import Part
+from task_agent.node.cache.entries import Entry
+from task_agent.node.disk.files import append
 from task_agent_backends.containers import access, images, surroundings
 from task_agent_backends.containers.containers import Containers, Lent
 from task_agent_backends.containers.control import INSIDE, Control, command

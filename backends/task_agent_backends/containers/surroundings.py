@@ -8,10 +8,10 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from task_agent.backend import InvalidSpec, Job, PrepareFailed
-from task_agent.host.paths import Paths
 from task_agent.model.attempt import Gpu
 from task_agent.model.secrets import secrets_in
 from task_agent.model.task import InPlace
+from task_agent.node.paths import Paths
 from task_agent_backends.containers.arguments import Argument, by_key
 from task_agent_backends.containers.engine import Engine, Image, Spec
 from task_agent_backends.containers.options import EngineOptions

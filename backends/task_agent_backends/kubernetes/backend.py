@@ -18,10 +18,10 @@ from task_agent.backend import (
     PrepareFailed,
     Status,
 )
-from task_agent.host.files import remove_tree
-from task_agent.host.processes import inherited_environment
 from task_agent.model.errors import TaskAgentError
 from task_agent.model.secrets import secrets_in
+from task_agent.node.disk.files import remove_tree
+from task_agent.node.processes import inherited_environment
 from task_agent_backends.clusters import gpus_wanted
 from task_agent_backends.containers.policy import Policy
 from task_agent_backends.containers.surroundings import loopback_server

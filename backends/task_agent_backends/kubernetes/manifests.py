@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from task_agent.backend import Job
-from task_agent.host.files import walk
+from task_agent.node.disk.files import walk
 from task_agent_backends.clusters import gpus_wanted
 from task_agent_backends.containers.arguments import Argument
 from task_agent_backends.kubernetes.arguments import translate

@@ -13,9 +13,9 @@ from typing import IO, NamedTuple
 
 from task_agent import envs
 from task_agent.backend import BackendUnavailable, PrepareFailed
-from task_agent.host.attempt_folder import AttemptFolder
-from task_agent.host.files import open_log
 from task_agent.model.logs import Part
+from task_agent.node.attempts.folder import AttemptFolder
+from task_agent.node.disk.files import open_log
 from task_agent_backends.kubernetes.api import Api, Exec
 from task_agent_backends.kubernetes.manifests import BUNDLE, CACHE, POD_SCRIPT, SIDECAR, UV
 from task_agent_backends.kubernetes.record import Record

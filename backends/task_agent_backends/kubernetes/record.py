@@ -6,9 +6,9 @@ from pathlib import Path
 from msgspec import MsgspecError, json
 
 from task_agent.backend import Exited, Lost
-from task_agent.host.files import write_whole
 from task_agent.model.attempt import Facts, Moment
 from task_agent.model.task import Value
+from task_agent.node.disk.files import write_whole
 
 
 class Stage(IntEnum):

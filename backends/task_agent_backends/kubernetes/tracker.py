@@ -12,11 +12,11 @@ import msgspec
 from msgspec.structs import replace
 
 from task_agent.backend import BackendUnavailable, Exited, Lost, Pending, PrepareFailed, Reason, Running, Status
-from task_agent.host.attempt_folder import AttemptFolder
-from task_agent.host.clock import Clock
-from task_agent.host.files import append
 from task_agent.model.attempt import Facts
 from task_agent.model.logs import Part
+from task_agent.node.attempts.folder import AttemptFolder
+from task_agent.node.clock import Clock
+from task_agent.node.disk.files import append
 from task_agent_backends.kubernetes import endings
 from task_agent_backends.kubernetes.manifests import SIDECAR
 from task_agent_backends.kubernetes.objects import Object

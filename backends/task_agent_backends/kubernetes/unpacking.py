@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import IO, cast
 
 from task_agent.backend import InvalidSpec
-from task_agent.host.attempt_folder import AttemptFolder
-from task_agent.host.durability import sync_file_system
-from task_agent.host.files import inside
-from task_agent.host.layout_migration import agents_paths
+from task_agent.node.attempts.folder import AttemptFolder
+from task_agent.node.attempts.layout_migration import agents_paths
+from task_agent.node.disk.durability import sync_file_system
+from task_agent.node.disk.files import inside
 from task_agent_backends.kubernetes.api import Exec
 
 

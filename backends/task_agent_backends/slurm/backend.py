@@ -28,10 +28,10 @@ from task_agent.backend import (
     PrepareFailed,
     Status,
 )
-from task_agent.host.files import open_log, write_whole
-from task_agent.host.locks import locked
-from task_agent.host.processes import MARKER
 from task_agent.model.logs import Part
+from task_agent.node.disk.files import open_log, write_whole
+from task_agent.node.disk.locks import locked
+from task_agent.node.processes import MARKER
 from task_agent_backends import log_copier
 from task_agent_backends.clusters import exports, gpus_wanted, line
 from task_agent_backends.slurm import checks, controller, guarding

@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 from tempfile import NamedTemporaryFile
 
 from task_agent.backend import BackendUnavailable, Check
-from task_agent.host.paths import Paths
+from task_agent.node.paths import Paths
 from task_agent_backends.clusters import line
 from task_agent_backends.slurm import controller
 from task_agent_backends.slurm.options import SlurmOptions

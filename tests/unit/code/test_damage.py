@@ -13,10 +13,10 @@ from task_agent.code.project import find_project
 from task_agent.code.seal import Seal
 from task_agent.code.snapshot import Snapshotter
 from task_agent.code.snapshot_store import checkout_snapshot, receive_snapshot
-from task_agent.host.files import walk
 from task_agent.model.errors import InvalidSpec, PrepareFailed, TaskAgentError
 from task_agent.model.git_settings import GitHost, GitSettings
 from task_agent.model.task import Command, TaskSpec
+from task_agent.node.disk.files import walk
 from tests.rigs.git import PASSWORD, USER, Checkouts, HttpServer, Repo
 
 NOISE = random.Random(0).randbytes(20_000)

@@ -1,7 +1,7 @@
 import pytest
 
 from task_agent.dispatcher import configuration
-from task_agent.host.plugins import load_plugin, plugin_names
+from task_agent.plugins import load_plugin, plugin_names
 from tests.unit.dispatcher.rig import Rig, ScriptedSource
 
 

@@ -11,21 +11,21 @@ import msgspec
 import zmq
 from msgspec.structs import replace
 
-from task_agent.dispatcher.control import Control
 from task_agent.dispatcher.core import Dispatcher
 from task_agent.dispatcher.janitor import Janitor
+from task_agent.dispatcher.requests.control import Control
+from task_agent.dispatcher.sources.contract import Offer, Source
 from task_agent.dispatcher.state_folder import repair_state_folder
-from task_agent.host import live_attempts
-from task_agent.host.attempt_folder import AttemptFolder
-from task_agent.host.paths import Paths
-from task_agent.ipc.client import _reply_type
-from task_agent.ipc.loop import Loop
-from task_agent.ipc.sockets import control_socket, endpoint, new_socket, workers_socket
-from task_agent.model import messages as m
 from task_agent.model.attempt import Handle, Outcome, Reason
 from task_agent.model.errors import TaskAgentError
 from task_agent.model.task import Command, TaskSpec
-from task_agent.sources.contract import Offer, Source
+from task_agent.node.attempts import live_attempts
+from task_agent.node.attempts.folder import AttemptFolder
+from task_agent.node.paths import Paths
+from task_agent.protocol import messages as m
+from task_agent.protocol.connection import _reply_type
+from task_agent.protocol.loop import Loop
+from task_agent.protocol.sockets import control_socket, endpoint, new_socket, workers_socket
 from tests.support.clock import MovableClock
 
 

@@ -5,11 +5,11 @@ import stat
 
 import pytest
 
-from task_agent.dispatcher import source_link
-from task_agent.host import restarts
-from task_agent.host.profile_marks import Mark, live_marks, write_mark
-from task_agent.model import messages as m
+from task_agent.dispatcher.profile_marks import Mark, live_marks, write_mark
+from task_agent.dispatcher.sources import link as source_link
 from task_agent.model.settings import QueueSettings
+from task_agent.protocol import messages as m
+from task_agent.protocol import restarts
 
 ON_THE_GPU = 'gpu_groups = ["0"]'
 

@@ -7,10 +7,10 @@ import subprocess
 import pytest
 
 from task_agent.dispatcher.store import Submission
-from task_agent.host.attempt_folder import AttemptFolder
-from task_agent.model import messages as m
 from task_agent.model.errors import TaskAgentError
 from task_agent.model.task import InPlace
+from task_agent.node.attempts.folder import AttemptFolder
+from task_agent.protocol import messages as m
 from tests.unit.dispatcher.rig import spec
 
 HOUR_S = 3600

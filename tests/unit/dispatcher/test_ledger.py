@@ -10,14 +10,14 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from msgspec.structs import replace
 
 from task_agent.dispatcher.ledger import MAX_REQUEUES, Ledger
-from task_agent.dispatcher.scheduler import Group
+from task_agent.dispatcher.scheduling.scheduler import Group
 from task_agent.dispatcher.store import Store, Submission
-from task_agent.host.clock import Clock
-from task_agent.host.paths import Paths
 from task_agent.model.attempt import Handle, Outcome, Reason, State
 from task_agent.model.errors import InvalidSpec
 from task_agent.model.settings import QueueSettings
 from task_agent.model.task import Command, TaskSpec
+from task_agent.node.clock import Clock
+from task_agent.node.paths import Paths
 
 QUEUE = QueueSettings(name="q", on_interrupt="requeue", retries=1)
 SPEC = TaskSpec("t", Command("program", ("true",)))

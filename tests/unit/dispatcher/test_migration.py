@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from task_agent.dispatcher.history import History
+from task_agent.dispatcher.requests.history import History
 from task_agent.dispatcher.store import Store, StoreFailed
 from task_agent.dispatcher.store.files import DatabaseFiles
-from task_agent.model import messages as m
 from task_agent.model.logs import Cursor, Part
+from task_agent.protocol import messages as m
 
 STATES = {"1": "success", "2": "exit-code", "3": "running", "4": "queued", "5": "aborted"}
 

@@ -8,12 +8,12 @@ from contextlib import closing
 
 import pytest
 
-from task_agent.dispatcher.history import History
+from task_agent.dispatcher.requests.history import History
 from task_agent.dispatcher.store import Store
-from task_agent.model import messages as m
 from task_agent.model.attempt import Reason
 from task_agent.model.errors import TaskAgentError
 from task_agent.model.task import Command, TaskSpec
+from task_agent.protocol import messages as m
 
 PAGE = 4096
 

@@ -6,9 +6,9 @@ import os
 import pytest
 
 from task_agent.dispatcher.jobs import CHUNK
-from task_agent.model import messages as m
 from task_agent.model.attempt import Reason
 from task_agent.model.errors import TaskAgentError
+from task_agent.protocol import messages as m
 from tests.unit.dispatcher.rig import spec
 
 

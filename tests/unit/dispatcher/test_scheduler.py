@@ -3,12 +3,12 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from task_agent.dispatcher.gpu_watch import ForeignUse
-from task_agent.dispatcher.placement import Machine, place_all
-from task_agent.dispatcher.scheduler import Demand, Group, Lease, schedule
-from task_agent.host.gpus import GpuProcess, GpuReading
+from task_agent.dispatcher.scheduling.gpu_watch import ForeignUse
+from task_agent.dispatcher.scheduling.placement import Machine, place_all
+from task_agent.dispatcher.scheduling.scheduler import Demand, Group, Lease, schedule
 from task_agent.model.attempt import Gpu
 from task_agent.model.settings import GpuSettings, QueueSettings
+from task_agent.node.gpus import GpuProcess, GpuReading
 
 GPUS = [Gpu(id) for id in ("0", "1", "2", "3", "3:0", "3:1")]
 WHOLE = tuple(GPUS[:4])

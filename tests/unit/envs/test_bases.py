@@ -10,8 +10,8 @@ import pytest
 from task_agent import envs
 from task_agent.envs.portable import compiling
 from task_agent.envs.program import Program
-from task_agent.host.files import remove_tree, walk
 from task_agent.model.errors import PrepareFailed
+from task_agent.node.disk.files import remove_tree, walk
 from tests.rigs.environments import Machine, Prepared, build_sdist, serve, user_environment, write_files
 from tests.support.waiting import wait_for
 

@@ -6,10 +6,10 @@ import threading
 import pytest
 
 from task_agent import envs
-from task_agent.cache import eviction, watches
 from task_agent.envs.portable import fingerprints, sealing
 from task_agent.envs.portable.downloads import Downloads
-from task_agent.host.files import remove_tree
+from task_agent.node.cache import eviction, watches
+from task_agent.node.disk.files import remove_tree
 from tests.rigs.environments import build_sdist, project_files, serve, write_files
 from tests.support.waiting import wait_for
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from task_agent import envs
-from task_agent.host.files import remove_tree
 from task_agent.model.errors import PrepareFailed
 from task_agent.model.task import Provenance
+from task_agent.node.disk.files import remove_tree
 from tests.rigs.environments import build_sdist, project_files, serve, user_environment, write_files
 from tests.rigs.git import PASSWORD, USER, HttpServer, Repo
 from tests.support.rigs import conda_tools

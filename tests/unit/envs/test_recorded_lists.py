@@ -4,11 +4,11 @@ import msgspec
 import pytest
 from msgspec.structs import asdict
 
+from task_agent.clearml.source.package_lists import PackageLists, read_lists, with_frozen_lists
 from task_agent.envs.planning import plan
 from task_agent.model.attempt import Facts
 from task_agent.model.errors import PrepareFailed
 from task_agent.model.task import Provenance
-from task_agent.sources.clearml.package_lists import PackageLists, read_lists, with_frozen_lists
 from task_agent_backends.conda import lists as conda_lists
 from tests.rigs.environments import build_sdist, project_files, serve, user_environment
 from tests.support.wheels import build_wheel

@@ -9,14 +9,14 @@ import pytest
 from msgspec.structs import replace
 
 from task_agent.backend import Backend, Exited, Handle, Running
-from task_agent.host.attempt_folder import AttemptFolder
-from task_agent.host.paths import Paths
-from task_agent.ipc.loop import Loop
 from task_agent.model.attempt import Attempt, Progress, Reason, Stop
 from task_agent.model.logs import Part
-from task_agent.model.messages import Assign
 from task_agent.model.settings import QueueSettings
 from task_agent.model.task import Command, TaskSpec
+from task_agent.node.attempts.folder import AttemptFolder
+from task_agent.node.paths import Paths
+from task_agent.protocol.loop import Loop
+from task_agent.protocol.messages import Assign
 from task_agent.worker.core import Worker
 from tests.support.clock import MovableClock
 

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from task_agent.host.files import remove_tree
+from task_agent.node.disk.files import remove_tree
 
 
 def outputs(bench, id="1.1"):

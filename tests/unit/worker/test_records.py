@@ -4,8 +4,8 @@ import pytest
 from msgspec.structs import replace
 
 from task_agent.backend import Exited, Reason
-from task_agent.host import live_attempts
 from task_agent.model.attempt import Progress
+from task_agent.node.attempts import live_attempts
 
 DAMAGE = {
     "deleted": None,

@@ -13,9 +13,9 @@ from task_agent.dispatcher.store.errors import StoreDamaged, is_environmental
 from task_agent.dispatcher.store.migrations import FORMAT_VERSION, format_of
 from task_agent.dispatcher.store.rows import Counters, pack, unpack
 from task_agent.dispatcher.store.salvage import connect, has_schema
-from task_agent.host.files import remove_tree, sync_folder
-from task_agent.host.paths import Paths
 from task_agent.model.errors import TaskAgentError
+from task_agent.node.disk.files import remove_tree, sync_folder
+from task_agent.node.paths import Paths
 
 MISSING = "it was missing"
 OLDER_COPY = "it was an older copy, or had lost the end of its log"

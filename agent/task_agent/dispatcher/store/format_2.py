@@ -4,15 +4,15 @@ import os
 import sqlite3
 from typing import Any
 
-from task_agent.dispatcher.file_use import tasks_used_by
+from task_agent.dispatcher.requests.file_use import tasks_used_by
 from task_agent.dispatcher.store.errors import StoreDamaged
 from task_agent.dispatcher.store.rows import Counters, add_checksum, pack, unpack
-from task_agent.host.attempt_folder import AttemptFolder
-from task_agent.host.layout_migration import link_format_1
-from task_agent.host.paths import Paths
 from task_agent.model.attempt import Attempt
 from task_agent.model.resources import Resources
 from task_agent.model.task import TaskSpec
+from task_agent.node.attempts.folder import AttemptFolder
+from task_agent.node.attempts.layout_migration import link_format_1
+from task_agent.node.paths import Paths
 
 # There are no foreign keys: when one row is lost to damage, those that name it are what it is rebuilt from.
 SCHEMA = """

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from task_agent.dispatcher.store import format_1, format_2
-from task_agent.host.paths import Paths
+from task_agent.node.paths import Paths
 
 
 class Step(NamedTuple):

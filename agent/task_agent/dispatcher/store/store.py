@@ -19,12 +19,12 @@ from task_agent.dispatcher.store.rows import (
     read_resources,
     read_task,
 )
-from task_agent.host.paths import Paths
 from task_agent.model.attempt import Attempt, Moment, Outcome, State
 from task_agent.model.errors import InvalidSpec
 from task_agent.model.resources import Resources
 from task_agent.model.settings import QueueSettings
 from task_agent.model.task import Snapshot, TaskSpec
+from task_agent.node.paths import Paths
 
 T = TypeVar("T")
 MIN_NUMERIC_PREFIX = 4

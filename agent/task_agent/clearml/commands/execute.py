@@ -1,0 +1,126 @@
+"""`execute`: one ClearML task, run through a profile that lasts as long as the task."""
+
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+from typing import Any, BinaryIO
+
+import click
+
+from task_agent.clearml.commands.flags import queue_flags, switch
+from task_agent.clearml.commands.holding import end_profile
+from task_agent.clearml.commands.parsing import CompatCommand
+from task_agent.clearml.commands.queues import one_queue
+from task_agent.cli.connection import starting_client
+from task_agent.cli.following import follow_to_the_end
+from task_agent.cli.output import say
+from task_agent.dispatcher.profile_marks import Mark, changing_marks, write_mark
+from task_agent.model.errors import InvalidSpec, TaskAgentError
+from task_agent.model.settings import QueueSettings
+from task_agent.model.views import TaskDetail
+from task_agent.node.paths import Paths
+from task_agent.protocol.connection import Client
+from task_agent.protocol.messages import GetStatus, SetProfile, ShowTask
+from task_agent.supervisor.launch import stop_daemon
+
+PROBLEM_WAIT_S = 30.0
+REPORT_WAIT_S = 120.0
+
+
+@click.command(cls=CompatCommand)
+@click.option("--id", "task", required=True, metavar="ID", help="The task on the ClearML server.")
+@switch("--clone", help="Run a copy of the task.")
+@switch("--require-queue", help="Fail unless the task is queued.")
+@switch("--disable-monitoring", help="Send the server neither the log nor the final status.")
+@switch("--full-monitoring", hidden=True, expose_value=False)  # which is how it always runs
+@click.option("--log-file", type=click.File("wb", lazy=False), metavar="FILE", help="Copy the output to this file.")
+@queue_flags
+def execute(
+    task: str, clone: bool, require_queue: bool, disable_monitoring: bool, log_file: BinaryIO | None, **flags: Any
+) -> None:
+    """Run one ClearML task now, whatever its status, and exit with its code."""
+    from task_agent.clearml.source.api import Api
+    from task_agent.clearml.source.queues import server_of
+
+    name, shared = f"execute-{os.urandom(4).hex()}", Paths.find()
+    rank = os.environ.get("RANK") or os.environ.get("SLURM_PROCID")
+    # A cluster's job has its GPUs already, and takes all of its processes with it when it ends.
+    paths = _own_folder(shared, name) if rank or "SLURM_JOB_ID" in os.environ else shared
+    report = not disable_monitoring and rank in (None, "0")
+    queue = one_queue(name, flags, paths, task=task, require_queue=require_queue and not clone, report=report)
+    api = Api(server_of(queue))
+    if not (found := api.task(task, "name", "status")):
+        raise InvalidSpec(f"there is no task {task!r} on {api.server.api}", "copy its id from the web UI")
+    if require_queue and found["status"] != "queued":
+        raise InvalidSpec(f"task {task} is {found['status']}, not queued", "enqueue it, or leave out --require-queue")
+    if clone:
+        task = api.call("tasks.clone", task=task, new_task_name=f"Clone of {found['name']}")["id"]
+        queue.sections["clearml"]["task"] = task
+        say(f"running the copy {task}")
+
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    client = starting_client(paths)
+    try:
+        code = _run(client, queue, task, log_file)
+    finally:
+        end_profile(paths, name)
+        if paths != shared:
+            stop_daemon(paths)
+    sys.exit(code)
+
+
+def _own_folder(shared: Paths, name: str) -> Paths:
+    if shared.packaged:
+        from platformdirs import user_cache_path, user_state_path
+
+        shared = shared._replace(state=user_state_path("task-agent"), cache=user_cache_path("task-agent"))
+    return shared._replace(state=shared.state / "jobs" / name)
+
+
+def _run(client: Client, queue: QueueSettings, task: str, log_file: BinaryIO | None) -> int:
+    client.call(GetStatus())  # which starts the daemon
+    if (before := _known(client, task)) and not before.state.ended:
+        raise InvalidSpec(f"task {task} is running here already", f"follow it with: task-agent logs -f {task}")
+    with changing_marks(client.paths):
+        write_mark(client.paths, Mark(queue.name, worker=queue.name))  # held until this process ends
+    client.call(SetProfile(queue.name, (queue,)))
+    attempt = _wait_for_claim(client, queue.name, task)
+    code = follow_to_the_end(client, [task], attempt=attempt, copy=log_file)
+    # In a pod or a batch job the daemon ends with this command, so the server must have heard by then.
+    deadline = time.monotonic() + REPORT_WAIT_S
+    while client.call(GetStatus()).unreported:
+        if time.monotonic() > deadline:
+            say("the server has not taken every report yet; the daemon keeps trying for as long as it runs")
+            break
+        time.sleep(0.02)
+    return code
+
+
+def _known(client: Client, task: str) -> TaskDetail | None:
+    with suppress(TaskAgentError):
+        return client.call(ShowTask(task), timeout_s=None)
+    return None
+
+
+def _wait_for_claim(client: Client, name: str, task: str) -> int:
+    """Returns the number of the attempt. Busy GPUs are waited for; a missing GPU or engine only for a while."""
+    said = ""
+    began = healthy_at = time.monotonic()
+    while not ((known := _known(client, task)) and known.queue == name and known.name):
+        if known and known.name and not known.state.ended:
+            raise InvalidSpec(f"the queue {known.queue} has just taken task {task}", "follow it with `task-agent logs`")
+        status, now = client.call(GetStatus()), time.monotonic()
+        if (problem := next((queue.problem for queue in status.queues if queue.name == name), None)) is None:
+            raise TaskAgentError("this command was stopped before its task began")
+        if not problem:
+            healthy_at = now
+        elif now - healthy_at > PROBLEM_WAIT_S:
+            raise TaskAgentError(f"task {task} was not started: {problem}", "`task-agent doctor` checks this machine")
+        drained = "the daemon is drained; `task-agent resume` ends that" if status.draining else ""
+        why = problem or drained or "; ".join(status.problems) or "waiting for its turn on the GPUs"
+        if why != said and now - began > 2:
+            say(said := why)
+        time.sleep(0.25 if said else 0.02)
+    return known.attempts

@@ -1,0 +1,46 @@
+"""From the values of clearml-agent's flags to the queues that they stand for on this machine."""
+
+import os
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from task_agent.clearml.config.command_line import CommandLine, Flags
+from task_agent.config.hocon import merge
+from task_agent.config.loading import load_agent_file
+from task_agent.config.queues import make_queue
+from task_agent.model.errors import InvalidConfig
+from task_agent.model.settings import QueueSettings
+from task_agent.node.paths import Paths
+
+
+def read_command_line(flags: Mapping[str, Any], paths: Paths) -> CommandLine:
+    return CommandLine(Flags(**flags), os.environ, partial(_machine_gpus, paths))
+
+
+def make_queues(line: CommandLine, own: Mapping[str, Mapping[str, Any]], paths: Paths) -> tuple[QueueSettings, ...]:
+    """`own` has, by name, each queue's keys. They lie over what the command line says about all of them."""
+    shared, (_, defaults) = line.shared_keys(), load_agent_file(paths.config)
+    origin = f"{line.conf.origin}, with the command line"
+    queues = (make_queue({**merge(shared, keys), "name": name}, origin, defaults) for name, keys in own.items())
+    # The service runs as another user, to whom this one's home, PATH and ssh agent would be of no use.
+    return tuple(replace(queue, inherited=None if paths.packaged else line.inherited()) for queue in queues)
+
+
+def one_queue(name: str, flags: Mapping[str, Any], paths: Paths, **clearml: Any) -> QueueSettings:
+    """For a command with `queue_flags` that works on one task. `clearml` holds further keys of that section."""
+    line = read_command_line(flags, paths)
+    keys = merge(line.own_keys(cpu_worker=f"cpu:{name}")["default"], {"retries": 0, "on_interrupt": "fail"})
+    return make_queues(line, {name: {**keys, "clearml": {"uptime": [], "downtime": [], **clearml}}}, paths)[0]
+
+
+def _machine_gpus(paths: Paths) -> list[str]:
+    from task_agent.dispatcher.scheduling.gpu_watch import survey
+
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # it is still set only if --gpus all overrules it
+    machine = survey(load_agent_file(paths.config)[0].gpus)
+    if machine.expects_gpus:
+        raise InvalidConfig(f"the GPUs cannot be listed: {machine.no_gpus}", "or give --gpus 0,1 or --cpu-only")
+    return [gpu.id for gpu in machine.offered]

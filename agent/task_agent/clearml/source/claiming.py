@@ -1,0 +1,97 @@
+"""Taking a task so that no two agents run it, and giving it back so that it is not lost.
+
+The pop is the only exclusive step, and leaves no trace of who made it. So a winner starts the task within half of
+`claim_timeout` or not at all, and an agent in doubt enqueues it again only after it has lain untouched for all of it.
+"""
+
+import itertools
+import logging
+import time
+from contextlib import suppress
+
+from task_agent.clearml.config.options import ClearmlOptions
+from task_agent.clearml.source.api import Api, Json, NotSent, Rejected, ServerError, backoff_s
+from task_agent.clearml.source.queues import Turn, is_waiting
+from task_agent.clearml.source.status import read_status
+from task_agent.model.errors import InvalidSpec
+
+log = logging.getLogger(__name__)
+
+
+class InDoubt(Exception):
+    def __init__(self, task: str, cause: object) -> None:
+        super().__init__(f"task {task} is not run, since it may be another agent's: {cause}")
+        self.task = task
+
+
+def take(api: Api, turn: Turn, task: str, claim: str, worker: str, timeout_s: float) -> bool:
+    """Pops the task and marks it started. False: it is not ours to run. Raises InDoubt if nobody can tell."""
+    try:
+        with turn.taken():
+            deadline = time.monotonic() + timeout_s / 2
+            entry = api.call("queues.get_next_task", queue=turn.queue.id, task=task).get("entry")
+    except (NotSent, Rejected):
+        return False
+    except Exception as error:
+        raise InDoubt(task, error) from error
+    if entry and entry["task"] != task:
+        raise InDoubt(entry["task"], "this server knows no conditional pop")
+    try:
+        return entry is not None and _start(api, entry, claim, worker, deadline)
+    except Exception as error:
+        raise InDoubt(task, error) from error
+
+
+def _start(api: Api, entry: Json, claim: str, worker: str, deadline: float) -> bool:
+    task = entry["task"]
+    for failures in itertools.count():
+        try:
+            # Read last of all, since `started` would revive a task that its user has just stopped.
+            status = read_status(api, task)
+            if status.name == "in_progress" and status.reason == claim:  # only the reply was lost
+                break
+            changed = status.changed > entry["added"]
+            if status.name != "queued" and (changed or status.name != "created"):  # queues.add_task leaves a draft
+                log.info("task %s was in a ClearML queue but is %s, so it is not run", task, status.name)
+                return False
+            if changed and is_waiting(api, task, status.queue):  # enqueued anew since our pop
+                return False
+            if time.monotonic() > deadline:
+                raise ServerError("the server was too slow")
+            api.call("tasks.started", task=task, status_reason=claim, status_message=f"on {worker}")
+            break
+        except ServerError:
+            if time.monotonic() + (pause_s := min(backoff_s(failures), 1)) > deadline:
+                raise
+            time.sleep(pause_s)
+    return True
+
+
+def start_pinned(api: Api, options: ClearmlOptions, claim: str, worker: str) -> None:
+    status = read_status(api, task := options.task)
+    if status.name == "deleted":
+        raise InvalidSpec(f"the ClearML server {api.server.api} has no task {task}", "check the id")
+    if options.require_queue and status.name != "queued" and status.reason != claim:
+        raise InvalidSpec(f"task {task} is {status.name}, not queued", "enqueue it, or leave out --require-queue")
+    if status.name == "queued":
+        with suppress(Rejected):
+            api.call("queues.remove_task", queue=status.queue, task=task)
+    if options.report:
+        api.call("tasks.started", task=task, force=True, status_reason=claim, status_message=f"on {worker}")
+    elif status.name != "in_progress":  # whoever reports it may have started it already
+        api.call("tasks.started", task=task, force=True)
+
+
+def requeue(api: Api, task: str, queue: str, why: str, force: bool, front: bool) -> None:
+    """A task that the server will not take back fails, with the server's words."""
+    try:
+        api.call("tasks.enqueue", task=task, queue=queue, force=force, status_message=why)
+    except Rejected as refusal:
+        status = read_status(api, task)
+        if status.name == ("in_progress" if force else "queued") and not is_waiting(api, task, status.queue):
+            message = f"{why}; it could not be enqueued again: {refusal.message}"
+            api.call("tasks.failed", task=task, force=True, status_reason="interrupted", status_message=message)
+        return
+    if front:
+        with suppress(Rejected):  # an agent has it already
+            api.call("queues.move_task_to_front", queue=queue, task=task)

@@ -1,0 +1,98 @@
+"""Tasks that we may have popped, or even marked started, and will not run. None of them stays stranded."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from task_agent.clearml.config.server import Server
+from task_agent.clearml.source.api import Api
+from task_agent.clearml.source.claiming import requeue
+from task_agent.clearml.source.queues import is_waiting
+from task_agent.clearml.source.status import read_status
+from task_agent.dispatcher.sources.contract import SourceContext
+from task_agent.model.errors import TaskAgentError
+
+KEY = "clearml/doubts"
+WHY = "an agent took it, and could not start it"
+log = logging.getLogger(__name__)
+
+
+class Doubt(msgspec.Struct, frozen=True):
+    task: str
+    claim: str
+    timeout_s: float
+    queue: str  # ours
+    server: Server
+
+
+def _recall(context: SourceContext) -> list[Doubt]:
+    """A damaged record is dropped, since it must not keep the source from starting."""
+    doubts = []
+    for record in context.recall(KEY) or []:
+        try:
+            doubts.append(msgspec.convert(record, Doubt))
+        except msgspec.ValidationError as error:
+            task = record.get("task") if isinstance(record, dict) else None
+            log.warning("task %s: the record of its claim is damaged (%s); if it hangs, enqueue it again", task, error)
+    return doubts
+
+
+class Doubts:
+    def __init__(self, context: SourceContext, api_for: Callable[[str, Server], Api]) -> None:
+        self._context, self._api_for = context, api_for
+        self._open = _recall(context)
+        self._seen: dict[Doubt, tuple[object, float]] = {}  # what a task looked like, and since when
+        self._lock = threading.Lock()
+        self._added = threading.Event()
+        self._thread = threading.Thread(target=self._main, name="clearml doubts", daemon=True)
+
+    def start(self) -> None:
+        if not self._thread.ident:
+            self._thread.start()
+
+    def add(self, doubt: Doubt) -> None:
+        with self._lock:
+            self._keep([*self._open, doubt])
+        self._added.set()
+
+    def _keep(self, doubts: list[Doubt]) -> None:
+        self._context.remember(KEY, msgspec.to_builtins(doubts) or None)
+        self._open = doubts
+
+    def _main(self) -> None:
+        while True:
+            self._added.clear()
+            for doubt in self._open:
+                try:
+                    if self._settle(doubt):
+                        with self._lock:
+                            self._keep([other for other in self._open if other != doubt])
+                        self._seen.pop(doubt, None)
+                except TaskAgentError as error:
+                    log.debug("task %s is still in doubt: %s", doubt.task, error)
+                except Exception:
+                    log.exception("task %s is still in doubt", doubt.task)
+            self._added.wait(min((doubt.timeout_s / 10 for doubt in self._open), default=None))
+
+    def _settle(self, doubt: Doubt) -> bool:
+        """Takes one more look, and says whether that is the end of it."""
+        api, task = self._api_for(doubt.queue, doubt.server), doubt.task
+        status = read_status(api, task)
+        if status.name == "in_progress" and status.reason == doubt.claim:
+            requeue(api, task, status.queue, WHY, force=True, front=True)
+            return True
+        if status.name != "queued":
+            return True
+        # One that is still in its queue is watched as well, since our pop may yet be on its way.
+        waiting = is_waiting(api, task, status.queue)
+        if self._seen.get(doubt, [None])[0] != (status.changed, waiting):
+            self._seen[doubt] = (status.changed, waiting), time.monotonic()
+        if time.monotonic() - self._seen[doubt][1] < doubt.timeout_s:
+            return False
+        if not waiting and read_status(api, task) == status:
+            log.warning("task %s was popped and never started; enqueueing it again", task)
+            requeue(api, task, status.queue, WHY, force=False, front=True)
+        return waiting

@@ -1,0 +1,149 @@
+"""One attempt's dealings with the server, from the claim to the final status, on a thread of its own."""
+
+import logging
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+from task_agent.clearml.source import claiming, sdk
+from task_agent.clearml.source.api import MAX_INTERNAL_ERRORS, InternalError, Json, Rejected, ServerError, backoff_s
+from task_agent.clearml.source.diffs import with_inherited_diff
+from task_agent.clearml.source.documents import read_document
+from task_agent.clearml.source.doubts import Doubt, Doubts
+from task_agent.clearml.source.failures import log_failure
+from task_agent.clearml.source.link import Link
+from task_agent.clearml.source.origins import note_origin
+from task_agent.clearml.source.queues import Turn
+from task_agent.clearml.source.reporter import SUBSTITUTED_TAG, Reporter
+from task_agent.clearml.source.status import Status, claim_of, marked_runtime
+from task_agent.clearml.source.watch import Watch, stop_for
+from task_agent.dispatcher.sources.contract import SourceContext
+from task_agent.model.attempt import Attempt, Outcome, Reason
+from task_agent.model.errors import InvalidSpec
+from task_agent.model.task import TaskSpec
+from task_agent.node.attempts.folder import AttemptFolder
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+
+def pinned_key(queue: str) -> str:
+    return f"clearml/pinned/{queue}"
+
+
+class Run:
+    """The dispatcher's thread replaces `link` and the watch's attempt, so each step reads them anew."""
+
+    def __init__(self, context: SourceContext, link: Link, doubts: Doubts, watch: Watch, turn: Turn | None) -> None:
+        """`turn` is its place among the pops of its queue. A pinned task has none, nor one found after a restart."""
+        self.link, self.watch, self.turn = link, watch, turn
+        self._context, self._doubts = context, doubts
+        self._folder = AttemptFolder.of(context.paths, watch.attempt.id)
+        self._reporter = Reporter(self._folder, watch)
+        self._name, self._internal_errors = watch.attempt.task, 0
+        self._changed = threading.Event()
+        threading.Thread(target=self._main, name=f"clearml {watch.attempt.id}", daemon=True).start()
+
+    @property
+    def attempt(self) -> Attempt:
+        return self.watch.attempt
+
+    def update(self, attempt: Attempt) -> None:
+        if attempt is not self.attempt:
+            self.watch.attempt = attempt
+            self._changed.set()
+            self.link.stir()
+
+    def _main(self) -> None:
+        context, watch, reporter, id = self._context, self.watch, self._reporter, self.attempt.id
+        if watch.is_claiming:
+            if not (watch.options.task or self._take()):
+                self._insist(lambda: context.unclaimed(id))
+                return
+            self._insist(self._accept)
+            while watch.is_claiming:  # until the dispatcher's record shows our answer
+                self._sleep(1)
+        if watch.options.task:
+            self._insist(lambda: context.remember(pinned_key(self.attempt.queue.name), True))
+        if not (self.turn and self.attempt.spec):  # before anything is written: it may not be ours
+            self._insist(lambda: watch.look(self.link.api))
+        while not self._insist(lambda: reporter.follow(self.link.api, self.link.log_pause_s)):
+            self._sleep(0 if reporter.behind else self.link.log_pause_s / 2)
+        outcome = self._insist(lambda: reporter.conclude(self.link.api))
+        while not self._insist(lambda: reporter.finish_log(self.link.api)):
+            self._sleep(0 if reporter.behind else 1)
+        self._insist(lambda: context.reported(id, outcome))
+
+    def _sleep(self, at_most_s: float) -> None:
+        if self._changed.wait(at_most_s):
+            self._changed.clear()
+
+    def _insist(self, step: Callable[[], T]) -> T:
+        """Until it succeeds: an outage or a full disk delays an attempt's report, and never loses it."""
+        failures = 0
+        while True:
+            try:
+                return step()
+            except Exception as error:
+                if not failures:
+                    log_failure(self.attempt.task, "its report to the server is delayed", error)
+                self.link.wait_for_recovery(backoff_s(failures))
+                failures += 1
+
+    def _take(self) -> bool:
+        attempt, task = self.attempt, self.attempt.task
+        claim, timeout_s = claim_of(attempt), self.watch.options.claim_timeout_s
+        if self.turn:  # without one, the dispatcher died while it was claiming
+            try:
+                if claiming.take(self.link.api, self.turn, task, claim, self.watch.worker, timeout_s):
+                    return True
+                self.link.poll_queues()  # or the same task would be offered again at once
+                return False
+            except claiming.InDoubt as error:
+                log.warning("%s", error)
+                task = error.task
+        doubt = Doubt(task, claim, timeout_s, attempt.queue.name, self.link.api.server)
+        self._insist(lambda: self._doubts.add(doubt))
+        return False
+
+    def _accept(self) -> None:
+        try:
+            answer = self._read_task()
+        except InternalError as error:
+            self._internal_errors += 1
+            if self._internal_errors < MAX_INTERNAL_ERRORS:
+                raise
+            answer = Outcome(Reason.SETUP_FAILED, str(error))
+        except (PermissionError, FileExistsError, NotADirectoryError, IsADirectoryError) as error:
+            answer = Outcome(Reason.SETUP_FAILED, f"its folder cannot be used: {error}")  # waiting would not mend it
+        except (ServerError, OSError):
+            raise
+        except Exception as error:  # whatever a document does to us, it fails alone
+            if not isinstance(error, InvalidSpec | Rejected):
+                log.exception("task %s cannot be read", self.attempt.task)
+            answer = Outcome(Reason.SETUP_FAILED, str(error))
+        if isinstance(answer, Outcome):
+            self._context.refused(self.attempt.id, self._name, answer)
+        else:
+            self._context.claimed(self.attempt.id, answer)
+
+    def _read_task(self) -> TaskSpec | Outcome:
+        attempt, options, worker, api = self.attempt, self.watch.options, self.watch.worker, self.link.api
+        if attempt.stop:
+            return Outcome(attempt.stop.reason, attempt.stop.message)
+        if options.task:
+            claiming.start_pinned(api, options, claim_of(attempt), worker)
+        document = api.call("tasks.get_by_id", task=attempt.task)["task"]
+        self._folder.create()
+        note_origin(self._folder, api, document)
+        self._name, status = str(document.get("name")), Status.of(document)
+        if stop := stop_for(status, taken=status.taken_from(attempt) and not options.task):
+            return Outcome(stop.reason, stop.message)
+        document = with_inherited_diff(api, document)
+        spec = read_document(document, options, self._folder.private / sdk.LAUNCHER, api.download)
+        if options.report:
+            marks: Json = {"runtime": marked_runtime(status.runtime, attempt)}
+            if SUBSTITUTED_TAG in document.get("tags", ()):  # of an earlier run, or of the task that this is a clone of
+                marks["tags"] = [tag for tag in document["tags"] if tag != SUBSTITUTED_TAG]
+            api.call("tasks.edit", task=attempt.task, force=True, **marks)
+        return sdk.equip(spec, self._folder.private, api, options, attempt, worker)

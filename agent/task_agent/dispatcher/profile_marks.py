@@ -1,0 +1,88 @@
+"""Which command line each profile came from, and whether the command that holds one is still alive.
+
+A command that stays in the foreground keeps its mark locked. However it dies, the dispatcher then drops its profile.
+"""
+
+import fcntl
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+
+from task_agent.node.disk.files import write_whole
+from task_agent.node.disk.locks import try_lock
+from task_agent.node.paths import Paths
+
+_UNREADABLE = (OSError, msgspec.MsgspecError, UnicodeDecodeError)
+
+
+class Mark(msgspec.Struct, frozen=True):
+    profile: str
+    worker: str = ""  # its id on the ClearML server
+    queues: tuple[str, ...] = ()
+    held: bool = True
+    supervisor: str = ""  # the run of the daemon in which it was added
+
+
+@contextmanager
+def changing_marks(paths: Paths) -> Iterator[None]:
+    """Commands that start at one moment, as they do at boot, choose their names in turn."""
+    _folder(paths).mkdir(mode=0o700, exist_ok=True)
+    descriptor = os.open(_folder(paths), os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def write_mark(paths: Paths, mark: Mark) -> int:
+    """Returns a descriptor that holds the mark. It has no links left once the mark was replaced or removed."""
+    draft = _file(paths, mark.profile).with_suffix(".new")
+    write_whole(draft, msgspec.json.encode(mark), durable=False)
+    draft.chmod(0o644)  # the daemon may be another user's
+    descriptor = os.open(draft, os.O_RDONLY)
+    fcntl.flock(descriptor, fcntl.LOCK_EX)
+    draft.replace(_file(paths, mark.profile))
+    return descriptor
+
+
+def abandon(paths: Paths, profile: str) -> None:
+    """Ends a profile, also one that a stopped daemon has stored."""
+    os.close(write_mark(paths, Mark(profile)))
+
+
+def remove_mark(paths: Paths, profile: str) -> None:
+    _file(paths, profile).unlink(missing_ok=True)
+
+
+def is_abandoned(paths: Paths, profile: str) -> bool:
+    try:
+        return _live_mark(_file(paths, profile)) is None
+    except _UNREADABLE:  # nothing says that its command has ended
+        return False
+
+
+def live_marks(paths: Paths) -> list[Mark]:
+    marks = []
+    for file in _folder(paths).glob("*.json"):
+        with suppress(*_UNREADABLE):
+            marks.append(_live_mark(file))
+    return sorted(filter(None, marks), key=lambda mark: mark.profile)
+
+
+def _live_mark(file: Path) -> Mark | None:
+    with file.open("rb") as opened:
+        mark = msgspec.json.decode(opened.read(), type=Mark)
+        return None if mark.held and try_lock(opened.fileno(), shared=True) else mark
+
+
+def _folder(paths: Paths) -> Path:
+    return paths.run / "profiles"
+
+
+def _file(paths: Paths, profile: str) -> Path:
+    return _folder(paths) / f"{hashlib.sha256(profile.encode()).hexdigest()[:16]}.json"

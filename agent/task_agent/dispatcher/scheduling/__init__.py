@@ -1,0 +1,1 @@
+"""Deciding which task starts next, and on which GPUs."""

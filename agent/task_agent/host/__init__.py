@@ -1,1 +1,0 @@
-"""This machine: its folders, files, processes and GPUs."""

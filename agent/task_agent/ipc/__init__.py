@@ -1,1 +1,0 @@
-"""ZeroMQ sockets between the command line, the dispatcher and the workers."""

@@ -1,0 +1,1 @@
+"""An attempt's folders, and the records that the agent keeps in them."""

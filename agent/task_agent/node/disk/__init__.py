@@ -1,0 +1,1 @@
+"""Files, locks, free space, and getting data onto the disks."""

@@ -1,0 +1,1 @@
+"""Reading attempts' logs, and keeping secrets out of every log."""

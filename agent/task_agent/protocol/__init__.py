@@ -1,0 +1,1 @@
+"""The messages between clients, the dispatcher and the workers, and the sockets that carry them."""
