@@ -181,14 +181,14 @@ GUARDS = {
     ),
     "verified environments": Guard(
         cut_power_after_build,
-        "import task_agent.envs.guarding as m; m.changes = lambda *_: []; m.flush = lambda _: None",
+        "import task_agent.envs.cache.integrity as m; m.changes = lambda *_: []; m.flush = lambda _: None",
         ["given the wrong alpha/layers.py"],
         cuts_power=True,
     ),
     "verified downloads": Guard(
         cut_power_after_download,
         """
-        import task_agent.envs.guarding as m; m.flush = lambda _: None
+        import task_agent.envs.cache.integrity as m; m.flush = lambda _: None
         m.Downloads.install = lambda self, run: run()
         m.Downloads.repair = lambda self: False
         """,
@@ -251,7 +251,7 @@ GUARDS = {
     ),
     "healing of the cache": Guard(
         damage_cached_package,
-        "import task_agent.envs.guarding as m; m.changes = lambda *_: []",
+        "import task_agent.envs.cache.integrity as m; m.changes = lambda *_: []",
         ["t001.*given the wrong alpha/layers.py"],
     ),
 }

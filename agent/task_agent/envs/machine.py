@@ -9,15 +9,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from task_agent.backend.setup import Setup
-from task_agent.envs.notes import key_of, remembered
-from task_agent.envs.portable.indexes import default_index, pip_settings
-from task_agent.envs.portable.orders import Failure
+from task_agent.envs.cache.notes import key_of, remembered
+from task_agent.envs.portable.install.indexes import default_index, pip_settings
+from task_agent.envs.portable.protocol import Failure
 from task_agent.model.errors import PrepareFailed
 from task_agent.node.cache.uv import uv_path
 from task_agent.node.processes import boot_id
 
 _DRIVER = Path("/proc/driver/nvidia/version")
-_ASK_DRIVER = "from task_agent.envs.portable.pytorch import driver_cuda; print(driver_cuda(), end='')"
+_ASK_DRIVER = "from task_agent.envs.portable.install.pytorch import driver_cuda; print(driver_cuda(), end='')"
 
 
 def driver_cuda(setup: Setup) -> str:

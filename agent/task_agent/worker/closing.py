@@ -4,7 +4,7 @@ import signal
 from collections.abc import Sequence
 
 from task_agent.backend import Exited, Lost
-from task_agent.envs.diagnose import missing_import_advice
+from task_agent.envs.missing_imports import missing_import_advice
 from task_agent.model.attempt import Outcome, Reason, Stop
 from task_agent.model.logs import Cursor, Part
 from task_agent.model.task import TaskSpec

@@ -10,12 +10,14 @@ from msgspec.structs import replace
 
 from task_agent import envs
 from task_agent.backend import BackendContext, Check, Job, PrepareFailed
-from task_agent.envs import bases, planning, versions
-from task_agent.envs.notes import key_of
-from task_agent.envs.portable.fingerprints import Stamp
-from task_agent.envs.portable.orders import name_of as pip_name_of
-from task_agent.envs.portable.sealing import FONT_CACHE
-from task_agent.envs.requirements import Wanted, parse
+from task_agent.envs.cache import bases
+from task_agent.envs.cache.notes import key_of
+from task_agent.envs.plan import packages as planning
+from task_agent.envs.plan import python_version as versions
+from task_agent.envs.portable.cache.fingerprints import Stamp
+from task_agent.envs.portable.cache.seals import FONT_CACHE
+from task_agent.envs.portable.protocol import name_of as pip_name_of
+from task_agent.envs.requirements.pip_format import Wanted, parse
 from task_agent.node.processes import inherited_environment
 from task_agent_backends.conda import lists, prefixes
 from task_agent_backends.conda.lists import CondaList, name_of, version_of

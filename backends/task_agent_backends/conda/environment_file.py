@@ -5,8 +5,8 @@ from typing import Any, Literal
 import msgspec
 import yaml
 
-from task_agent.envs.requirements import UNDECODABLE
-from task_agent.envs.shapes import check_spelling
+from task_agent.envs.requirements.pip_format import UNDECODABLE
+from task_agent.envs.requirements.validation import check_spelling
 
 
 class EnvironmentFile(msgspec.Struct):

@@ -13,9 +13,9 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from task_agent.backend import InvalidSpec, Job
-from task_agent.envs.choosing import folders
-from task_agent.envs.recorded import split_at_conda_block
-from task_agent.envs.requirements import read_text
+from task_agent.envs.requirements.pip_format import read_text
+from task_agent.envs.requirements.recorded import split_at_conda_block
+from task_agent.envs.requirements.selection import folders
 from task_agent.model.task import Provenance, Requirements
 from task_agent.node.disk.files import inside
 from task_agent_backends.conda import environment_file

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from task_agent.backend import PrepareFailed
 from task_agent.backend.setup import Setup
-from task_agent.envs.portable import sealing
-from task_agent.envs.portable.fingerprints import Stamp
-from task_agent.envs.program import NoNetwork, downloads_in
+from task_agent.envs.install.program import NoNetwork, downloads_in
+from task_agent.envs.portable.cache import seals
+from task_agent.envs.portable.cache.fingerprints import Stamp
 from task_agent.model.secrets import secrets_in
 from task_agent.node.cache.entries import Entry
 from task_agent.node.disk.files import remove_tree
@@ -100,7 +100,7 @@ class Tool:
             self._run(["create", *options, f"--clone={clone}"], env, packages)
         if specs:
             self._run(["install" if clone else "create", *options, *specs], env, packages)
-        sealing.make_files_read_only(prefix)
+        seals.make_files_read_only(prefix)
 
     def _run(self, arguments: list[str], env: dict[str, str], packages: Entry) -> None:
         result = self._setup.run([self._executable, *arguments], cwd=Path("/"), env=env, check=False)

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from task_agent.backend import Job, PrepareFailed
-from task_agent.envs.notes import key_of, remembered
+from task_agent.envs.cache.notes import key_of, remembered
 from task_agent_backends.containers.containers import Containers
 from task_agent_backends.containers.control import INSIDE, command
 from task_agent_backends.containers.engine import Refused, Spec

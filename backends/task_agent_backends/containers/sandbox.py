@@ -12,7 +12,7 @@ from pathlib import Path
 from task_agent import envs
 from task_agent.backend import Job, PrepareFailed
 from task_agent.backend.setup import Result
-from task_agent.envs.notes import key_of
+from task_agent.envs.cache.notes import key_of
 from task_agent.model.logs import Part
 from task_agent.node.cache.entries import Entry
 from task_agent.node.disk.files import append

@@ -5,7 +5,7 @@ from pathlib import Path
 from shlex import quote
 
 from task_agent.backend import Job
-from task_agent.envs.notes import key_of
+from task_agent.envs.cache.notes import key_of
 from task_agent_backends.clusters import exports, line
 from task_agent_backends.containers.control import script_files
 from task_agent_backends.containers.surroundings import join_paths

@@ -6,7 +6,7 @@ import shutil
 
 from task_agent import envs
 from task_agent.backend import Job
-from task_agent.envs.guarding import CHANGED
+from task_agent.envs.cache.integrity import CHANGED
 from task_agent_backends import views
 from task_agent_backends.clusters import line
 

@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from . import pythons
-from .orders import Failure, Interpreter, Method, NetworkFailure, Plan, say
+from . import interpreters
+from .protocol import Failure, Interpreter, Method, NetworkFailure, Plan, say
 from .tools import Tools, find_uv
 
 _HINT = (
@@ -25,7 +25,7 @@ def main(verb: str, bundle: str, *arguments: str) -> None:
         if "requests" in orders:
             _switch_interpreter(orders, [bundle, verb, bundle, *arguments])
         if verb == "alone":
-            from .alone import build_alone
+            from .standalone import build_alone
 
             build_alone(orders, Path(bundle), *arguments)
             return
@@ -45,17 +45,17 @@ def main(verb: str, bundle: str, *arguments: str) -> None:
 def _switch_interpreter(orders: "dict[str, Any]", arguments: "list[str]") -> None:
     if os.environ.pop("TASK_AGENT_SWITCHED", None):
         return
-    python = pythons.choose(dict(orders["requests"]), find_uv(), orders["downloads"])
+    python = interpreters.choose(dict(orders["requests"]), find_uv(), orders["downloads"])
     if python != sys.executable:
         os.execve(python, [python, "-EB", *arguments], {**os.environ, "TASK_AGENT_SWITCHED": "1"})
 
 
 def _probe(orders: "dict[str, Any]", bundle: Path) -> Any:
-    return pythons.describe()
+    return interpreters.describe()
 
 
 def _base(orders: "dict[str, Any]", bundle: Path) -> Any:
-    from .building import Builder, plans_of
+    from .install.builder import Builder, plans_of
 
     os.chdir(orders["code"])
     tools = Tools(find_uv(), bundle, orders["link_mode"], orders["spare_pip"])
@@ -65,8 +65,8 @@ def _base(orders: "dict[str, Any]", bundle: Path) -> Any:
 
 
 def _local(orders: "dict[str, Any]", bundle: Path) -> Any:
-    from .building import install_local
-    from .installer import Installer
+    from .install.builder import install_local
+    from .install.uv_or_pip import Installer
 
     os.chdir(orders["code"])
     tools = Tools(find_uv(), bundle)  # it copies: a layer is writable, so it must share no file with the cache

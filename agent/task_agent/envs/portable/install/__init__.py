@@ -1,0 +1,1 @@
+"""Fill a virtual environment from a plan, with uv or pip."""

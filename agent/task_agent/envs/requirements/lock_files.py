@@ -1,0 +1,134 @@
+"""uv.lock, poetry.lock and pylock.toml, as requirement lines."""
+
+import hashlib
+import os
+import re
+from collections import Counter
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+from task_agent.backend import Job
+from task_agent.envs.cache.notes import key_of, remembered
+from task_agent.envs.portable.protocol import bare, canonical, name_of
+from task_agent.envs.requirements.pip_format import Wanted
+from task_agent.envs.requirements.pyproject import Project, load, reading
+from task_agent.envs.requirements.toml_tables import Table, git_url, located, with_markers
+from task_agent.envs.requirements.validation import check_lock
+from task_agent.node.cache.uv import uv_path
+
+LOCKS = ("uv.lock", "poetry.lock", "pylock.toml")
+
+
+def read_lock(job: Job, path: Path, folder: Path) -> Wanted:
+    """`folder` is the project's, which for a workspace's member is not where the lock is."""
+    pyproject = folder / "pyproject.toml"
+
+    def read() -> Wanted:
+        with reading(job, path) as name:
+            project, lock = Project(job, name, folder, load(pyproject) if pyproject.exists() else {}), load(path)
+            check_lock(path.name, lock)
+            if path.name == "pylock.toml":
+                _pylock(project, lock)
+            elif not pyproject.exists():
+                raise ValueError("there is no pyproject.toml beside it, to say which of its packages are needed")
+            elif unmet := _unmet(project, lock):
+                _stale(project, lock, unmet)
+            elif path.name == "uv.lock":
+                _uv_lock(project, lock)
+            else:
+                _poetry_lock(project, lock)
+            return project.wanted
+
+    # Reading a lock takes long enough to be worth doing once.
+    files = filter(Path.is_file, [path, path.with_name("pyproject.toml"), pyproject])
+    digests = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
+    places = [os.path.relpath(place, job.root) for place in (path, folder)]
+    key = key_of(places, digests, job.queue.packages.extras, job.queue.packages.groups)
+    return remembered(job.setup, key, Wanted, read)
+
+
+def _uv_lock(project: Project, lock: Table) -> None:
+    # With its configuration, uv would refuse a project that pins uv's own version.
+    argv = [uv_path(), "export", "--no-config", "--frozen", "--offline", "--no-cache", "--no-header"]
+    argv += [f"--extra={extra}" for extra in project.extras] + [f"--group={group}" for group in project.groups]
+    exported = project.job.setup.run(argv, cwd=project.folder, capture=True, quiet=True)
+    project.reader.read(exported.stdout.decode(), "uv.lock", project.root)
+    overridden = set(map(name_of, project.overrides))
+    project.wanted.overrides += [bare(line) for line in project.wanted.lines if name_of(line) in overridden]
+    project.add_indexes([package["source"].get("registry", "") for package in lock.get("package", [])])
+    project.wanted.complete, project.wanted.python = True, str(lock.get("requires-python", ""))
+
+
+def _poetry_lock(project: Project, lock: Table) -> None:
+    """Older locks do not say which platform a package is for, so the project chooses and the lock pins."""
+    wanted, packages = project.declared(), _packages(lock)
+    versions = Counter(name for name, _ in packages)
+    for name, package in packages:
+        source, markers = package.get("source", {}), package.get("markers", "")
+        marker = markers.get("main", "") if isinstance(markers, dict) else markers
+        if source.get("type") == "git":
+            wanted.lines = [line for line in wanted.lines if name_of(line) != name]
+            project.add(f"{name} @ {git_url(source['url'], source['resolved_reference'], source.get('subdirectory'))}")
+        elif source.get("type") in (None, "legacy") and (versions[name] == 1 or marker):
+            pin = with_markers(f"{name}=={package['version']}", marker if versions[name] > 1 else "")
+            hashes = [file.get("hash", "") for file in package.get("files", [])]
+            wanted.constraints.append(pin + "".join(f" --hash={one}" for one in hashes if one.startswith("sha256:")))
+
+
+def _pylock(project: Project, lock: Table) -> None:
+    settings = project.job.queue.packages
+    chosen = {"extras": settings.extras, "dependency_groups": (*lock.get("default-groups", ()), *settings.groups)}
+
+    def decide(match: re.Match[str]) -> str:
+        """Requirement lines do not know these two variables."""
+        wanted = canonical(match[1]) in map(canonical, chosen[match[3]])
+        return f"python_version {'>' if wanted != bool(match[2]) else '<'} '0'"
+
+    indexes = []
+    for package in lock.get("packages", []):
+        name, marker = package["name"], package.get("marker", "")
+        marker = re.sub(r"""['"]([\w.-]+)['"] (not )?in (extras|dependency_groups)""", decide, marker)
+        if vcs := package.get("vcs"):
+            project.add(
+                with_markers(f"{name} @ {git_url(vcs['url'], vcs['commit-id'], vcs.get('subdirectory'))}", marker)
+            )
+        elif place := package.get("directory") or package.get("archive"):
+            project.add(with_markers(located(name, place, project.folder), marker) + _hashes([place]))
+        else:
+            files = [*package.get("wheels", []), *filter(None, [package.get("sdist")])]
+            project.add(with_markers(f"{name}=={package['version']}", marker) + _hashes(files))
+            paths = (file.get("path") or file.get("url", "").partition("file://")[2] for file in files)
+            indexes += [package.get("index", ""), *(str(Path(path).parent) for path in paths if path)]
+    project.add_indexes(indexes)
+    project.wanted.complete, project.wanted.python = True, str(lock.get("requires-python", ""))
+
+
+def _hashes(files: list[Table]) -> str:
+    digests = filter(None, (file.get("hashes", {}).get("sha256") for file in files))
+    return "".join(f" --hash=sha256:{digest}" for digest in digests)
+
+
+def _packages(lock: Table) -> list[tuple[str, Table]]:
+    return [(canonical(package["name"]), package) for package in lock.get("package", [])]
+
+
+def _unmet(project: Project, lock: Table) -> list[str]:
+    """The project's dependencies of which the lock has no fitting version."""
+    packages, overridden = _packages(lock), set(map(name_of, project.overrides))
+    unmet = []
+    for line in project.dependencies():
+        if (name := name_of(line)) and name not in overridden and not (asked := Requirement(line)).marker:
+            versions = [package.get("version") for locked, package in packages if locked == name]
+            if not any(not version or asked.specifier.contains(version, prereleases=True) for version in versions):
+                unmet.append(name)
+    return unmet
+
+
+def _stale(project: Project, lock: Table, unmet: list[str]) -> None:
+    """The project has moved on from its lock, so it is taken as declared, with the pins that still fit."""
+    wanted, packages = project.declared(), _packages(lock)
+    wanted.remarks.append(f"{wanted.source} is out of date for {', '.join(unmet)}: pyproject.toml decides on those")
+    versions = Counter(name for name, _ in packages)
+    kept = [(name, package.get("version")) for name, package in packages if name not in unmet and versions[name] == 1]
+    wanted.hints = [f"{name}=={version}" for name, version in kept if version]

@@ -1,0 +1,182 @@
+"""Which of a task's possible lists of requirements counts."""
+
+import itertools
+import os
+import re
+from pathlib import Path
+
+from task_agent.backend import Job
+from task_agent.envs.portable.protocol import bare, name_of
+from task_agent.envs.requirements.lock_files import LOCKS, read_lock
+from task_agent.envs.requirements.pip_format import Reader, Wanted, parse, read_text
+from task_agent.envs.requirements.pyproject import read_inline, read_pyproject, workspace_root
+from task_agent.envs.requirements.recorded import read_recorded
+from task_agent.model.errors import InvalidSpec, PrepareFailed
+from task_agent.model.task import Provenance
+from task_agent.node.disk.files import inside
+
+_FILES = (*LOCKS, "requirements.txt", "pyproject.toml")
+FIXED_SOURCES = (*_FILES, "script")
+
+
+def choose(job: Job) -> list[Wanted]:
+    """Nothing; or the list that wins; or a frozen list and the original to fall back to."""
+    asked, source = job.spec.requirements, job.queue.packages.source
+    if source == "none":
+        return []
+    if source in FIXED_SOURCES:
+        if wanted := _inline(job) if source == "script" else _from_files(job, (source,)):
+            return [wanted]
+        hint = "add it to the task's code, or change packages.source for the queue"
+        raise InvalidSpec(f"the queue takes requirements from {source}, and the task has none there", hint)
+    if asked.packages or asked.file:
+        return [_from_options(job)]
+    if source == "project" and (wanted := _from_files(job, (*LOCKS, "pyproject.toml"))):
+        return [wanted]
+    if source == "original" and asked.original:
+        return [_original(job)]
+    if source != "repository" and asked.recorded and asked.recorded.strip():
+        return _recorded_and_reserve(job)
+    wanted = _inline(job) or _from_files(job, _FILES) or _inherited(job)
+    if not (wanted or asked.activated):
+        wanted = _from_setuptools(job)
+    return [wanted] if wanted else []
+
+
+def misnamed(job: Job) -> list[str]:
+    """For a task with no list, return a remark on each file that looks meant as one."""
+    files = (file for folder in folders(job) for file in sorted(folder.glob("[Rr][Ee][Qq]*.*")))
+    names = (os.path.relpath(file, job.root) for file in files if file.suffix.lower() in (".txt", ".in"))
+    return [f"{name} is not read: call it requirements.txt, or name it with --requirements" for name in names]
+
+
+def folders(job: Job) -> list[Path]:
+    """Where the project's own files are looked for, nearest to the script first."""
+    script = _script(job)
+    starts = [script.parent, job.cwd] if script else [job.cwd]
+    found = {folder for start in starts for folder in (start, *start.parents) if folder.is_relative_to(job.root)}
+    return sorted(found | {job.root}, key=lambda folder: (-len(folder.parts), folder != starts[0]))
+
+
+def _script(job: Job) -> Path | None:
+    command = job.spec.command
+    path = Path(os.path.normpath(job.cwd / command.args[0])) if command.kind == "python" and command.args else None
+    return path if path and os.path.isfile(path) else None
+
+
+def _from_options(job: Job) -> Wanted:
+    asked = job.spec.requirements
+    source = " and ".join(filter(None, [asked.file, "--package" if asked.packages else ""]))
+    wanted = parse("\n".join(asked.packages), "--package", job.root, job.setup.environment, job.cwd)
+    if asked.file:
+        path = inside(job.root, asked.file, "the requirements file")
+        if path.suffix in (".yml", ".yaml"):
+            raise InvalidSpec(f"{asked.file} is a conda environment", "submit the task to a queue with backend = conda")
+        if path.name in (*LOCKS, "pyproject.toml") and path.is_file():
+            return _over(_project(job, path, path.parent), wanted, source)
+        return _over(_requirements_file(job, path), wanted, source)
+    return wanted
+
+
+def _recorded_and_reserve(job: Job) -> list[Wanted]:
+    """Return the task's recorded list and, if an agent froze that, the original to fall back to."""
+    asked = job.spec.requirements
+    from_conda = asked.conda or ("" if asked.provenance is Provenance.EDITED else None)
+    wanted = _with_hints(job, read_recorded(job, asked.recorded or "", "the task's recorded list", from_conda))
+    # Only then are these versions known to have run together, whatever they say of each other.
+    wanted.complete = wanted.fall_back_always = asked.provenance is Provenance.FROZEN
+    if not (asked.provenance.is_freeze and asked.original):
+        return [wanted]
+    try:
+        original = _original(job)
+    except InvalidSpec:  # what is only kept in reserve must not fail the task
+        return [wanted]
+    if asked.provenance is Provenance.PRESUMED_FROZEN and not wanted.local:
+        # Poetry and older pips freeze the repository's own package as a bare pin, which must not go to an index.
+        wanted.local = original.local
+    return [wanted, original]
+
+
+def _original(job: Job) -> Wanted:
+    asked = job.spec.requirements
+    return _with_hints(job, read_recorded(job, asked.original or "", "the task's original list", asked.conda_original))
+
+
+def _with_hints(job: Job, wanted: Wanted) -> Wanted:
+    """Add the repository's pins to a recorded list, which may name only what the script imports."""
+    try:
+        own = _from_files(job, _FILES) or Wanted("")
+    except (InvalidSpec, PrepareFailed) as error:
+        wanted.remarks.append(f"the repository's pins are not used: {error.message}")
+        return wanted
+    named = set(map(name_of, wanted.lines))
+    pins = (re.sub(r"\[.*?\]", "", bare(line)) for line in own.lines + own.constraints + own.hints if "@" not in line)
+    wanted.hints = [pin for pin in pins if name_of(pin) not in {*named, "", pin}]
+    return wanted
+
+
+def _inline(job: Job) -> Wanted | None:
+    script = _script(job)
+    return read_inline(job, script) if script else None
+
+
+def _from_files(job: Job, names: tuple[str, ...]) -> Wanted | None:
+    places = folders(job)
+    for folder, name in itertools.product(places, names):
+        path = _uv_lock(job, folder) if name == "uv.lock" else folder / name
+        if not os.path.lexists(path) or path.is_dir():  # a broken link fails the task
+            continue
+        if path.name == "requirements.txt":
+            files = [file for place in reversed(places) if os.path.lexists(file := place / name) and not file.is_dir()]
+            wanted, *nearer = (_requirements_file(job, file) for file in files)
+            for other in nearer:
+                wanted = _over(wanted, other, f"{wanted.source} and {other.source}")
+            return wanted
+        wanted = _project(job, path, folder)
+        if path.name in LOCKS or wanted.lines or wanted.local:
+            return wanted
+    return None
+
+
+def _uv_lock(job: Job, folder: Path) -> Path:
+    """A workspace has one for all its members."""
+    if folder != job.root and (folder / "pyproject.toml").is_file():
+        folder = workspace_root(job, folder)
+    return folder / "uv.lock"
+
+
+def _inherited(job: Job) -> Wanted | None:
+    if not (inherited := job.spec.requirements.inherited):
+        return None
+    wanted = parse("\n".join(inherited.pip), "the submitting task's environment", job.root)
+    wanted.complete, wanted.python = True, f"=={inherited.python}.*"
+    return wanted
+
+
+def _from_setuptools(job: Job) -> Wanted | None:
+    for path in (folder / name for folder in folders(job) for name in ("setup.py", "setup.cfg")):
+        if path.is_file() and "install_requires" in read_text(path):
+            return parse("-e .", os.path.relpath(path, job.root), job.root, folder=path.parent)
+    return None
+
+
+def _requirements_file(job: Job, path: Path) -> Wanted:
+    reader = Reader(Wanted(os.path.relpath(path, job.root)), job.root, job.setup.environment)
+    reader.read_file(path)
+    return reader.wanted
+
+
+def _project(job: Job, path: Path, folder: Path) -> Wanted:
+    return read_lock(job, path, folder) if path.name in LOCKS else read_pyproject(job, path)
+
+
+def _over(wanted: Wanted, other: Wanted, source: str) -> Wanted:
+    """Both lists, with the other's lines in place of those for the same packages."""
+    named = set(map(name_of, other.lines)) - {""}
+    for lines in (wanted.lines, wanted.constraints, wanted.overrides):
+        lines[:] = [line for line in lines if name_of(line) not in named]
+    for field in ("lines", "local", "options", "constraints", "optional", "remarks", "substitutions"):
+        getattr(wanted, field).extend(getattr(other, field))
+    # A lock's pins would override what the added packages need.
+    wanted.source, wanted.complete = source, wanted.complete and not (other.lines or other.local)
+    return wanted
