@@ -9,11 +9,13 @@ from typing import ClassVar, Generic, TypeVar
 
 from task_agent.backend.setup import Setup
 from task_agent.model.attempt import Facts, Gpu, Handle, Reason
+from task_agent.model.conventions import Conventions
 from task_agent.model.settings import QueueSettings
 from task_agent.model.task import TaskSpec
 from task_agent.model.units import Section
 from task_agent.node.attempts.folder import AttemptFolder
 from task_agent.node.paths import Paths
+from task_agent.plugins import source_conventions
 
 OptionsT = TypeVar("OptionsT", bound=Section)
 PreparedT = TypeVar("PreparedT")
@@ -46,6 +48,11 @@ class Job:
     setup: Setup
     # Differs if the attempt is set up again, so that what is made then is not taken for what is still being removed.
     nonce: str = field(default_factory=lambda: os.urandom(4).hex())
+
+    @property
+    def conventions(self) -> Conventions:
+        """Which variables have a special meaning to the tasks of this job's source."""
+        return source_conventions().get(self.queue.source, Conventions())
 
 
 @dataclass(frozen=True)

@@ -15,14 +15,6 @@ KILL_PATIENCE_S = 2.0
 MARKER = "TASK_AGENT_ATTEMPT_DIR"
 # What tells the daemon's own processes apart; a task that inherited these would act on the daemon's behalf.
 _DAEMON_ONLY = ("NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC", "INVOCATION_ID", "JOURNAL_STREAM", MARKER)
-# Beginnings of names. clearml-agent's may hold git logins; with PROC_MASTER the SDK would take a task for a subprocess.
-_CLEARML_ONLY = (
-    "CLEARML_AGENT__",
-    "CLEARML_AGENT_GIT_",
-    "TRAINS_AGENT_GIT_",
-    "CLEARML_PROC_MASTER",
-    "TRAINS_PROC_MASTER",
-)
 
 
 @cache
@@ -37,7 +29,10 @@ def inherited_environment(from_profile: Mapping[str, str] | None = None) -> dict
 
 
 def for_tasks(environment: Mapping[str, str]) -> dict[str, str]:
-    names = (name for name in environment if name not in _DAEMON_ONLY and not name.startswith(_CLEARML_ONLY))
+    from task_agent.plugins import source_conventions
+
+    withheld = tuple(prefix for each in source_conventions().values() for prefix in each.withheld_prefixes)
+    names = (name for name in environment if name not in _DAEMON_ONLY and not name.startswith(withheld))
     return {name: environment[name] for name in names}
 
 

@@ -165,7 +165,7 @@ def _from_data(data: Any, source: str, asked: Requirements) -> CondaList:
 
 
 def _recorded_specs(text: str, python: str) -> tuple[str, ...]:
-    """ClearML writes conda's packages in pip's syntax. What only pip can install is in its pip list too."""
+    """A recorded list has conda's packages in pip's syntax. What only pip can install is in its pip list too."""
     markers = {"python_version": ".".join(python.split(".")[:2]), "python_full_version": python}
     specs = []
     for line in filter(None, (line.partition("#")[0].strip() for line in text.splitlines())):

@@ -117,8 +117,9 @@ class ContainerBackend(Backend[EngineOptions, Launch]):
         return export(Sandbox(self._containers, self.options, job, needs_server=False), target, globally)
 
     def _steered(self, job: Job) -> tuple[Job, str]:
-        """The job and interpreter after the two variables by which ClearML's users ask for an image's own Python."""
-        values = [job.environment.get(f"CLEARML_AGENT_SKIP_{name}_INSTALL", "") for name in ("PYTHON_ENV", "PIP_VENV")]
+        """Return the job and the interpreter, after the variables by which a task asks for its image's own Python."""
+        names = (job.conventions.skip_install_variable, job.conventions.image_python_variable)
+        values = [job.environment.get(name, "") if name else "" for name in names]
         no_install, python = ("" if value.lower() in ("0", "false", "no") else value for value in values)
         if no_install or python:
             spec = replace(job.spec, requirements=replace(job.spec.requirements, python=None))

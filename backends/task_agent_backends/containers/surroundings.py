@@ -18,7 +18,6 @@ from task_agent_backends.containers.options import EngineOptions
 from task_agent_backends.containers.policy import Choice, Policy
 from task_agent_backends.containers.values import Device, Mount
 
-_SERVERS = ("CLEARML_API_HOST", "CLEARML_FILES_HOST")
 _LOOPBACK = re.compile(r"(.*\.)?localhost|127(\.\d+){3}|0\.0\.0\.0|::1")
 _SSH_SOCKET = "/run/ssh-agent.sock"
 _CPU_PERIOD_US = 100_000
@@ -32,8 +31,10 @@ def from_arguments(choice: Choice, job: Job, options: EngineOptions, inherited: 
             raise InvalidSpec(f"{mount.source} cannot be mounted: it does not exist", "make it, or correct the path")
 
     given = spec["environment"]
-    # A task's own variables win over -e. ClearML's are the agent's, which -e may correct for the container.
-    own = {name: job.environment[name] for name in job.spec.environment if not name.startswith(("CLEARML_", "TRAINS_"))}
+    # A task's own variables win over -e. Those that its source set may need correcting for the container.
+    conventions = job.conventions
+    names = (name for name in job.spec.environment if not name.startswith(conventions.overridable_prefixes))
+    own = {name: job.environment[name] for name in names}
     variables = {**job.environment, **given, **own, **_gpu_variables(job.gpus, spec.get("privileged", False))}
     if "PYTHONPATH" in given:
         variables["PYTHONPATH"] = join_paths(job.environment.get("PYTHONPATH"), given["PYTHONPATH"])
@@ -42,9 +43,11 @@ def from_arguments(choice: Choice, job: Job, options: EngineOptions, inherited: 
             raise PrepareFailed("forward_ssh_agent is set, but the daemon's SSH_AUTH_SOCK names no socket")
         spec["mounts"].append(Mount("bind", agent, _SSH_SOCKET))
         variables["SSH_AUTH_SOCK"] = _SSH_SOCKET
-    if "CLEARML_TASK_ID" in variables:
-        variables["CLEARML_DOCKER_IMAGE"] = choice.image
-        spec["labels"]["clearml-worker-id"] = variables.get("CLEARML_WORKER_ID", "")
+    if conventions.image_variable:
+        variables[conventions.image_variable] = choice.image
+    spec["labels"] |= {
+        label: variables[name] for label, name in conventions.container_labels.items() if name in variables
+    }
     job.setup.secret(*secrets_in(given), *(variables.get(name, "") for name in options.hide_variables))
     spec |= {"environment": variables, "stop_timeout": round(job.queue.stop_grace_s)}
 
@@ -100,7 +103,7 @@ def join_paths(*paths: str | None) -> str:
 
 def reach_server(spec: Spec, engine: Engine, job: Job) -> None:
     """A container has a loopback of its own, where a client would retry for ever. Only the host's network helps."""
-    if not (address := loopback_server(spec["environment"])):
+    if not (address := loopback_server(job.conventions.servers(spec["environment"]))):
         return
     network = spec.get("network_mode")
     if network == "none":
@@ -111,13 +114,13 @@ def reach_server(spec: Spec, engine: Engine, job: Job) -> None:
         spec["network_mode"] = "host"
     elif not str(network).startswith("container:"):
         raise PrepareFailed(
-            f"the ClearML server at {address} is unreachable from the container, whose localhost is its own",
+            f"the server at {address} is unreachable from the container, whose localhost is its own",
             "name the server by an address that containers can reach, or leave out --network and --publish",
         )
 
 
-def loopback_server(variables: Mapping[str, str]) -> str | None:
-    for address in filter(None, map(variables.get, _SERVERS)):
+def loopback_server(addresses: Sequence[str]) -> str | None:
+    for address in addresses:
         try:
             host = urlsplit(address).hostname or ""
             if _LOOPBACK.fullmatch(socket.gethostbyname(host) if host == socket.gethostname().lower() else host):

@@ -85,8 +85,8 @@ class KubernetesBackend(Backend[KubernetesOptions, Submission]):
         manifest = manifests.job_manifest(job, agent, options, template, choice.image, choice.arguments)
         given = dict(argument.value for argument in choice.arguments if argument.flag == "--env")
         setup.secret(*secrets_in([given, container]), *(given.get(name, "") for name in options.hide_variables))
-        if address := loopback_server(job.environment | given):
-            setup.say(f"the task itself cannot reach the ClearML server at {address}: a pod's localhost is its own")
+        if address := loopback_server(job.conventions.servers(job.environment | given)):
+            setup.say(f"the task itself cannot reach the server at {address}: a pod's localhost is its own")
 
         bundle = job.folder.scratch / "bundle"
         remove_tree(bundle)
