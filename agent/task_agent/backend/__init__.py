@@ -1,4 +1,7 @@
-"""The public contract between the agent and a backend. docs/backends.md explains how to write one."""
+"""The public API for backends. A backend imports only this module and, to build environments, `task_agent.envs`.
+
+docs/backends.md explains how to write one. The contract test suite is `task_agent.backend.suite`, which needs pytest.
+"""
 
 from task_agent.backend.contract import (
     Backend,
@@ -11,24 +14,65 @@ from task_agent.backend.contract import (
     Running,
     Status,
 )
-from task_agent.model.attempt import Handle, Reason
-from task_agent.model.errors import BackendUnavailable, InvalidSpec, PrepareFailed
-from task_agent.model.units import Section
+from task_agent.backend.setup import Result, Setup
+from task_agent.model.attempt import Facts, Gpu, Handle, Moment, Reason
+from task_agent.model.errors import BackendUnavailable, InvalidConfig, InvalidSpec, PrepareFailed, TaskAgentError
+from task_agent.model.logs import Part
+from task_agent.model.secrets import secrets_in
+from task_agent.model.task import Container, Provenance, Requirements
+from task_agent.model.units import Bytes, Positive, Seconds, Section, parse_size
+from task_agent.node.attempts.folder import AttemptFolder
+from task_agent.node.clock import Clock
+from task_agent.node.disk.files import inside, remove_tree, walk, write_whole
+from task_agent.node.disk.locks import locked
+from task_agent.node.paths import Paths
+from task_agent.node.processes import inherited_environment
 
-__all__ = [
+__all__ = [  # noqa: RUF022 - grouped by purpose
+    # What a backend is
     "Backend",
     "BackendContext",
-    "BackendUnavailable",
     "Check",
-    "Exited",
-    "Handle",
-    "InvalidSpec",
+    # What it is given
     "Job",
-    "Lost",
-    "Pending",
-    "PrepareFailed",
-    "Reason",
-    "Running",
-    "Section",
+    "Setup",
+    "Result",
+    "AttemptFolder",
+    "Part",
+    "Paths",
+    "Gpu",
+    "Container",
+    "Requirements",
+    "Provenance",
+    # What it answers
+    "Handle",
     "Status",
+    "Pending",
+    "Running",
+    "Exited",
+    "Lost",
+    "Reason",
+    "Facts",
+    # What it raises
+    "TaskAgentError",
+    "BackendUnavailable",
+    "PrepareFailed",
+    "InvalidSpec",
+    "InvalidConfig",
+    # Its options
+    "Section",
+    "Seconds",
+    "Bytes",
+    "Positive",
+    "parse_size",
+    # Utilities
+    "Clock",
+    "Moment",
+    "inherited_environment",
+    "secrets_in",
+    "inside",
+    "locked",
+    "remove_tree",
+    "walk",
+    "write_whole",
 ]
