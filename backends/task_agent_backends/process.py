@@ -51,7 +51,7 @@ _CAUSES = {
 class Launch:
     argv: list[str]
     environment: dict[str, str]  # put over the daemon's and the job's
-    view: View | None = None  # from `envs.view_of`
+    view: View | None = None  # from `envs.private_view`
 
 
 class ProcessBackend(Backend[OptionsT, Launch]):

@@ -15,7 +15,7 @@ class VenvSettings(Section, frozen=True):
     build_script: str = ""  # shell text that may provide the environment instead
 
 
-class _Built(msgspec.Struct):
+class _ScriptOutput(msgspec.Struct):
     binary: str
     entry_point: str = ""
     working_dir: str = ""
@@ -25,7 +25,7 @@ class VenvBackend(ProcessBackend[VenvSettings]):
     Options = VenvSettings
 
     def probe(self, thorough: bool = False) -> list[Check]:
-        if not (python := self._foundation()):
+        if not (python := self._base_python()):
             return []
         there = os.access(python, os.X_OK)
         detail = str(python) if there else f"there is no interpreter at {python}"
@@ -34,18 +34,18 @@ class VenvBackend(ProcessBackend[VenvSettings]):
     def prepare(self, job: Job) -> Launch:
         if self.options.build_script and (launch := self._scripted(job)):
             return launch
-        if (job.root / "environment.yml").is_file() and not self.options.base and envs.wants_nothing(job):
+        if (job.root / "environment.yml").is_file() and not self.options.base and not envs.has_requirements(job):
             job.setup.say("environment.yml counts only on a queue with backend = conda")
-        environment = envs.prepare(job, self._foundation())
+        environment = envs.prepare(job, self._base_python())
         path = job.setup.environment.get("PATH", os.defpath)
-        view = envs.view_of(job, environment.shared)
+        view = envs.private_view(job, environment.shared)
         return Launch(job.spec.command.argv(environment.python), environment.variables(path), view)
 
     def destroy(self, attempt: str) -> None:
         super().destroy(attempt)
         envs.release(self.context.paths, self.context.folder(attempt))
 
-    def _foundation(self) -> Path | None:
+    def _base_python(self) -> Path | None:
         if not self.options.base:
             return None
         base = Path(self.options.base).expanduser()
@@ -67,7 +67,7 @@ class VenvBackend(ProcessBackend[VenvSettings]):
         if code := job.setup.run(argv, cwd=job.root, env=job.setup.environment | variables, check=False).code:
             raise PrepareFailed(f"venv.build_script exited with code {code}; its output is above")
         try:
-            built = msgspec.json.decode(output.read_bytes(), type=_Built)
+            built = msgspec.json.decode(output.read_bytes(), type=_ScriptOutput)
         except (FileNotFoundError, msgspec.DecodeError):
             job.setup.say("venv.build_script named no interpreter, so the environment is built as usual")
             return None

@@ -189,15 +189,15 @@ GUARDS = {
         cut_power_after_download,
         """
         import task_agent.envs.cache.integrity as m; m.flush = lambda _: None
-        m.Downloads.install = lambda self, run: run()
-        m.Downloads.repair = lambda self: False
+        m.DownloadCache.install = lambda self, run: run()
+        m.DownloadCache.repair = lambda self: False
         """,
         ["given the wrong alpha/layers.py"],
         cuts_power=True,
     ),
     "protected packages": Guard(
         patch_shared_package,
-        "import task_agent.envs as m; m.view_of = lambda *_: None",
+        "import task_agent.envs as m; m.private_view = lambda *_: None",
         ["t000.*given the wrong alpha/"],
     ),
     "two trees": Guard(

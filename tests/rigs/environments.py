@@ -125,10 +125,10 @@ class Machine:
         gpus = (Gpu("0"),) * gpu
         return Job(f"{self.jobs}.1", spec, settings, gpus, folder, folder.code, folder.code / workdir, {}, setup)
 
-    def prepare(self, *args, foundation=None, **options):
+    def prepare(self, *args, existing_python=None, **options):
         job = self.job(*args, **options)
         try:
-            return Prepared(job, envs.prepare(job, foundation))
+            return Prepared(job, envs.prepare(job, existing_python))
         finally:
             print(log_of(job))  # shown if the test fails
 

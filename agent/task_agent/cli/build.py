@@ -175,7 +175,7 @@ def _fill_folder(job: Job, home: Path, globally: bool) -> str:
     if home.exists() and (not home.is_dir() or any(home.iterdir())):
         raise InvalidSpec(f"{home} exists already", "remove it, or give another --target")
     bundle = job.folder.path / "bundle"
-    envs.bundle(job, bundle, image=False, gpus=bool(job.gpus))
+    envs.write_bundle(job, bundle, image=False, gpus=bool(job.gpus))
     (home / "output").mkdir(parents=True)
     try:
         for source in (job.folder.code, job.folder.path / "tools"):

@@ -12,7 +12,7 @@ from task_agent.code.git import git
 from task_agent.code.gitdir import add_config, config_section
 from task_agent.code.remote import Remote
 from task_agent.model.errors import PrepareFailed
-from task_agent.node.cache.entries import Entry
+from task_agent.node.cache.entries import CacheEntry
 from task_agent.node.disk.files import remove_tree
 
 _IN_LFS = ":(attr:filter=lfs)"
@@ -42,7 +42,7 @@ def fetch_large_files(remote: Remote, target: Path, setup: Setup) -> None:
         options = ["-c", "filter.lfs.required=true", "-c", f"remote.origin.url={url}", "--literal-pathspecs"]
         return [*options, "checkout", "--pathspec-from-file=-", "--pathspec-file-nul"]
 
-    entry = Entry.of(setup.paths.cache, "lfs", remote.cache_key(remote.source))
+    entry = CacheEntry.of(setup.paths.cache, "lfs", remote.cache_key(remote.source))
     objects = {entry.path / "objects" / digest[:2] / digest[2:4] / digest for digest in pointers.values()}
     all_here = all(map(_is_whole, objects))
     with setup.lock(entry.lock, f"another task that fetches the large files of {remote.url}", shared=all_here):

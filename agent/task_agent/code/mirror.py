@@ -13,7 +13,7 @@ from task_agent.code.history_packs import HistoryPacks
 from task_agent.code.remote import Refused, Remote, Revision
 from task_agent.code.seal import Seal
 from task_agent.model.errors import PrepareFailed
-from task_agent.node.cache.entries import Entry
+from task_agent.node.cache.entries import CacheEntry
 from task_agent.node.disk.files import remove_tree, walk
 
 # Everything arrives as packs, so that the seal has few files to look at. Repacking happens under our lock.
@@ -33,7 +33,7 @@ class Mirror:
         source = remote.source.rstrip("/")
         name = re.sub(r"[^a-zA-Z0-9]+", "-", source.removesuffix(".git").rpartition("/")[2])[:40].strip("-")
         digest = remote.cache_key(source)
-        self._entry = Entry.of(setup.paths.cache, "git", f"{name}-{digest}")
+        self._entry = CacheEntry.of(setup.paths.cache, "git", f"{name}-{digest}")
         self._path = self._entry.path
         self._seal = Seal(self._path, skip=(history_packs.FOLDER,))
         self._remote = remote

@@ -22,7 +22,7 @@ from task_agent.code.project import History, Project, below, missing_history
 from task_agent.model.errors import InvalidSpec
 from task_agent.model.task import Snapshot, TaskSpec
 from task_agent.node.account import is_daemons_user
-from task_agent.node.cache.entries import Entry
+from task_agent.node.cache.entries import CacheEntry
 from task_agent.node.disk.files import write_whole
 from task_agent.node.disk.locks import locked
 from task_agent.node.paths import Paths
@@ -49,7 +49,7 @@ class Snapshotter:
         self._key = hashlib.sha256(identity).hexdigest()[:24]
         # The cache of a service is not its users' to write.
         own = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "task-agent")
-        self._entry = Entry.of(paths.cache if is_daemons_user(paths) else own, "submits", self._key)
+        self._entry = CacheEntry.of(paths.cache if is_daemons_user(paths) else own, "submits", self._key)
         self._git_dir, self._work = self._entry.path, self._entry.path / "work"
         self._index = self._work / "index"
         self._env = without_settings(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from task_agent.backend import Job
 from task_agent.envs import machine
-from task_agent.envs.cache.notes import key_of
+from task_agent.envs.cache.memo import cache_key
 from task_agent.envs.install import interpreter as interpreters
 from task_agent.envs.install.program import write_program
 from task_agent.envs.plan import git as git_requirements
@@ -14,7 +14,7 @@ from task_agent.envs.plan import packages as planning
 from task_agent.envs.plan import python_version as versions
 
 
-def bundle(job: Job, into: Path, image: bool, gpus: bool) -> bool:
+def write_bundle(job: Job, into: Path, image: bool, gpus: bool) -> bool:
     """`sh INTO/build.sh CODE_ROOT ENV_DIR` builds it. Returns whether that would gain from having uv."""
     setup, planned = job.setup, planning.plan(job)
     need, own_packages = versions.required(job, planned.python), interpreters.own_packages_count(job, image)
@@ -27,7 +27,7 @@ def bundle(job: Job, into: Path, image: bool, gpus: bool) -> bool:
     defaults = machine.index_settings(setup.environment, folders=False)
     method = planning.method(job, gpus, here=False)._replace(defaults=defaults)
     period = time.time() // max(job.queue.packages.refresh_s, 1) if planned.moves else 0
-    key = key_of(plans, [planning.local_digests(job, plan) for plan in plans], method, own_packages, period)
+    key = cache_key(plans, [planning.local_digests(job, plan) for plan in plans], method, own_packages, period)
     plans, origins = git_requirements.checked_out(job, plans, into)
     orders = {
         **interpreters.order(job, planned, wishes, into),

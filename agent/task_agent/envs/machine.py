@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from task_agent.backend.setup import Setup
-from task_agent.envs.cache.notes import key_of, remembered
+from task_agent.envs.cache.memo import cache_key, memoize
 from task_agent.envs.portable.install.indexes import default_index, pip_settings
-from task_agent.envs.portable.protocol import Failure
+from task_agent.envs.portable.protocol import InstallError
 from task_agent.model.errors import PrepareFailed
 from task_agent.node.cache.uv import uv_path
 from task_agent.node.processes import boot_id
@@ -27,8 +27,8 @@ def driver_cuda(setup: Setup) -> str:
     def ask() -> str:
         return subprocess.run([sys.executable, "-Pc", _ASK_DRIVER], stdout=subprocess.PIPE, text=True).stdout
 
-    key = key_of(boot_id(), driver)
-    return remembered(setup, key, str, ask, lambda version: bool(version) or not driver)
+    key = cache_key(boot_id(), driver)
+    return memoize(setup, key, str, ask, lambda version: bool(version) or not driver)
 
 
 def own_settings(variables: Mapping[str, str], prefix: str = "") -> dict[str, str]:
@@ -63,12 +63,12 @@ def copy_certificates(variables: Mapping[str, str], bundle: Path) -> None:
 def public_index(setup: Setup) -> str:
     """The index that pip and uv use when none is named."""
     with _translated():
-        return remembered(setup, key_of("default index"), str, lambda: default_index(uv_path()))
+        return memoize(setup, cache_key("default index"), str, lambda: default_index(uv_path()))
 
 
 @contextmanager
 def _translated() -> Iterator[None]:
     try:
         yield
-    except Failure as failure:
+    except InstallError as failure:
         raise PrepareFailed(failure.message, failure.hint) from failure

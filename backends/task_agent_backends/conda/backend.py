@@ -10,19 +10,19 @@ from msgspec.structs import replace
 
 from task_agent import envs
 from task_agent.backend import BackendContext, Check, Job, PrepareFailed
+from task_agent.envs import cache_key
 from task_agent.envs.cache import bases
-from task_agent.envs.cache.notes import key_of
 from task_agent.envs.plan import packages as planning
 from task_agent.envs.plan import python_version as versions
-from task_agent.envs.portable.cache.fingerprints import Stamp
+from task_agent.envs.portable.cache.fingerprints import FileStamp
 from task_agent.envs.portable.cache.seals import FONT_CACHE
 from task_agent.envs.portable.protocol import name_of as pip_name_of
-from task_agent.envs.requirements.pip_format import Wanted, parse
+from task_agent.envs.requirements.pip_format import RequirementList, parse
 from task_agent.node.processes import inherited_environment
 from task_agent_backends.conda import lists, prefixes
 from task_agent_backends.conda.lists import CondaList, name_of, version_of
 from task_agent_backends.conda.options import CondaOptions
-from task_agent_backends.conda.tool import Tool, Unsolvable, find_executable
+from task_agent_backends.conda.tool import CondaTool, Unsolvable, find_executable
 from task_agent_backends.process import Launch, ProcessBackend
 
 _SOLVED_LIST = "conda-meta/task-agent-list"  # which of the task's lists a prefix holds
@@ -64,7 +64,7 @@ class CondaBackend(ProcessBackend[CondaOptions]):
         environment = envs.prepare(job, prefix / "bin/python", wanted=wanted)
         setup.record(environment_reused=reused and setup.facts.environment_reused)
         variables |= environment.variables(variables["PATH"])
-        return Launch(job.spec.command.argv(environment.python), variables, envs.view_of(job, environment.shared))
+        return Launch(job.spec.command.argv(environment.python), variables, envs.private_view(job, environment.shared))
 
     def destroy(self, attempt: str) -> None:
         super().destroy(attempt)
@@ -84,8 +84,8 @@ class CondaBackend(ProcessBackend[CondaOptions]):
         cuda = planning.method(job, gpus=True).cuda_version if job.gpus else ""
         variables.setdefault("CONDA_OVERRIDE_CUDA", cuda)
 
-        def build(path: Path) -> Iterable[Stamp]:
-            tool = Tool(self.options, setup, variables)
+        def build(path: Path) -> Iterable[FileStamp]:
+            tool = CondaTool(self.options, setup, variables)
             for number, candidate in enumerate(candidates):
                 setup.say(f"{_heading(candidate)}: building the environment")
                 try:
@@ -101,7 +101,7 @@ class CondaBackend(ProcessBackend[CondaOptions]):
             return stamps
 
         shape = [(sorted(candidate.specs), candidate.channels) for candidate in candidates]
-        key = key_of(
+        key = cache_key(
             shape, self.options.executable, self.options.arguments, variables, base and prefixes.identity(base)
         )
         moves = any(name_of(spec) != "python" and not _is_pinned(spec) for spec in candidates[0].specs)
@@ -132,7 +132,7 @@ class CondaBackend(ProcessBackend[CondaOptions]):
             return None
         base = Path(name).expanduser() if "/" in name else self._named.get(name)
         if "/" not in name and not (base and _is_prefix(base)):
-            base = Tool(self.options, job.setup).prefix_named(name)
+            base = CondaTool(self.options, job.setup).prefix_named(name)
         if not (base and base.is_absolute() and _is_prefix(base)):
             hint = "give a name that `conda env list` shows to the agent's user, or an absolute path"
             raise PrepareFailed(f"there is no conda environment {name!r} on this machine", hint)
@@ -155,7 +155,7 @@ def _python(job: Job, found: CondaList, listed: str) -> str:
     return "python" if wish == versions.ANY else f"python{wish}"
 
 
-def _for_pip(job: Job, chosen: CondaList) -> tuple[Job, Wanted | None]:
+def _for_pip(job: Job, chosen: CondaList) -> tuple[Job, RequirementList | None]:
     job = dataclasses.replace(job, spec=replace(job.spec, requirements=chosen.asked))
     if not chosen.pip:
         return job, None

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from task_agent.backend import PrepareFailed
 from task_agent.backend.setup import Setup
-from task_agent.envs.install.program import NoNetwork, downloads_in
+from task_agent.envs.install.program import IndexUnreachable, downloads_in
 from task_agent.envs.portable.cache import seals
-from task_agent.envs.portable.cache.fingerprints import Stamp
+from task_agent.envs.portable.cache.fingerprints import FileStamp
 from task_agent.model.secrets import secrets_in
-from task_agent.node.cache.entries import Entry
+from task_agent.node.cache.entries import CacheEntry
 from task_agent.node.disk.files import remove_tree
 from task_agent_backends.conda.options import CondaOptions
 
@@ -48,7 +48,7 @@ def find_executable(options: CondaOptions, environment: Mapping[str, str]) -> st
     raise PrepareFailed(f"cannot find {missing}", "install one of the three, or give its path in conda.executable")
 
 
-class Tool:
+class CondaTool:
     def __init__(self, options: CondaOptions, setup: Setup, variables: Mapping[str, str] = {}) -> None:
         self._executable = find_executable(options, setup.environment)
         self._arguments = options.arguments
@@ -65,9 +65,9 @@ class Tool:
 
     def create(
         self, prefix: Path, specs: Sequence[str], channels: Sequence[str], clone: Path | None = None
-    ) -> Iterable[Stamp]:
+    ) -> Iterable[FileStamp]:
         """Make the environment, as a copy of `clone` if that is given. Return the stamps of the package cache."""
-        packages = Entry.of(self._setup.paths.cache, "packages", "conda")
+        packages = CacheEntry.of(self._setup.paths.cache, "packages", "conda")
         create = partial(self._create, prefix, specs, channels, clone, packages)
         # Not shared: two of these programs unpacking into one cache spoil it.
         with downloads_in(self._setup, packages, "another task's conda packages", shared=False) as downloads:
@@ -83,7 +83,7 @@ class Tool:
             return downloads.stamps.values()
 
     def _create(
-        self, prefix: Path, specs: Sequence[str], channels: Sequence[str], clone: Path | None, packages: Entry
+        self, prefix: Path, specs: Sequence[str], channels: Sequence[str], clone: Path | None, packages: CacheEntry
     ) -> None:
         remove_tree(prefix)
         env = {**self._setup.environment, **self._variables, "CONDA_PKGS_DIRS": str(packages.path)}
@@ -102,14 +102,14 @@ class Tool:
             self._run(["install" if clone else "create", *options, *specs], env, packages)
         seals.make_files_read_only(prefix)
 
-    def _run(self, arguments: list[str], env: dict[str, str], packages: Entry) -> None:
+    def _run(self, arguments: list[str], env: dict[str, str], packages: CacheEntry) -> None:
         result = self._setup.run([self._executable, *arguments], cwd=Path("/"), env=env, check=False)
         if not result.code:
             return
         name = os.path.basename(self._executable)
         if _NETWORK.search(result.output):
             hint = "check conda.channels, the channels in environment.yml, and this machine's proxy settings"
-            raise NoNetwork(f"{name} cannot read a channel; its output is above", hint)
+            raise IndexUnreachable(f"{name} cannot read a channel; its output is above", hint)
         if _UNSOLVABLE.search(result.output):
             hint = "loosen the versions, or add the channel that has them to conda.channels"
             raise Unsolvable(f"{name} cannot satisfy the conda packages; its output is above", hint)

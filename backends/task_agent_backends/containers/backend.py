@@ -57,11 +57,11 @@ class ContainerBackend(Backend[EngineOptions, Launch]):
     def prepare(self, job: Job) -> Launch:
         sandbox = Sandbox(self._containers, self.options, job)
         job, python = self._steered(dataclasses.replace(job, environment=sandbox.spec["environment"]))
-        if sandbox.scripts and envs.wants_nothing(job):  # then it is the scripts that decide which Python runs
+        if sandbox.scripts and not envs.has_requirements(job):  # then it is the scripts that decide which Python runs
             found = shlex.quote(python) if python else '"$(command -v python || echo python3)"'
             words = (found if word == "\0" else shlex.quote(word) for word in job.spec.command.argv("\0"))
             return Launch(sandbox, sandbox.for_task(f"exec {' '.join(words)}", (), python or "python3"))
-        environment = envs.prepare(job, foundation=Path(python) if python else None, runner=sandbox)
+        environment = envs.prepare(job, existing_python=Path(python) if python else None, runner=sandbox)
         argv = job.spec.command.argv(environment.python)
         body = exports(environment.variables("\0")) + f"exec {shlex.join(argv)}"
         return Launch(sandbox, sandbox.for_task(body, environment.mounts, environment.python))

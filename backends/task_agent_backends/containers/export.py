@@ -79,7 +79,7 @@ def _build(sandbox: Sandbox, name: str, home: Path, cwd: str, given: dict[str, s
     body = _BUILD.format(inside=INSIDE, home=shlex.quote(str(home)), flags="--globally" if globally else "")
     variables = exports({key: value for key, value in given.items() if key.isidentifier()})
     control.create(body, cwd, [variables, *sandbox.scripts])
-    envs.bundle(job, control.path / "bundle", image=True, gpus=bool(job.gpus))
+    envs.write_bundle(job, control.path / "bundle", image=True, gpus=bool(job.gpus))
     control.put("uv", b"")
     lines = {line for secret in read_secrets(job.folder) for line in secret.splitlines()}
     control.put("secrets", "\n".join(line for line in lines if len(line) >= _DISTINCT_LENGTH).encode())

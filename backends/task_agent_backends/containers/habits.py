@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from task_agent.backend import Job, PrepareFailed
-from task_agent.envs.cache.notes import key_of, remembered
+from task_agent.envs import cache_key, memoize
 from task_agent_backends.containers.containers import Containers
 from task_agent_backends.containers.control import INSIDE, command
 from task_agent_backends.containers.engine import Refused, Spec
@@ -44,9 +44,9 @@ def habits(containers: Containers, job: Job, spec: Spec, entrypoint: list[str]) 
     """Found once for each image, user and set of mount points."""
     mount_points = sorted(mount.target for mount in spec["mounts"])
     decisive = [*map(spec.get, _DECISIVE), spec["environment"].get("HOME"), mount_points, entrypoint]
-    key = key_of("habits", containers.engine.host, os.geteuid(), decisive)
+    key = cache_key("habits", containers.engine.host, os.geteuid(), decisive)
     observe = partial(_observe, containers, job, spec, entrypoint)
-    return remembered(job.setup, key, Habits, observe, lambda found: found.certain)
+    return memoize(job.setup, key, Habits, observe, lambda found: found.certain)
 
 
 def _observe(containers: Containers, job: Job, spec: Spec, entrypoint: list[str]) -> Habits:

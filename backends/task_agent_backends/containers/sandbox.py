@@ -12,9 +12,9 @@ from pathlib import Path
 from task_agent import envs
 from task_agent.backend import Job, PrepareFailed
 from task_agent.backend.setup import Result
-from task_agent.envs.cache.notes import key_of
+from task_agent.envs import cache_key
 from task_agent.model.logs import Part
-from task_agent.node.cache.entries import Entry
+from task_agent.node.cache.entries import CacheEntry
 from task_agent.node.disk.files import append
 from task_agent_backends.containers import access, images, surroundings
 from task_agent_backends.containers.containers import Containers, Lent
@@ -63,7 +63,7 @@ class Sandbox:
             self.entrypoint = []
 
         path = self.spec["environment"].get("PATH")
-        self.identity = key_of(self.image.id, self.habits, self.entrypoint, self.scripts, path)
+        self.identity = cache_key(self.image.id, self.habits, self.entrypoint, self.scripts, path)
 
     def run(self, argv: Sequence[str], mounts: Sequence[envs.Mount]) -> Result:
         """Runs a step of the setup in a container of its own, after the setup scripts."""
@@ -180,7 +180,7 @@ class Sandbox:
             yield Mount("bind", str(copy), os.path.join(home, target.removeprefix("~/")), read_only=True)
 
     def _cache(self, name: str, chosen: str) -> Path:
-        entry = Entry.of(self._paths.cache, "data", name)
+        entry = CacheEntry.of(self._paths.cache, "data", name)
         path = Path(chosen).expanduser().absolute() if chosen else entry.path
         if not chosen:
             with self.job.setup.lock(entry.lock, f"the cache {name}", shared=True):

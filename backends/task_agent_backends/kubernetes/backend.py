@@ -97,7 +97,7 @@ class KubernetesBackend(Backend[KubernetesOptions, Submission]):
             namespace=self._namespace(template),
             job=manifest["metadata"]["name"],
             container=container["name"],
-            with_uv=envs.bundle(job, bundle, image=True, gpus=gpus_wanted(job) > 0),
+            with_uv=envs.write_bundle(job, bundle, image=True, gpus=gpus_wanted(job) > 0),
             carries_output=not options.output_volume,
             pull_timeout_s=options.pull_timeout_s,
             setup_timeout_s=job.queue.setup_timeout_s,

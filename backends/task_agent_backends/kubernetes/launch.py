@@ -5,7 +5,7 @@ from pathlib import Path
 from shlex import quote
 
 from task_agent.backend import Job
-from task_agent.envs.cache.notes import key_of
+from task_agent.envs import cache_key
 from task_agent_backends.clusters import exports, line
 from task_agent_backends.containers.control import script_files
 from task_agent_backends.containers.surroundings import join_paths
@@ -31,7 +31,7 @@ def launch_script(job: Job, given: dict[str, str], scripts: Sequence[str], bundl
     in_place = [] if job.root.is_relative_to(job.folder.code) else [job.root]
     root, layer = quote(str(job.root)), quote(str(job.folder.layer))
     body = f"""\
-    TASK_AGENT_IMAGE_ID="$(cat {CONTROL}/image) {key_of(scripts)}" sh {BUNDLE}/build.sh {root} {layer} || exit
+    TASK_AGENT_IMAGE_ID="$(cat {CONTROL}/image) {cache_key(scripts)}" sh {BUNDLE}/build.sh {root} {layer} || exit
     . {layer}/activate.sh
     [ ! -e {CONTROL}/stopped ] || exit 143
     cp {layer}/facts.json {CONTROL}/setup.result

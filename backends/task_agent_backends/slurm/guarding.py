@@ -6,7 +6,6 @@ import shutil
 
 from task_agent import envs
 from task_agent.backend import Job
-from task_agent.envs.cache.integrity import CHANGED
 from task_agent_backends import views
 from task_agent_backends.clusters import line
 
@@ -18,9 +17,9 @@ def exec_line(job: Job, environment: envs.Environment) -> str:
     argv = job.spec.command.argv(environment.python)
     lines = []
     if environment.shared:
-        changed = shlex.quote(str(environment.shared[0] / CHANGED))
+        changed = shlex.quote(str(environment.damage_marker))
         lines.append(f"if [ -e {changed} ]; then echo {shlex.quote(_REFUSAL)}; exit 1; fi\n")
-        if view := envs.view_of(job, environment.shared):
+        if view := envs.private_view(job, environment.shared):
             job.folder.scratch.mkdir(exist_ok=True)
             program = shutil.copy(views.__file__, job.folder.scratch)  # the agent is not installed on the nodes
             python = [environment.python, "-IBS"]

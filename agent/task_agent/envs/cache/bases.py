@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from task_agent.backend.setup import Setup
 from task_agent.envs.cache import integrity
-from task_agent.envs.install.program import NoNetwork
+from task_agent.envs.install.program import IndexUnreachable
 from task_agent.envs.portable.cache import seals
-from task_agent.envs.portable.cache.fingerprints import Stamp
-from task_agent.node.cache.entries import Entry
+from task_agent.envs.portable.cache.fingerprints import FileStamp
+from task_agent.node.cache.entries import CacheEntry
 from task_agent.node.disk.files import remove_tree
 
 
@@ -21,7 +21,7 @@ class Base(NamedTuple):
 
 
 def obtain(
-    setup: Setup, kind: str, key: str, build: Callable[[Path], Iterable[Stamp]], refresh_s: float | None
+    setup: Setup, kind: str, key: str, build: Callable[[Path], Iterable[FileStamp]], refresh_s: float | None
 ) -> Base:
     """Find or build the base for this key, and pin it for this attempt.
 
@@ -30,7 +30,7 @@ def obtain(
     """
     cache, asked_at = setup.paths.cache, time.time()
 
-    def take(entry: Entry, max_age_s: float | None) -> bool:
+    def take(entry: CacheEntry, max_age_s: float | None) -> bool:
         sealed_at = seals.sealed_at(entry.path)
         if not sealed_at or (max_age_s is not None and sealed_at < asked_at - max_age_s):
             return False
@@ -49,7 +49,7 @@ def obtain(
     if base := find(refresh_s):
         return base
     for number in itertools.count():
-        entry = Entry.of(cache, kind, f"{key}-{number}")
+        entry = CacheEntry.of(cache, kind, f"{key}-{number}")
         with setup.lock(entry.lock, "another task, which is building the same environment"):
             if take(entry, refresh_s):
                 return Base(entry.path, True)
@@ -62,7 +62,7 @@ def obtain(
             except BaseException as error:
                 remove_tree(entry.path)
                 entry.unpin(setup.folder)
-                if isinstance(error, NoNetwork) and (base := find(None)):
+                if isinstance(error, IndexUnreachable) and (base := find(None)):
                     setup.say("newer versions cannot be looked for just now; using the earlier environment")
                     return base
                 raise
@@ -73,5 +73,5 @@ def obtain(
     return Base(entry.path, False)
 
 
-def _generations(folder: Path, key: str) -> list[Entry]:
-    return [Entry(path) for path in folder.glob(f"{key}-*") if not path.suffix]
+def _generations(folder: Path, key: str) -> list[CacheEntry]:
+    return [CacheEntry(path) for path in folder.glob(f"{key}-*") if not path.suffix]

@@ -15,11 +15,11 @@ from typing import NamedTuple
 
 from task_agent.backend import Job
 from task_agent.envs.portable.cache import fingerprints, seals
-from task_agent.envs.portable.cache.downloads import Downloads
+from task_agent.envs.portable.cache.downloads import DownloadCache
 from task_agent.model.logs import Part
 from task_agent.node.attempts.folder import AttemptFolder
-from task_agent.node.cache.entries import Entry, entries_of
-from task_agent.node.cache.watches import Watcher
+from task_agent.node.cache.entries import CacheEntry, entries_of
+from task_agent.node.cache.watches import TreeWatcher
 from task_agent.node.disk.files import append, remove_tree
 from task_agent.node.paths import Paths
 
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 CHANGED = f"{fingerprints.NOTES}/changed"  # in a base that was found damaged: the first few paths
 _BASES, _DOWNLOADS = ("envs", "conda"), ("uv", "packages")  # kinds of cache entries
 
-_watcher = Watcher()
+_watcher = TreeWatcher()
 # A thread that finds no change must not overtake the one that took the news of a change and is still checking.
 _checking: defaultdict[Path, threading.Lock] = defaultdict(threading.Lock)
 
@@ -43,7 +43,7 @@ class View(NamedTuple):
     forced: bool
 
 
-def view_of(job: Job, shared: Iterable[Path]) -> View | None:
+def private_view(job: Job, shared: Iterable[Path]) -> View | None:
     """The view for a task that runs on these folders. What it changes in them is kept with its layer."""
     setting, cache = job.queue.packages.private_view, job.setup.paths.cache
     if setting == "never":
@@ -104,7 +104,7 @@ def release(paths: Paths, folder: AttemptFolder, ran_elsewhere: bool = False) ->
         _delete_if_idle(entry)
 
 
-def retire(entry: Entry) -> None:
+def retire(entry: CacheEntry) -> None:
     """It is never handed out again, and is deleted now unless it is in use."""
     seals.retire(entry.path)
     _delete_if_idle(entry)
@@ -116,7 +116,7 @@ def flush(cache: Path) -> None:
         fingerprints.flush(root)
 
 
-def _delete_if_idle(entry: Entry) -> None:
+def _delete_if_idle(entry: CacheEntry) -> None:
     with entry.if_idle() as idle:
         if idle and not seals.sealed_at(entry.path):  # it may have been built anew meanwhile
             remove_tree(entry.path)
@@ -127,9 +127,9 @@ def _repair_downloads(cache: Path) -> None:
     for entry in _entries(cache, _DOWNLOADS):
         with entry.if_idle() as idle:
             if idle and entry.path.is_dir():
-                Downloads(entry.path, log.warning).repair()
+                DownloadCache(entry.path, log.warning).repair()
 
 
-def _entries(cache: Path, kinds: Iterable[str]) -> Iterator[Entry]:
+def _entries(cache: Path, kinds: Iterable[str]) -> Iterator[CacheEntry]:
     for kind in kinds:
         yield from entries_of(cache / kind)

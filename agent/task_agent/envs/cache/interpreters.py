@@ -6,25 +6,25 @@ from task_agent.backend.setup import Setup
 from task_agent.envs.cache import integrity
 from task_agent.envs.portable.cache import fingerprints, seals
 from task_agent.envs.portable.protocol import Interpreter
-from task_agent.node.cache.entries import Entry
+from task_agent.node.cache.entries import CacheEntry
 from task_agent.node.disk.files import remove_tree
 
 
-def entry(setup: Setup, for_containers: bool) -> Entry:
-    return Entry.of(setup.paths.cache, "python", "for-containers" if for_containers else "for-host")
+def entry(setup: Setup, for_containers: bool) -> CacheEntry:
+    return CacheEntry.of(setup.paths.cache, "python", "for-containers" if for_containers else "for-host")
 
 
 def home_of(python: Interpreter) -> Path:
     return Path(python.executable).parent.parent
 
 
-def is_sound(store: Entry, python: Interpreter) -> bool:
+def is_sound(store: CacheEntry, python: Interpreter) -> bool:
     """True also for an interpreter that is not in the store."""
     home = home_of(python)
     return home.parent != store.path or (bool(seals.sealed_at(home)) and not integrity.changes(home))
 
 
-def drop_unsound(setup: Setup, store: Entry) -> None:
+def drop_unsound(setup: Setup, store: CacheEntry) -> None:
     """Delete the interpreters that are damaged, so that they are downloaded again. Hold the store's lock.
 
     One without a seal is another task's new download, unless an earlier boot left it.
@@ -39,7 +39,7 @@ def drop_unsound(setup: Setup, store: Entry) -> None:
         mark.touch()
 
 
-def seal(setup: Setup, store: Entry, python: Interpreter) -> None:
+def seal(setup: Setup, store: CacheEntry, python: Interpreter) -> None:
     """Seal the interpreter if it has just been downloaded. Hold the store's lock."""
     home = home_of(python)
     if home.parent == store.path:

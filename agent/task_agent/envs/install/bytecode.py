@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from task_agent.backend import Job
-from task_agent.envs.cache.notes import key_of
-from task_agent.envs.install.runner import Mount, Runner
+from task_agent.envs.cache.memo import cache_key
+from task_agent.envs.install.runner import ContainerRunner, Mount
 from task_agent.envs.portable.cache import fingerprints, seals
-from task_agent.envs.portable.cache.fingerprints import NOTES, Stamp
+from task_agent.envs.portable.cache.fingerprints import NOTES, FileStamp
 from task_agent.envs.portable.protocol import Interpreter
 from task_agent.node.disk.files import walk, write_whole
 from task_agent.node.disk.locks import try_lock
@@ -25,7 +25,7 @@ from task_agent.node.processes import inherited_environment
 _PROGRAM = Path(__file__).parent.with_name("portable") / "cache/compile_bytecode.py"
 
 
-def borrow(base: Path, site: str) -> Iterator[Stamp]:
+def borrow(base: Path, site: str) -> Iterator[FileStamp]:
     """Link the bytecode that other bases have for the very same files, and yield its stamps."""
     wanted = {metadata.relative_to(base) for metadata in (base / site).glob("*.dist-info/METADATA")}
     others = [other for other in base.parent.iterdir() if seals.sealed_at(other)]
@@ -43,7 +43,7 @@ def _record(metadata: Path) -> list[str]:
     return metadata.with_name("RECORD").read_text(errors="replace").splitlines()
 
 
-def _link(source: Path, fingerprint: fingerprints.Fingerprint, target: Path, folders: set[str]) -> Iterator[Stamp]:
+def _link(source: Path, fingerprint: fingerprints.Fingerprint, target: Path, folders: set[str]) -> Iterator[FileStamp]:
     """Python compares each with its source file, so one that belongs to another package's version does no harm."""
     listed = {path: stamp.checksum for path, stamp in fingerprint.stamps.items()} | seals.read_journal(source)
     trusted = set(fingerprint.trusted)
@@ -54,9 +54,9 @@ def _link(source: Path, fingerprint: fingerprints.Fingerprint, target: Path, fol
         if path.rpartition("/")[0] in folders:
             original, link = f"{source}/{path}", f"{target}/{path}"
             with suppress(OSError):
-                if Stamp.of(os.lstat(original), checksum) in trusted or fingerprints.checksum(original) == checksum:
+                if FileStamp.of(os.lstat(original), checksum) in trusted or fingerprints.checksum(original) == checksum:
                     os.link(original, link)
-                    yield Stamp.of(os.lstat(link), checksum)
+                    yield FileStamp.of(os.lstat(link), checksum)
 
 
 def _same(first: Path, second: Path) -> bool:
@@ -66,12 +66,12 @@ def _same(first: Path, second: Path) -> bool:
 
 
 @dataclass(frozen=True)
-class Compiler:
+class BytecodeCompiler:
     """Compiles for one task's interpreter, in the background. Each call does nothing if that is done or under way."""
 
     job: Job
     python: Interpreter
-    runner: Runner | None
+    runner: ContainerRunner | None
     mounts: list[Mount]  # that the interpreter needs
 
     def compile_sealed(self, root: Path, site: Path) -> None:
@@ -79,7 +79,7 @@ class Compiler:
 
     def compile_users(self, site: Path, base: Path) -> None:
         """Compile packages of the user's own that lie beneath `base`, which is built anew when they change."""
-        notes, name = base / NOTES, key_of(str(site))
+        notes, name = base / NOTES, cache_key(str(site))
         if os.access(site, os.W_OK):
             self._start(site, base, notes / f"compiling-{name}", notes / f"compiled-{name}", sealed=False)
 

@@ -11,10 +11,10 @@ from msgspec import Struct
 
 from task_agent.backend import Job
 from task_agent.envs.cache import interpreters as python_store
-from task_agent.envs.cache.notes import key_of, remembered
+from task_agent.envs.cache.memo import cache_key, memoize
 from task_agent.envs.install.program import NoPython, program
-from task_agent.envs.install.runner import Mount, Runner
-from task_agent.envs.plan.packages import Planned
+from task_agent.envs.install.runner import ContainerRunner, Mount
+from task_agent.envs.plan.packages import PlanSet
 from task_agent.envs.plan.python_version import ANY, OWN_VERSION, VERSION, accepted, fits, requests, required
 from task_agent.envs.portable.protocol import Interpreter
 from task_agent.model.errors import PrepareFailed
@@ -22,7 +22,7 @@ from task_agent.model.errors import PrepareFailed
 _LOOK_AGAIN_S = 3600  # for a preferred version that was missing
 
 
-class Found(Struct):
+class FoundInterpreter(Struct):
     python: Interpreter
     own_packages: bool  # whether they count as installed
     stamps: list[int]
@@ -44,7 +44,7 @@ def own_packages_count(job: Job, image: bool) -> bool:
     return settings.source == "none" or (image if settings.system_packages is None else settings.system_packages)
 
 
-def essential(job: Job, planned: Planned) -> bool:
+def essential(job: Job, planned: PlanSet) -> bool:
     """Whether the task cannot do without a Python."""
     return not planned.empty or required(job, planned.python) != ANY or job.spec.command.kind == "python"
 
@@ -57,7 +57,7 @@ def activated(job: Job) -> Path | None:
     return Path(path) if need == ANY or fits(_found(job, None, None, [ANY], Path(path)).python.version, need) else None
 
 
-def order(job: Job, planned: Planned | None, wishes: list[str], bundle: Path) -> dict[str, object]:
+def order(job: Job, planned: PlanSet | None, wishes: list[str], bundle: Path) -> dict[str, object]:
     """What the portable program needs for finding the interpreter. What its shell scripts need goes into files."""
     downloads = job.queue.packages.python_downloads
     if planned and essential(job, planned):
@@ -67,7 +67,7 @@ def order(job: Job, planned: Planned | None, wishes: list[str], bundle: Path) ->
     return {"requests": [(wish, accepted(wish)) for wish in wishes], "downloads": downloads}
 
 
-def find(job: Job, runner: Runner | None, planned: Planned, given: Path | None) -> Found:
+def find(job: Job, runner: ContainerRunner | None, planned: PlanSet, given: Path | None) -> FoundInterpreter:
     """`given` is the only interpreter to consider, and its packages count."""
     need = required(job, planned.python)
     wishes = [ANY] if given else requests(job, need)
@@ -76,7 +76,9 @@ def find(job: Job, runner: Runner | None, planned: Planned, given: Path | None) 
     return found
 
 
-def _found(job: Job, runner: Runner | None, planned: Planned | None, wishes: list[str], given: Path | None) -> Found:
+def _found(
+    job: Job, runner: ContainerRunner | None, planned: PlanSet | None, wishes: list[str], given: Path | None
+) -> FoundInterpreter:
     """Asks a process only the first time, or after a change."""
     setup, own_packages = job.setup, bool(given) or own_packages_count(job, bool(runner))
     first = str(given or _default(job, runner, own_packages))
@@ -86,7 +88,7 @@ def _found(job: Job, runner: Runner | None, planned: Planned | None, wishes: lis
         paths = [python.executable, *(python.sites if own_packages else [])]
         return [_stamp(path) for path in paths if not runner or Path(path).is_relative_to(store.path)]
 
-    def probe() -> Found:
+    def probe() -> FoundInterpreter:
         variables = {"TASK_AGENT_PYTHON": first, "UV_PYTHON_INSTALL_DIR": str(store.path)}
         with setup.lock(store.lock, "the cache of interpreters", shared=True), program(job, runner) as run:
             python_store.drop_unsound(setup, store)
@@ -101,9 +103,9 @@ def _found(job: Job, runner: Runner | None, planned: Planned | None, wishes: lis
                 hint = "correct the path, or let the agent's user read that environment"
                 raise PrepareFailed(f"the agent cannot run {given} as Python 3.6 or later", hint) from error
             python_store.seal(setup, store, python)
-        return Found(python, own_packages, stamps(python), time.time())
+        return FoundInterpreter(python, own_packages, stamps(python), time.time())
 
-    def holds(found: Found) -> bool:
+    def holds(found: FoundInterpreter) -> bool:
         settled = fits(found.python.version, wishes[0]) or time.time() - found.found_at < _LOOK_AGAIN_S
         return settled and found.stamps == stamps(found.python) and python_store.is_sound(store, found.python)
 
@@ -113,7 +115,7 @@ def _found(job: Job, runner: Runner | None, planned: Planned | None, wishes: lis
         if runner
         else [os.path.realpath(first) if first else "", *map(setup.environment.get, ("PATH", "HOME"))]
     )
-    found = remembered(setup, key_of(place, first, wishes, own_packages), Found, probe, holds)
+    found = memoize(setup, cache_key(place, first, wishes, own_packages), FoundInterpreter, probe, holds)
     if found.mounts(job):
         with setup.lock(store.lock, "the cache of interpreters", shared=True):
             store.pin(setup.folder)
@@ -133,7 +135,7 @@ def _compare(job: Job, python: Interpreter, need: str, preferred: str) -> None:
         job.setup.substituted(f"Python {python.version} is used in place of {need}, as packages.python_mismatch allows")
 
 
-def _default(job: Job, runner: Runner | None, own_packages: bool) -> str:
+def _default(job: Job, runner: ContainerRunner | None, own_packages: bool) -> str:
     configured = job.queue.packages.python
     if configured and not VERSION.fullmatch(configured):
         if not runner and not shutil.which(os.path.expanduser(configured), path=job.setup.environment.get("PATH")):

@@ -11,18 +11,18 @@ import msgspec
 from task_agent.backend import Job
 from task_agent.envs import machine
 from task_agent.envs.cache import bases
-from task_agent.envs.cache.notes import key_of
+from task_agent.envs.cache.memo import cache_key
 from task_agent.envs.install import bytecode
-from task_agent.envs.install.interpreter import Found
-from task_agent.envs.install.program import NoNetwork, Program, downloads_in, program, spare_pip
-from task_agent.envs.install.runner import Mount, Runner
+from task_agent.envs.install.interpreter import FoundInterpreter
+from task_agent.envs.install.program import IndexUnreachable, PortableProgram, downloads_in, program, spare_pip
+from task_agent.envs.install.runner import ContainerRunner, Mount
 from task_agent.envs.plan import git as git_requirements
 from task_agent.envs.plan import packages as planning
-from task_agent.envs.plan.packages import Planned
+from task_agent.envs.plan.packages import PlanSet
 from task_agent.envs.portable.cache import seals
-from task_agent.envs.portable.cache.fingerprints import Stamp
-from task_agent.envs.portable.protocol import Built, Plan
-from task_agent.node.cache.entries import Entry
+from task_agent.envs.portable.cache.fingerprints import FileStamp
+from task_agent.envs.portable.protocol import BaseManifest, Plan
+from task_agent.node.cache.entries import CacheEntry
 
 _BUILD_VARIABLES = re.compile(
     r"CC|CXX|(C|CPP|CXX|LD)FLAGS|CMAKE_ARGS|CUDA_HOME|TORCH_CUDA_ARCH_LIST|FORCE_CUDA"
@@ -34,8 +34,10 @@ _NOT_FOR_UV = re.compile(r"https?://[^/]*@|git://")
 _MANIFEST = "manifest.json"
 
 
-class Installation:
-    def __init__(self, job: Job, runner: Runner | None, found: Found, planned: Planned, gpus: bool) -> None:
+class EnvironmentBuilder:
+    def __init__(
+        self, job: Job, runner: ContainerRunner | None, found: FoundInterpreter, planned: PlanSet, gpus: bool
+    ) -> None:
         self._job, self._runner, self._found, self._planned = job, runner, found, planned
         self._python = found.python
         self._method = planning.method(job, gpus and not planned.empty)
@@ -44,15 +46,17 @@ class Installation:
         self._variables = job.environment if runner else job.setup.environment
         self._build_variables = self._matching(_BUILD_VARIABLES)
         # Wheels that were built from source fit only the system and the variables that they were built with.
-        self._cache = Entry.of(job.setup.paths.cache, "uv", key_of(runner and runner.identity, self._build_variables))
+        self._cache = CacheEntry.of(
+            job.setup.paths.cache, "uv", cache_key(runner and runner.identity, self._build_variables)
+        )
         first, *reserve = planned.plans
         present = found.python.packages if found.own_packages else []
         self.plans = [git_requirements.with_commits(job, first, present), *reserve]
 
-    def base(self, heading: str) -> tuple[bases.Base, Built]:
+    def base(self, heading: str) -> tuple[bases.Base, BaseManifest]:
         job, site = self._job, self._python.site
 
-        def build(path: Path) -> list[Stamp]:
+        def build(path: Path) -> list[FileStamp]:
             job.setup.say(f"{heading}: building the environment")
             path.mkdir()
             with downloads_in(job.setup, self._cache, "the package cache", shared=True) as downloads:
@@ -64,7 +68,7 @@ class Installation:
         base = bases.obtain(job.setup, "envs", self._key(), build, refresh_s)
         if base.reused:
             job.setup.say(f"{heading}: reusing the environment")
-        return base, msgspec.json.decode((base.path / _MANIFEST).read_bytes(), type=Built)
+        return base, msgspec.json.decode((base.path / _MANIFEST).read_bytes(), type=BaseManifest)
 
     def fill_layer(self, layer: Path, base: Path, plan: Plan) -> None:
         self._job.setup.say(f"installing the repository's own packages: {', '.join(plan.for_layer)}")
@@ -81,36 +85,36 @@ class Installation:
     def _key(self) -> str:
         place = self._runner and self._runner.identity, self._found.identity
         if self._planned.empty:
-            return key_of(place)
+            return cache_key(place)
         pip = {} if self._runner else machine.own_settings(self._variables, self._python.prefix)
         digests = [planning.local_digests(self._job, plan) for plan in self.plans]
         variables = self._build_variables | self._matching(_INSTALLER_VARIABLES)
         files = map(Path, f"{pip.get('constraint', '')} {variables.get('UV_CONSTRAINT', '')}".split())
         constraints = [file.read_bytes() for file in files if os.path.isfile(file) and os.access(file, os.R_OK)]
-        return key_of(place, self.plans, digests, self._method, variables, pip, constraints)
+        return cache_key(place, self.plans, digests, self._method, variables, pip, constraints)
 
-    def _fill_base(self, path: Path) -> Built:
+    def _fill_base(self, path: Path) -> BaseManifest:
         """uv's own git keeps the wheels that it builds. Ours knows other ways in, and says what it has tried."""
         urls, pip = git_requirements.urls(self.plans), spare_pip()
 
-        def fill(run: Program, plans: list[Plan], origins: dict[str, str]) -> Built:
+        def fill(run: PortableProgram, plans: list[Plan], origins: dict[str, str]) -> BaseManifest:
             orders = {"plans": plans, "origins": origins, "on_own_packages": self._found.own_packages}
             # No hard link leads from one of a container's mounts to another.
             orders |= {"spare_pip": str(pip or ""), "link_mode": "copy" if self._runner else "hardlink"}
             built = self._install(run, "base", path, orders, [Mount(pip)] if pip else [])
             seals.make_files_read_only(path)
-            return msgspec.convert(built, Built)
+            return msgspec.convert(built, BaseManifest)
 
         with program(self._job, self._runner) as run:
             if not (self._runner or any(map(_NOT_FOR_UV.match, urls))):
                 try:
                     return fill(run, self.plans, {})
-                except NoNetwork:
+                except IndexUnreachable:
                     if not urls:
                         raise
             return fill(run, *git_requirements.checked_out(self._job, self.plans, run.folder))
 
-    def _install(self, run: Program, verb: str, root: Path, orders: dict[str, Any], mounts: list[Mount]) -> Any:
+    def _install(self, run: PortableProgram, verb: str, root: Path, orders: dict[str, Any], mounts: list[Mount]) -> Any:
         job, cache = self._job, self._cache
         variables = {"TASK_AGENT_PYTHON": self._python.executable, "UV_CACHE_DIR": str(cache.path)}
         variables["PIP_CACHE_DIR"] = str(cache.path / "pip")

@@ -11,10 +11,10 @@ from typing import Any
 from task_agent.backend import Job
 from task_agent.backend.setup import Setup
 from task_agent.envs import machine
-from task_agent.envs.install.runner import Mount, Runner
-from task_agent.envs.portable.cache.downloads import Downloads
+from task_agent.envs.install.runner import ContainerRunner, Mount
+from task_agent.envs.portable.cache.downloads import DownloadCache
 from task_agent.model.errors import PrepareFailed
-from task_agent.node.cache.entries import Entry
+from task_agent.node.cache.entries import CacheEntry
 from task_agent.node.cache.uv import uv_path
 from task_agent.node.disk.files import remove_tree
 
@@ -23,7 +23,7 @@ _MAIN = "import sys\nfrom portable.main import main\nmain(*sys.argv[1:])\n"
 _NO_PYTHON = 69
 
 
-class NoNetwork(PrepareFailed):
+class IndexUnreachable(PrepareFailed):
     """An index or a channel cannot be reached, or refuses the login."""
 
 
@@ -46,10 +46,10 @@ def write_program(folder: Path) -> None:
     (folder / "__main__.py").write_text(_MAIN)
 
 
-class Program:
+class PortableProgram:
     """One call of it. Its folder is private, since orders hold the passwords of indexes."""
 
-    def __init__(self, job: Job, runner: Runner | None, folder: Path) -> None:
+    def __init__(self, job: Job, runner: ContainerRunner | None, folder: Path) -> None:
         self._setup, self._runner, self.folder = job.setup, runner, folder
 
     def call(self, verb: str, orders: dict[str, Any], variables: dict[str, str], mounts: Sequence[Mount]) -> Any:
@@ -72,26 +72,26 @@ class Program:
             raise PrepareFailed(f"building the environment failed with exit code {result.code}; the output is above")
         answer = json.loads(answer_file.read_bytes())
         if isinstance(answer, dict):
-            raise (NoNetwork if answer["network"] else PrepareFailed)(answer["error"], answer["hint"])
+            raise (IndexUnreachable if answer["network"] else PrepareFailed)(answer["error"], answer["hint"])
         return answer
 
 
 @contextmanager
-def downloads_in(setup: Setup, entry: Entry, waiting_for: str, shared: bool) -> Iterator[Downloads]:
+def downloads_in(setup: Setup, entry: CacheEntry, waiting_for: str, shared: bool) -> Iterator[DownloadCache]:
     """Hold the entry that is an installer's cache."""
     with setup.lock(entry.lock, waiting_for, shared):
         entry.touch()
-        yield Downloads(entry.path, setup.say, setup.check)
+        yield DownloadCache(entry.path, setup.say, setup.check)
 
 
 @contextmanager
-def program(job: Job, runner: Runner | None) -> Iterator[Program]:
+def program(job: Job, runner: ContainerRunner | None) -> Iterator[PortableProgram]:
     folder = job.setup.folder.private / "environment"
     remove_tree(folder)
     write_program(folder)
     if runner:
         machine.copy_certificates(job.setup.environment, folder)
     try:
-        yield Program(job, runner, folder)
+        yield PortableProgram(job, runner, folder)
     finally:
         remove_tree(folder)

@@ -14,7 +14,7 @@ class Mount(NamedTuple):
     writable: bool = False
 
 
-class Runner(Protocol):
+class ContainerRunner(Protocol):
     """Runs commands in fresh containers of one image, with the task's variables."""
 
     @property

@@ -12,9 +12,9 @@ from task_agent.backend.setup import Setup
 from task_agent.envs.machine import driver_cuda
 from task_agent.envs.plan.git import repository_name
 from task_agent.envs.portable.dists import without_login
-from task_agent.envs.portable.protocol import Method, Plan, bare, canonical, name_of, path_of
+from task_agent.envs.portable.protocol import InstallOptions, Plan, bare, canonical, name_of, path_of
 from task_agent.envs.requirements.paths import PROJECT_FILES
-from task_agent.envs.requirements.pip_format import Wanted, parse
+from task_agent.envs.requirements.pip_format import RequirementList, parse
 from task_agent.envs.requirements.selection import FIXED_SOURCES, choose, misnamed
 from task_agent.model.secrets import secrets_in
 
@@ -22,7 +22,7 @@ from task_agent.model.secrets import secrets_in
 _FIXED = re.compile(r"^[^;]*(==[^*;,]+($|[;\s])|git\+\w+://|\.whl\b|sha256[=:])")
 
 
-class Planned(NamedTuple):
+class PlanSet(NamedTuple):
     source: str  # empty if the task has no list
     python: str  # a specifier
     plans: list[Plan]  # the second, if any, is to fall back to
@@ -53,21 +53,21 @@ class Planned(NamedTuple):
         return own_dependencies or not all(map(_FIXED.search, lines))
 
 
-def plan(job: Job, wanted: Wanted | None = None) -> Planned:
+def plan(job: Job, wanted: RequirementList | None = None) -> PlanSet:
     lists = [wanted] if wanted else choose(job)
-    first = lists[0] if lists else Wanted("")
+    first = lists[0] if lists else RequirementList("")
     if not lists and job.queue.packages.source != "none":
         first.remarks = misnamed(job)
     plans = [_plan(job, wanted) for wanted in lists or [first]]
     urls = [line for one in plans for line in one.options + one.lines + one.late + one.optional if "://" in line]
     if secrets := set(secrets_in(urls)):
         job.setup.secret(*secrets)
-    return Planned(
+    return PlanSet(
         first.source, first.python, plans, first.remarks, first.substitutions + _changed_by_queue(job, first)
     )
 
 
-def _changed_by_queue(job: Job, wanted: Wanted) -> list[str]:
+def _changed_by_queue(job: Job, wanted: RequirementList) -> list[str]:
     """Return a substitution for each thing that the task asks for and its queue overrules."""
     asked, settings = job.spec.requirements, job.queue.packages
     changes = []
@@ -80,9 +80,9 @@ def _changed_by_queue(job: Job, wanted: Wanted) -> list[str]:
     return changes
 
 
-def method(job: Job, gpus: bool, here: bool = True) -> Method:
+def method(job: Job, gpus: bool, here: bool = True) -> InstallOptions:
     settings = job.queue.packages
-    return Method(
+    return InstallOptions(
         settings.installer,
         settings.index_strategy,
         list(settings.uv_arguments),
@@ -96,12 +96,12 @@ def method(job: Job, gpus: bool, here: bool = True) -> Method:
     )
 
 
-def _plan(job: Job, wanted: Wanted) -> Plan:
+def _plan(job: Job, wanted: RequirementList) -> Plan:
     settings = job.queue.packages
     if settings.source == "none":
         return Plan()
 
-    def read(lines: tuple[str, ...], origin: str) -> Wanted:
+    def read(lines: tuple[str, ...], origin: str) -> RequirementList:
         return parse("\n".join(lines), origin, job.root, job.setup.environment)
 
     added = read((*settings.add, *job.spec.requirements.extra), "packages.add")

@@ -16,7 +16,7 @@ _VALID_VERSION = re.compile(
 )
 
 
-class Dist(NamedTuple):
+class Distribution(NamedTuple):
     name: str
     version: str
     info: Path
@@ -70,9 +70,9 @@ class Dist(NamedTuple):
         shutil.rmtree(self.info, ignore_errors=True)
 
 
-def installed(sites: "Iterable[str | Path]") -> "dict[str, Dist]":
+def installed(sites: "Iterable[str | Path]") -> "dict[str, Distribution]":
     """By name. The first folder that has a package wins, as it does for `import`."""
-    found: dict[str, Dist] = {}
+    found: dict[str, Distribution] = {}
     for site in sites:
         for info in sorted(Path(site).glob("*.*-info")):
             metadata = next(filter(Path.is_file, (info / "METADATA", info / "PKG-INFO", info)), None)
@@ -80,11 +80,11 @@ def installed(sites: "Iterable[str | Path]") -> "dict[str, Dist]":
             name, version = (re.search(rf"^{field}: *(\S+)", text, re.MULTILINE) for field in ("Name", "Version"))
             if metadata and name and version:
                 key = canonical(name.group(1))
-                found.setdefault(key, Dist(key, version.group(1), info, metadata))
+                found.setdefault(key, Distribution(key, version.group(1), info, metadata))
     return found
 
 
-def as_shown(text: str, below: "Iterable[Dist]") -> str:
+def as_shown(text: str, below: "Iterable[Distribution]") -> str:
     """With its pins of a vendor's builds changed to the versions that uv is shown."""
     for dist in below:
         if dist.version != dist.shown_version:
@@ -99,7 +99,7 @@ def as_shown(text: str, below: "Iterable[Dist]") -> str:
 
 
 @contextmanager
-def shown_to_uv(below: "dict[str, Dist]", site: Path) -> Iterator[None]:
+def shown_to_uv(below: "dict[str, Distribution]", site: Path) -> Iterator[None]:
     """uv looks in one folder only, so the packages below get stand-ins there: metadata that owns no file."""
     own = installed([site])
     markers, vendored = [], [dist for dist in below.values() if dist.version != dist.shown_version]

@@ -8,7 +8,7 @@ import sys
 import sysconfig
 
 from . import dists
-from .protocol import Failure, Interpreter, say
+from .protocol import InstallError, Interpreter, say
 
 _HOMES = ("$UV_PYTHON_INSTALL_DIR", "~/.local/share/uv/python", "$PYENV_ROOT/versions", "~/.pyenv/versions")
 _OWN_VERSION = "{}.{}.{}".format(*sys.version_info)
@@ -39,7 +39,7 @@ def choose(requests: "dict[str, list[str]]", uv: str, downloads: bool) -> str:
         f"{version} ({path})" for version, path in sorted({v: p for p, v in versions.items()}.items()) if version
     )
     why = "uv could not provide it" if uv and downloads else "it may not be downloaded"
-    raise Failure(
+    raise InstallError(
         f"Python {list(requests)[-1]} is not installed, and {why}; there is {present}",
         'install it, ask for one of these with --python, or set packages.python_mismatch = "fallback" for the queue',
     )

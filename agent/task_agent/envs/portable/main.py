@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from . import interpreters
-from .protocol import Failure, Interpreter, Method, NetworkFailure, Plan, say
-from .tools import Tools, find_uv
+from .protocol import InstallError, InstallOptions, Interpreter, NetworkError, Plan, say
+from .tools import InstallTools, find_uv
 
 _HINT = (
     "correct the task's requirements, ask with --python for a version that they were made for, "
@@ -30,14 +30,14 @@ def main(verb: str, bundle: str, *arguments: str) -> None:
             build_alone(orders, Path(bundle), *arguments)
             return
         answer = {"probe": _probe, "base": _base, "local": _local}[verb](orders, Path(bundle))
-    except Failure as failure:
+    except InstallError as failure:
         if verb == "alone":
             say(failure.message + "\nhint: " + (failure.hint or _HINT))
             sys.exit(1)
         answer = {
             "error": failure.message,
             "hint": failure.hint or _HINT,
-            "network": isinstance(failure, NetworkFailure),
+            "network": isinstance(failure, NetworkError),
         }
     Path(bundle, "answer.json").write_text(json.dumps(answer))
 
@@ -55,12 +55,12 @@ def _probe(orders: "dict[str, Any]", bundle: Path) -> Any:
 
 
 def _base(orders: "dict[str, Any]", bundle: Path) -> Any:
-    from .install.builder import Builder, plans_of
+    from .install.builder import BaseBuilder, plans_of
 
     os.chdir(orders["code"])
-    tools = Tools(find_uv(), bundle, orders["link_mode"], orders["spare_pip"])
-    python, method = Interpreter(*orders["python"]), Method(*orders["method"])
-    builder = Builder(Path(orders["root"]), python, orders["on_own_packages"], method, tools)
+    tools = InstallTools(find_uv(), bundle, orders["link_mode"], orders["spare_pip"])
+    python, method = Interpreter(*orders["python"]), InstallOptions(*orders["method"])
+    builder = BaseBuilder(Path(orders["root"]), python, orders["on_own_packages"], method, tools)
     return builder.build(*plans_of(orders, bundle))
 
 
@@ -69,8 +69,8 @@ def _local(orders: "dict[str, Any]", bundle: Path) -> Any:
     from .install.uv_or_pip import Installer
 
     os.chdir(orders["code"])
-    tools = Tools(find_uv(), bundle)  # it copies: a layer is writable, so it must share no file with the cache
-    python, method = Interpreter(*orders["python"]), Method(*orders["method"])
+    tools = InstallTools(find_uv(), bundle)  # it copies: a layer is writable, so it must share no file with the cache
+    python, method = Interpreter(*orders["python"]), InstallOptions(*orders["method"])
     plan = Plan(*orders["plan"])
     install_local(Installer(Path(orders["root"]), python, orders["below"], method, tools), plan, plan.for_layer)
     return []

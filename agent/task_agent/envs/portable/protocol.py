@@ -29,7 +29,7 @@ class Plan(NamedTuple):
         return [line for line in self.local if not path_of(line).endswith(".whl")]
 
 
-class Method(NamedTuple):
+class InstallOptions(NamedTuple):
     """How to install: the queue's settings, and the worker's GPU."""
 
     installer: str
@@ -61,7 +61,7 @@ class Exports(NamedTuple):
     links: "dict[str, str]"  # path below the root -> target
 
 
-class Built(NamedTuple):
+class BaseManifest(NamedTuple):
     plan: int  # which of the plans it holds
     packages: "list[str]"
     substitutions: "list[str]"
@@ -69,14 +69,14 @@ class Built(NamedTuple):
     empty: bool  # what is below had everything
 
 
-class Failure(Exception):
+class InstallError(Exception):
     def __init__(self, message: str, hint: str = "") -> None:
         super().__init__(message)
         self.message = message
         self.hint = hint
 
 
-class NetworkFailure(Failure):
+class NetworkError(InstallError):
     """Says nothing about the list, so nothing else is tried in its place."""
 
 

@@ -16,20 +16,20 @@ from typing import Any, Callable
 
 from . import interpreters
 from .cache import compile_bytecode, fingerprints, seals
-from .cache.downloads import Downloads
+from .cache.downloads import DownloadCache
 from .cache.fingerprints import NOTES
 from .install import venvs
-from .install.builder import Builder, install_local, plans_of
+from .install.builder import BaseBuilder, install_local, plans_of
 from .install.uv_or_pip import Installer
-from .protocol import Built, Exports, Method, say
-from .tools import Tools, find_uv
+from .protocol import BaseManifest, Exports, InstallOptions, say
+from .tools import InstallTools, find_uv
 
 _KEPT_UNUSED_S = 30 * 24 * 3600
 
 
 def build_alone(orders: "dict[str, Any]", bundle: Path, code: str, folder: str, mode: str = "") -> None:
     """Leaves activate.sh and facts.json in `folder`."""
-    root, python, method = Path(os.path.abspath(folder)), interpreters.describe(), Method(*orders["method"])
+    root, python, method = Path(os.path.abspath(folder)), interpreters.describe(), InstallOptions(*orders["method"])
     plans, origins = plans_of(orders, bundle)
     root.mkdir(parents=True, exist_ok=True)
     os.chdir(code)
@@ -42,10 +42,10 @@ def build_alone(orders: "dict[str, Any]", bundle: Path, code: str, folder: str, 
         return
     with tempfile.TemporaryDirectory() as work:
         cache = os.environ.get("TASK_AGENT_ENV_CACHE")
-        tools = Tools(find_uv(), Path(work))  # it copies: hard links would let the task change a shared cache
-        downloads = Downloads(Path(cache or work, "uv"), say)
+        tools = InstallTools(find_uv(), Path(work))  # it copies: hard links would let the task change a shared cache
+        downloads = DownloadCache(Path(cache or work, "uv"), say)
 
-        def build_kept(base: Path) -> Built:
+        def build_kept(base: Path) -> BaseManifest:
             builder.root = base
             built = downloads.install(lambda: builder.build(plans, origins))
             fingerprints.flush(downloads.root)
@@ -53,11 +53,11 @@ def build_alone(orders: "dict[str, Any]", bundle: Path, code: str, folder: str, 
 
         if mode == "--globally":
             os.environ.update(UV_BREAK_SYSTEM_PACKAGES="1", PIP_BREAK_SYSTEM_PACKAGES="1")
-            builder = Builder(None, python, False, method, tools)
+            builder = BaseBuilder(None, python, False, method, tools)
             built = builder.build(plans, origins)
             installer = Installer(None, python, [], method, tools)
         else:
-            builder = Builder(root / "base", python, orders["on_own_packages"], method, tools)
+            builder = BaseBuilder(root / "base", python, orders["on_own_packages"], method, tools)
             if cache:
                 key = json.dumps([orders["key"], python, os.environ.get("TASK_AGENT_IMAGE_ID")])
                 base, built = _kept(Path(cache, "envs", hashlib.sha256(key.encode()).hexdigest()[:24]), build_kept)
@@ -73,7 +73,7 @@ def build_alone(orders: "dict[str, Any]", bundle: Path, code: str, folder: str, 
     _activate(root, Path(installer.python), python.version, packages, other + built.substitutions)
 
 
-def _kept(stem: Path, build: "Callable[[Path], Built]") -> "tuple[Path, Built]":
+def _kept(stem: Path, build: "Callable[[Path], BaseManifest]") -> "tuple[Path, BaseManifest]":
     """Find or build a base on a volume. One that has changed is passed over but stays, since it may be in use."""
     stem.parent.mkdir(parents=True, exist_ok=True)
     with open(f"{stem}.lock", "w") as lock:
@@ -94,7 +94,7 @@ def _kept(stem: Path, build: "Callable[[Path], Built]") -> "tuple[Path, Built]":
             subprocess.run([sys.executable, "-IBS", compile_bytecode.__file__, *map(str, places)])
             seals.check(base)  # which adds the bytecode to the fingerprint
         fingerprints.flush(base)
-        return base, Built(*json.loads((base / "built.json").read_text()))
+        return base, BaseManifest(*json.loads((base / "built.json").read_text()))
 
 
 def _delete_unused(folder: Path) -> None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 _UNSAID = (b"Using Python", b"Uninstalled ", b" - ")
 
 
-class Tools(NamedTuple):
+class InstallTools(NamedTuple):
     uv: str  # empty where there is none
     work: Path  # a private folder
     link_mode: str = "copy"

@@ -9,10 +9,10 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from task_agent.backend import Job
-from task_agent.envs.cache.notes import key_of, remembered
+from task_agent.envs.cache.memo import cache_key, memoize
 from task_agent.envs.portable.protocol import bare, canonical, name_of
-from task_agent.envs.requirements.pip_format import Wanted
-from task_agent.envs.requirements.pyproject import Project, load, reading
+from task_agent.envs.requirements.pip_format import RequirementList
+from task_agent.envs.requirements.pyproject import Pyproject, load, reading
 from task_agent.envs.requirements.toml_tables import Table, git_url, located, with_markers
 from task_agent.envs.requirements.validation import check_lock
 from task_agent.node.cache.uv import uv_path
@@ -20,13 +20,13 @@ from task_agent.node.cache.uv import uv_path
 LOCKS = ("uv.lock", "poetry.lock", "pylock.toml")
 
 
-def read_lock(job: Job, path: Path, folder: Path) -> Wanted:
+def read_lock(job: Job, path: Path, folder: Path) -> RequirementList:
     """`folder` is the project's, which for a workspace's member is not where the lock is."""
     pyproject = folder / "pyproject.toml"
 
-    def read() -> Wanted:
+    def read() -> RequirementList:
         with reading(job, path) as name:
-            project, lock = Project(job, name, folder, load(pyproject) if pyproject.exists() else {}), load(path)
+            project, lock = Pyproject(job, name, folder, load(pyproject) if pyproject.exists() else {}), load(path)
             check_lock(path.name, lock)
             if path.name == "pylock.toml":
                 _pylock(project, lock)
@@ -44,11 +44,11 @@ def read_lock(job: Job, path: Path, folder: Path) -> Wanted:
     files = filter(Path.is_file, [path, path.with_name("pyproject.toml"), pyproject])
     digests = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
     places = [os.path.relpath(place, job.root) for place in (path, folder)]
-    key = key_of(places, digests, job.queue.packages.extras, job.queue.packages.groups)
-    return remembered(job.setup, key, Wanted, read)
+    key = cache_key(places, digests, job.queue.packages.extras, job.queue.packages.groups)
+    return memoize(job.setup, key, RequirementList, read)
 
 
-def _uv_lock(project: Project, lock: Table) -> None:
+def _uv_lock(project: Pyproject, lock: Table) -> None:
     # With its configuration, uv would refuse a project that pins uv's own version.
     argv = [uv_path(), "export", "--no-config", "--frozen", "--offline", "--no-cache", "--no-header"]
     argv += [f"--extra={extra}" for extra in project.extras] + [f"--group={group}" for group in project.groups]
@@ -60,7 +60,7 @@ def _uv_lock(project: Project, lock: Table) -> None:
     project.wanted.complete, project.wanted.python = True, str(lock.get("requires-python", ""))
 
 
-def _poetry_lock(project: Project, lock: Table) -> None:
+def _poetry_lock(project: Pyproject, lock: Table) -> None:
     """Older locks do not say which platform a package is for, so the project chooses and the lock pins."""
     wanted, packages = project.declared(), _packages(lock)
     versions = Counter(name for name, _ in packages)
@@ -76,7 +76,7 @@ def _poetry_lock(project: Project, lock: Table) -> None:
             wanted.constraints.append(pin + "".join(f" --hash={one}" for one in hashes if one.startswith("sha256:")))
 
 
-def _pylock(project: Project, lock: Table) -> None:
+def _pylock(project: Pyproject, lock: Table) -> None:
     settings = project.job.queue.packages
     chosen = {"extras": settings.extras, "dependency_groups": (*lock.get("default-groups", ()), *settings.groups)}
 
@@ -113,7 +113,7 @@ def _packages(lock: Table) -> list[tuple[str, Table]]:
     return [(canonical(package["name"]), package) for package in lock.get("package", [])]
 
 
-def _unmet(project: Project, lock: Table) -> list[str]:
+def _unmet(project: Pyproject, lock: Table) -> list[str]:
     """The project's dependencies of which the lock has no fitting version."""
     packages, overridden = _packages(lock), set(map(name_of, project.overrides))
     unmet = []
@@ -125,7 +125,7 @@ def _unmet(project: Project, lock: Table) -> list[str]:
     return unmet
 
 
-def _stale(project: Project, lock: Table, unmet: list[str]) -> None:
+def _stale(project: Pyproject, lock: Table, unmet: list[str]) -> None:
     """The project has moved on from its lock, so it is taken as declared, with the pins that still fit."""
     wanted, packages = project.declared(), _packages(lock)
     wanted.remarks.append(f"{wanted.source} is out of date for {', '.join(unmet)}: pyproject.toml decides on those")

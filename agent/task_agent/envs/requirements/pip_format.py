@@ -41,7 +41,7 @@ _PHANTOM = re.compile(r"pkg[-_]resources *== *0\.0\.0")
 UNDECODABLE = "\ufffd"
 
 
-class Wanted(Struct):
+class RequirementList(Struct):
     """What one source asks for. Paths are relative to the code's root, or absolute."""
 
     source: str
@@ -77,17 +77,17 @@ def read_text(path: Path) -> str:
 
 def parse(
     text: str, source: str, root: Path, variables: Mapping[str, str] | None = None, folder: Path | None = None
-) -> Wanted:
+) -> RequirementList:
     """Paths in the text start from `folder`, or else from the code's root."""
-    reader = Reader(Wanted(source), root, variables or {})
+    reader = RequirementsParser(RequirementList(source), root, variables or {})
     reader.read(text, source, folder or root)
     return reader.wanted
 
 
-class Reader:
+class RequirementsParser:
     """Adds to `wanted`. `variables` fill `${NAME}`."""
 
-    def __init__(self, wanted: Wanted, root: Path, variables: Mapping[str, str]) -> None:
+    def __init__(self, wanted: RequirementList, root: Path, variables: Mapping[str, str]) -> None:
         self.wanted, self._root, self._variables = wanted, root, variables
         self._reading: list[Path] = []
 

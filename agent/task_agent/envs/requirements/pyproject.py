@@ -12,7 +12,7 @@ from task_agent.backend import Job
 from task_agent.envs.machine import public_index
 from task_agent.envs.portable.protocol import canonical, name_of
 from task_agent.envs.requirements import poetry
-from task_agent.envs.requirements.pip_format import Reader, Wanted, normal, read_text
+from task_agent.envs.requirements.pip_format import RequirementList, RequirementsParser, normal, read_text
 from task_agent.envs.requirements.toml_tables import Table, by_name, located, with_extras, with_markers
 from task_agent.envs.requirements.validation import check_pyproject
 from task_agent.model.errors import InvalidSpec
@@ -22,13 +22,13 @@ _INLINE = re.compile(r"^# /// script\s*$((?:\n#(?: .*)?)*?)\n# ///\s*$", re.MULT
 _INLINE_OPENING = re.compile(r"^# */// *scripts?[ \t]*$", re.MULTILINE | re.IGNORECASE)  # also as it is mistyped
 
 
-def read_pyproject(job: Job, path: Path) -> Wanted:
+def read_pyproject(job: Job, path: Path) -> RequirementList:
     """It has no lines if the file only configures tools."""
     with reading(job, path) as name:
-        return Project(job, name, path.parent, load(path)).declared()
+        return Pyproject(job, name, path.parent, load(path)).declared()
 
 
-def read_inline(job: Job, script: Path) -> Wanted | None:
+def read_inline(job: Job, script: Path) -> RequirementList | None:
     """Read a script's inline metadata, if it has any."""
     text = read_text(script)
     if not (opening := _INLINE_OPENING.search(text)):
@@ -39,7 +39,7 @@ def read_inline(job: Job, script: Path) -> Wanted | None:
             raise ValueError("its metadata must run from '# /// script' to '# ///', with '# ' before each line")
         table = tomllib.loads(re.sub(r"(?m)^# ?", "", block[1]))
         pyproject = {"project": table, "tool": table.get("tool", {})}
-        return Project(job, f"the metadata in {name}", script.parent, pyproject).declared()
+        return Pyproject(job, f"the metadata in {name}", script.parent, pyproject).declared()
 
 
 def workspace_root(job: Job, folder: Path) -> Path:
@@ -91,14 +91,14 @@ def _members(root: Path) -> set[Path]:
     return members - excluded | {root}
 
 
-class Project:
+class Pyproject:
     """Collects in `wanted` what the project in `folder` needs."""
 
     def __init__(self, job: Job, source: str, folder: Path, pyproject: Table) -> None:
         check_pyproject(pyproject)
         self.job, self.folder, self.root = job, folder, workspace_root(job, folder)
-        self.wanted = Wanted(source)
-        self.reader = Reader(self.wanted, job.root, {})
+        self.wanted = RequirementList(source)
+        self.reader = RequirementsParser(self.wanted, job.root, {})
         self._pyproject, self._project = pyproject, pyproject.get("project", {})
         self._uv, self._poetry = _uv_table(pyproject), pyproject.get("tool", {}).get("poetry", {})
         self._shared_uv = self._uv if self.root == folder else _uv_table(load(self.root / "pyproject.toml"))
@@ -111,7 +111,7 @@ class Project:
         self.extras = [extra for extra in self._asked_extras if extra in self._optional]
         self.groups = [group for group in self._asked_groups if group in self._groups]
 
-    def declared(self) -> Wanted:
+    def declared(self) -> RequirementList:
         wanted = self.wanted
         poetry_python = poetry.specifier(self._poetry.get("dependencies", {}).get("python", ""))
         wanted.python = str(self._project.get("requires-python") or poetry_python)

@@ -4,7 +4,7 @@ import re
 
 from task_agent.backend import Job
 from task_agent.envs.portable.protocol import name_of
-from task_agent.envs.requirements.pip_format import Wanted, parse
+from task_agent.envs.requirements.pip_format import RequirementList, parse
 
 _REPEATED_BY_SDK = ("clearml", "trains", "nbconvert", "ipython")
 _CONDA_ONLY = {"python", "cudatoolkit", "cpuonly", "pytorch-cuda", "pytorch-mutex"}
@@ -17,7 +17,7 @@ def split_at_conda_block(text: str) -> tuple[str, str, str]:
     return (text[: block.start(1)], block[1], text[block.end(1) :]) if block else (text, "", "")
 
 
-def read_recorded(job: Job, text: str, source: str, from_conda: str | None) -> Wanted:
+def read_recorded(job: Job, text: str, source: str, from_conda: str | None) -> RequirementList:
     """Read a recorded list. Those of conda's packages that no index has may be left out.
 
     `from_conda` has the lines that conda is known to have provided, or is None to trust the list's own block. Any other

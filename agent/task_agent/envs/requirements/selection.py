@@ -8,7 +8,7 @@ from pathlib import Path
 from task_agent.backend import Job
 from task_agent.envs.portable.protocol import bare, name_of
 from task_agent.envs.requirements.lock_files import LOCKS, read_lock
-from task_agent.envs.requirements.pip_format import Reader, Wanted, parse, read_text
+from task_agent.envs.requirements.pip_format import RequirementList, RequirementsParser, parse, read_text
 from task_agent.envs.requirements.pyproject import read_inline, read_pyproject, workspace_root
 from task_agent.envs.requirements.recorded import read_recorded
 from task_agent.model.errors import InvalidSpec, PrepareFailed
@@ -19,7 +19,7 @@ _FILES = (*LOCKS, "requirements.txt", "pyproject.toml")
 FIXED_SOURCES = (*_FILES, "script")
 
 
-def choose(job: Job) -> list[Wanted]:
+def choose(job: Job) -> list[RequirementList]:
     """Nothing; or the list that wins; or a frozen list and the original to fall back to."""
     asked, source = job.spec.requirements, job.queue.packages.source
     if source == "none":
@@ -64,7 +64,7 @@ def _script(job: Job) -> Path | None:
     return path if path and os.path.isfile(path) else None
 
 
-def _from_options(job: Job) -> Wanted:
+def _from_options(job: Job) -> RequirementList:
     asked = job.spec.requirements
     source = " and ".join(filter(None, [asked.file, "--package" if asked.packages else ""]))
     wanted = parse("\n".join(asked.packages), "--package", job.root, job.setup.environment, job.cwd)
@@ -78,7 +78,7 @@ def _from_options(job: Job) -> Wanted:
     return wanted
 
 
-def _recorded_and_reserve(job: Job) -> list[Wanted]:
+def _recorded_and_reserve(job: Job) -> list[RequirementList]:
     """Return the task's recorded list and, if an agent froze that, the original to fall back to."""
     asked = job.spec.requirements
     from_conda = asked.conda or ("" if asked.provenance is Provenance.EDITED else None)
@@ -97,15 +97,15 @@ def _recorded_and_reserve(job: Job) -> list[Wanted]:
     return [wanted, original]
 
 
-def _original(job: Job) -> Wanted:
+def _original(job: Job) -> RequirementList:
     asked = job.spec.requirements
     return _with_hints(job, read_recorded(job, asked.original or "", "the task's original list", asked.conda_original))
 
 
-def _with_hints(job: Job, wanted: Wanted) -> Wanted:
+def _with_hints(job: Job, wanted: RequirementList) -> RequirementList:
     """Add the repository's pins to a recorded list, which may name only what the script imports."""
     try:
-        own = _from_files(job, _FILES) or Wanted("")
+        own = _from_files(job, _FILES) or RequirementList("")
     except (InvalidSpec, PrepareFailed) as error:
         wanted.remarks.append(f"the repository's pins are not used: {error.message}")
         return wanted
@@ -115,12 +115,12 @@ def _with_hints(job: Job, wanted: Wanted) -> Wanted:
     return wanted
 
 
-def _inline(job: Job) -> Wanted | None:
+def _inline(job: Job) -> RequirementList | None:
     script = _script(job)
     return read_inline(job, script) if script else None
 
 
-def _from_files(job: Job, names: tuple[str, ...]) -> Wanted | None:
+def _from_files(job: Job, names: tuple[str, ...]) -> RequirementList | None:
     places = folders(job)
     for folder, name in itertools.product(places, names):
         path = _uv_lock(job, folder) if name == "uv.lock" else folder / name
@@ -145,7 +145,7 @@ def _uv_lock(job: Job, folder: Path) -> Path:
     return folder / "uv.lock"
 
 
-def _inherited(job: Job) -> Wanted | None:
+def _inherited(job: Job) -> RequirementList | None:
     if not (inherited := job.spec.requirements.inherited):
         return None
     wanted = parse("\n".join(inherited.pip), "the submitting task's environment", job.root)
@@ -153,24 +153,24 @@ def _inherited(job: Job) -> Wanted | None:
     return wanted
 
 
-def _from_setuptools(job: Job) -> Wanted | None:
+def _from_setuptools(job: Job) -> RequirementList | None:
     for path in (folder / name for folder in folders(job) for name in ("setup.py", "setup.cfg")):
         if path.is_file() and "install_requires" in read_text(path):
             return parse("-e .", os.path.relpath(path, job.root), job.root, folder=path.parent)
     return None
 
 
-def _requirements_file(job: Job, path: Path) -> Wanted:
-    reader = Reader(Wanted(os.path.relpath(path, job.root)), job.root, job.setup.environment)
+def _requirements_file(job: Job, path: Path) -> RequirementList:
+    reader = RequirementsParser(RequirementList(os.path.relpath(path, job.root)), job.root, job.setup.environment)
     reader.read_file(path)
     return reader.wanted
 
 
-def _project(job: Job, path: Path, folder: Path) -> Wanted:
+def _project(job: Job, path: Path, folder: Path) -> RequirementList:
     return read_lock(job, path, folder) if path.name in LOCKS else read_pyproject(job, path)
 
 
-def _over(wanted: Wanted, other: Wanted, source: str) -> Wanted:
+def _over(wanted: RequirementList, other: RequirementList, source: str) -> RequirementList:
     """Both lists, with the other's lines in place of those for the same packages."""
     named = set(map(name_of, other.lines)) - {""}
     for lines in (wanted.lines, wanted.constraints, wanted.overrides):

@@ -11,13 +11,13 @@ from task_agent.node.disk.files import remove_tree
 from task_agent.node.disk.locks import try_lock
 
 
-class Entry(NamedTuple):
+class CacheEntry(NamedTuple):
     """Whoever builds, changes or evicts it holds `lock`; whoever only copies from it holds that shared."""
 
     path: Path
 
     @classmethod
-    def of(cls, cache: Path, kind: str, key: str) -> "Entry":
+    def of(cls, cache: Path, kind: str, key: str) -> "CacheEntry":
         return cls(cache / kind / key)
 
     @property
@@ -72,14 +72,14 @@ class Entry(NamedTuple):
         return False
 
 
-def entries_of(kind: Path) -> list[Entry]:
+def entries_of(kind: Path) -> list[CacheEntry]:
     """The entries in this folder, with those of which only the lock is left, and those that have lost their lock."""
     try:
         names = os.listdir(kind)
     except OSError:
         return []
     stems = {name.rpartition(".")[0] for name in names if name.endswith((".lock", ".users"))}
-    return [Entry(kind / stem) for stem in sorted(stems)]
+    return [CacheEntry(kind / stem) for stem in sorted(stems)]
 
 
 def _is_live(pin: Path) -> bool:

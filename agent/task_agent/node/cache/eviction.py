@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from task_agent.node.cache import uv
-from task_agent.node.cache.entries import Entry, entries_of
+from task_agent.node.cache.entries import CacheEntry, entries_of
 from task_agent.node.disk.files import discard, remove_tree, walk, write_whole
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ _REMEASURE_AFTER_S = 600
 _KEEP_NOTES_S = 30 * 24 * 3600
 
 
-class Usage(msgspec.Struct, frozen=True):
+class CacheUsage(msgspec.Struct, frozen=True):
     kind: str
     key: str
     bytes: int  # a file that entries share counts toward the one that will be evicted last
@@ -36,7 +36,7 @@ class Usage(msgspec.Struct, frozen=True):
 class _Item:
     """An entry, or one package within the entry that is an installer's cache."""
 
-    entry: Entry
+    entry: CacheEntry
     path: Path
     last_used: float
     busy: bool = False
@@ -51,14 +51,14 @@ class _Estimate(msgspec.Struct):
     sizes: dict[str, tuple[int, float, bool]] = {}  # by entry: its bytes, when measured, and whether it was busy
 
 
-def usage(cache: Path) -> list[Usage]:
+def usage(cache: Path) -> list[CacheUsage]:
     """Each entry, the most recently used first. It walks the whole cache."""
     parts = [part for item in _survey(cache) for part in (item, *item.packages)]
     sizes = dict.fromkeys((part.entry for part in parts), 0)
     for part in parts:
         sizes[part.entry] += part.bytes
     entries = sorted((part for part in parts if part.path == part.entry.path), key=lambda part: -part.last_used)
-    return [Usage(e.path.parent.name, e.path.name, sizes[e.entry], e.last_used, e.busy) for e in entries]
+    return [CacheUsage(e.path.parent.name, e.path.name, sizes[e.entry], e.last_used, e.busy) for e in entries]
 
 
 def prune(cache: Path, max_bytes: int) -> int:
@@ -93,7 +93,7 @@ def _drop_old_notes(cache: Path) -> None:
                 note.unlink()
 
 
-def _entries(cache: Path) -> list[Entry]:
+def _entries(cache: Path) -> list[CacheEntry]:
     return [entry for kind in cache.glob("[!.]*/") for entry in entries_of(kind)]
 
 

@@ -35,7 +35,7 @@ class _Tree:
     touched: set[str] = field(default_factory=set)
 
 
-class Watcher:
+class TreeWatcher:
     """One inotify instance for many trees, so that a file that several of them link is watched once."""
 
     def __init__(self) -> None:

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from task_agent import envs
-from task_agent.envs.install.program import Program
+from task_agent.envs.install.program import PortableProgram
 from task_agent.envs.portable.cache import compile_bytecode
 from task_agent.model.errors import PrepareFailed
 from task_agent.node.disk.files import remove_tree, walk
@@ -87,8 +87,10 @@ def test_several_processes_share_the_compiling(tmp_path, killed):
 
 
 def test_eight_tasks_share_one_probe_and_one_build(machine, monkeypatch):
-    verbs, call = [], Program.call
-    monkeypatch.setattr(Program, "call", lambda self, verb, *rest: verbs.append(verb) or call(self, verb, *rest))
+    verbs, call = [], PortableProgram.call
+    monkeypatch.setattr(
+        PortableProgram, "call", lambda self, verb, *rest: verbs.append(verb) or call(self, verb, *rest)
+    )
     machine.wheel("toy")
     jobs = [machine.job(packages=("toy",)) for _ in range(8)]
     with ThreadPoolExecutor(8) as pool:
@@ -104,8 +106,8 @@ def test_the_layer_has_what_is_below_and_keeps_what_pip_installs(tmp_path, below
     machine = Machine(root)
     machine.variables["PIP_FIND_LINKS"] = machine.wheels.as_uri()
     wheel = machine.wheel("tool", files=TOOL, scripts={"tool": "tool:main"})
-    foundation = user_environment(root / "own", wheel) if below != "base" else None
-    task = machine.prepare(packages=("tool==1.0",), foundation=foundation)
+    existing_python = user_environment(root / "own", wheel) if below != "base" else None
+    task = machine.prepare(packages=("tool==1.0",), existing_python=existing_python)
     assert task.sh("tool") == str(task.job.folder.layer) == task.sh("echo $VIRTUAL_ENV")
     assert task.sh('"$VIRTUAL_ENV/bin/native"; cat "$VIRTUAL_ENV/share/tool/template"') == "native\nold"
     assert task.python("import os; print(os.environ['PTH_RAN'])") == "1"
@@ -116,7 +118,7 @@ def test_the_layer_has_what_is_below_and_keeps_what_pip_installs(tmp_path, below
     assert task.sh('pip install -q tool==2.0 && cat "$VIRTUAL_ENV/share/tool/template"') == "new"
     assert task.version("tool") == "2.0"
     task.end()
-    later = machine.prepare(packages=("tool==1.0",), foundation=foundation)
+    later = machine.prepare(packages=("tool==1.0",), existing_python=existing_python)
     assert (later.facts.environment_reused, later.version("tool")) == (True, "1.0")
     assert later.sh('cat "$VIRTUAL_ENV/share/tool/template"') == "old"
 
@@ -227,7 +229,7 @@ def test_a_vendors_build_stands_for_its_release(machine, packages):
         wheel.unlink()
     machine.wheel("heavy", "2.0")
     machine.wheel("light", requires=["heavy>=1.4.0"])
-    task = machine.prepare(packages=packages, foundation=python)
+    task = machine.prepare(packages=packages, existing_python=python)
     assert task.version("heavy") == "1.4.0a0+abc"
     assert len(task.facts.substitutions) == ("heavy==1.4.0a0+abc" not in packages)
 
@@ -240,7 +242,7 @@ def test_a_users_environment_is_built_upon_and_never_changed(machine):
     before = {entry.path for entry in walk(python.parents[1], skip=("__pycache__",))}
     machine.wheel("old", "2.0")
     machine.wheel("top", requires=["kept", "old>=2"])
-    task = machine.prepare(packages=("top", "kept==1.0+other"), foundation=python)
+    task = machine.prepare(packages=("top", "kept==1.0+other"), existing_python=python)
     assert task.facts.packages == ("kept==1.0+site", "old==2.0", "top==1.0")
     assert task.facts.substitutions == ("kept==1.0+other is met by 1.0+site, which is already there",)
     assert (task.version("kept"), task.version("old")) == ("1.0+site", "2.0")
@@ -254,4 +256,4 @@ def test_a_users_environment_is_built_upon_and_never_changed(machine):
     subprocess.run([envs.uv_path(), "pip", "uninstall", "-q", "--no-cache", "-p", python, "old"], check=True)
     assert machine.prepare(activated=str(python)).facts.packages == ("kept==1.0+site",)
     with pytest.raises(PrepareFailed, match=r"asks for Python 3\.7, and the environment at"):
-        machine.prepare(python="3.7", foundation=python)
+        machine.prepare(python="3.7", existing_python=python)

@@ -7,7 +7,7 @@ import pytest
 
 from task_agent import envs
 from task_agent.envs.portable.cache import fingerprints, seals
-from task_agent.envs.portable.cache.downloads import Downloads
+from task_agent.envs.portable.cache.downloads import DownloadCache
 from task_agent.node.cache import eviction, watches
 from task_agent.node.disk.files import remove_tree
 from tests.rigs.environments import build_sdist, project_files, serve, write_files
@@ -138,7 +138,7 @@ def test_a_base_that_is_too_large_to_watch_is_checked_each_time(machine, monkeyp
 def test_a_tree_that_made_room_for_another_counts_as_unknown(tmp_path, monkeypatch):
     monkeypatch.setattr(watches, "_MOST_WATCHES", 2)
     write_files(tmp_path, {"first/file": "", "second/file": ""})
-    watcher = watches.Watcher()
+    watcher = watches.TreeWatcher()
     for name in ("first", "second"):
         watcher.watch(tmp_path / name, [("file", False)])
     (tmp_path / "second/file").write_text("changed")
@@ -173,14 +173,14 @@ def test_a_package_that_is_patched_while_it_is_installed_is_fetched_again(tmp_pa
         module.write_text("wrong") if module.exists() else unpack()
         return module.read_text()
 
-    assert [Downloads(tmp_path, print).install(install) for _ in range(2)] == ["right", "right"]
+    assert [DownloadCache(tmp_path, print).install(install) for _ in range(2)] == ["right", "right"]
 
 
 def test_damage_is_not_deleted_under_an_installer_that_is_at_work(tmp_path):
     module = tmp_path / "archive-v0/toy/toy.py"
-    Downloads(tmp_path, print).install(lambda: write_files(module.parent, {module.name: "right"}))
+    DownloadCache(tmp_path, print).install(lambda: write_files(module.parent, {module.name: "right"}))
     waiting = threading.Event()
-    other = threading.Thread(target=Downloads(tmp_path, print, lambda _: waiting.set()).repair)
+    other = threading.Thread(target=DownloadCache(tmp_path, print, lambda _: waiting.set()).repair)
 
     def install():
         if not waiting.is_set():
@@ -189,7 +189,7 @@ def test_damage_is_not_deleted_under_an_installer_that_is_at_work(tmp_path):
             wait_for(waiting.is_set, "the repair to wait")
             assert module.exists()
 
-    Downloads(tmp_path, print).install(install)
+    DownloadCache(tmp_path, print).install(install)
     other.join()
     assert not module.exists()
 

@@ -504,7 +504,7 @@ class TestPythons:
 class TestBundle:
     def build(self, machine, job, *args, image=False, **variables):
         """In another place, as in a pod."""
-        wants_uv = envs.bundle(job, job.folder.scratch, image=image, gpus=False)
+        wants_uv = envs.write_bundle(job, job.folder.scratch, image=image, gpus=False)
         bundle, folder = job.folder.scratch.rename(job.folder.path / "moved here"), job.folder.path / "built"
         script = 'sh "$1/build.sh" "$2" "$3" $4 && . "$3/activate.sh" && python -c "import toy; print(toy.__file__)"'
         argv = ["sh", "-c", script, "sh", bundle, job.root, folder, *args]

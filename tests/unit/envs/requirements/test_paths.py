@@ -109,10 +109,10 @@ def test_a_package_that_the_image_got_from_that_path_meets_the_line(machine):
     wheel = build_wheel(machine.root / "removed", "own", "1.0+fork")
     image, line = user_environment(machine.root / "image", wheel), f"own @ {wheel.as_uri()}"
     wheel.unlink()
-    task = machine.prepare(recorded=line, foundation=image)
+    task = machine.prepare(recorded=line, existing_python=image)
     assert (task.version("own"), task.facts.packages) == ("1.0+fork", (line,))
     with pytest.raises(PrepareFailed, match="there is no such file"):
-        machine.prepare(recorded=f"own @ file:///absent/{WHEEL}", foundation=image)
+        machine.prepare(recorded=f"own @ file:///absent/{WHEEL}", existing_python=image)
 
 
 def test_a_list_that_is_built_elsewhere_is_frozen_with_its_paths_and_indexes(machine):
@@ -120,7 +120,7 @@ def test_a_list_that_is_built_elsewhere_is_frozen_with_its_paths_and_indexes(mac
     with serve(machine.wheels) as (url, _):
         lines = [f"--find-links {url}", f"own @ {(there / WHEEL).as_uri()}"]
         job = machine.job(recorded="\n".join(lines))
-        envs.bundle(job, machine.root / "bundle", image=False, gpus=False)
+        envs.write_bundle(job, machine.root / "bundle", image=False, gpus=False)
         build_wheel(there, "own", "1.0+fork")
         build = ["sh", machine.root / "bundle/build.sh", job.root, machine.root / "built"]
         subprocess.run(build, env={**machine.variables, "TASK_AGENT_UV": envs.uv_path()}, check=True)

@@ -126,11 +126,11 @@ def test_a_freeze_of_an_image_whose_packages_disagree_can_be_edited(run, machine
     wheels = [machine.wheels / f"{name}-1.0-py3-none-any.whl" for name in ("frames", "numeric")]
     image = user_environment(machine.root / "image", *wheels)
     machine.wheel("plots")
-    task = run({**OURS, "pip": "frames==1.0\nnumeric==1.0\nplots"}, foundation=image)
+    task = run({**OURS, "pip": "frames==1.0\nnumeric==1.0\nplots"}, existing_python=image)
     assert (task.version("numeric"), task.version("plots")) == ("1.0", "1.0")
     build_wheel(machine.wheels, "numeric", "0.5")
     with pytest.raises(PrepareFailed, match="could not install"):
-        run({**OURS, "pip": "frames==1.0\nnumeric==0.5"}, foundation=image, queue={"installer": "uv"})
+        run({**OURS, "pip": "frames==1.0\nnumeric==0.5"}, existing_python=image, queue={"installer": "uv"})
 
 
 def test_what_is_added_to_a_complete_list_is_resolved_against_it(run, machine):

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from task_agent.envs import uv_path
-from task_agent.envs.cache.notes import key_of
+from task_agent.envs.cache.memo import cache_key
 from task_agent.envs.machine import public_index
 from task_agent.envs.missing_imports import missing_import_advice
 from task_agent.envs.plan.packages import plan
@@ -178,7 +178,7 @@ pins = st.dictionaries(
 @pytest.fixture(scope="module")
 def key(tmp_path_factory):
     machine = Machine(tmp_path_factory.mktemp("keys"))
-    return lambda text: key_of(plan(machine.job(recorded=f"#\n{text}")).plans)
+    return lambda text: cache_key(plan(machine.job(recorded=f"#\n{text}")).plans)
 
 
 @given(pins, st.randoms())

@@ -9,7 +9,7 @@ from uv import find_uv_bin
 
 from task_agent.node.attempts.folder import AttemptFolder
 from task_agent.node.cache import eviction
-from task_agent.node.cache.entries import Entry
+from task_agent.node.cache.entries import CacheEntry
 from task_agent.node.cache.eviction import prune, usage
 from task_agent.node.disk.locks import locked
 from tests.support.wheels import build_wheel
@@ -24,7 +24,7 @@ def cache(tmp_path):
 
 def add(cache, name, used, files=None):
     """`files` maps a name to its size in MB, or to the file that it is a hard link to."""
-    entry = Entry(cache / name)
+    entry = CacheEntry(cache / name)
     entry.path.mkdir(parents=True, exist_ok=True)
     for file, content in ({"data": 1} if files is None else files).items():
         path = entry.path / file
@@ -65,7 +65,7 @@ def test_what_is_pinned_or_locked_stays(cache, tmp_path):
 
 
 def test_nothing_is_left_of_an_evicted_entry_and_its_lock_still_excludes(cache, tmp_path):
-    entry, building = add(cache, "envs/old", 1), Entry(cache / "envs/building")
+    entry, building = add(cache, "envs/old", 1), CacheEntry(cache / "envs/building")
     attempt = AttemptFolder(tmp_path / "records/task/1", tmp_path / "task/1")
     attempt.create()
     entry.pin(attempt)

@@ -34,7 +34,7 @@ class _Damage(NamedTuple):
     files: "set[str]"  # an installer does without any one of these, at any time
 
 
-class Downloads:
+class DownloadCache:
     def __init__(self, root: Path, say: "Callable[[str], None]", pause: "Callable[[float], None]" = time.sleep) -> None:
         """`pause` is called while another installation is in the way, and may raise."""
         self.root, self._say, self._pause = root, say, pause

@@ -20,7 +20,7 @@ _UNREADABLE = -1
 _KIND_AND_ACCESS = 0o170500  # sealing takes away the right to write, which is no change
 
 
-class Stamp(NamedTuple):
+class FileStamp(NamedTuple):
     inode: int
     mtime_ns: int
     ctime_ns: int
@@ -29,21 +29,21 @@ class Stamp(NamedTuple):
     checksum: int
 
     @staticmethod
-    def of(status: os.stat_result, checksum: int) -> "Stamp":
+    def of(status: os.stat_result, checksum: int) -> "FileStamp":
         mode = status.st_mode & _KIND_AND_ACCESS
         if not stat.S_ISREG(mode):
-            return Stamp(0, 0, 0, 0, mode, checksum)
-        return Stamp(status.st_ino, status.st_mtime_ns, status.st_ctime_ns, status.st_size, mode, checksum)
+            return FileStamp(0, 0, 0, 0, mode, checksum)
+        return FileStamp(status.st_ino, status.st_mtime_ns, status.st_ctime_ns, status.st_size, mode, checksum)
 
     @property
     def is_link(self) -> bool:
         return stat.S_ISLNK(self.mode)
 
-    def same_contents(self, other: "Stamp | None") -> bool:
+    def same_contents(self, other: "FileStamp | None") -> bool:
         return other is not None and self[3:] == other[3:] and self.checksum != _UNREADABLE
 
 
-Stamps = Dict[str, Stamp]  # by relative path
+Stamps = Dict[str, FileStamp]  # by relative path
 
 
 class Fingerprint(NamedTuple):
@@ -52,12 +52,12 @@ class Fingerprint(NamedTuple):
     synced: bool  # all that it lists has reached the disk
 
     @property
-    def trusted(self) -> "Iterable[Stamp]":
+    def trusted(self) -> "Iterable[FileStamp]":
         """The stamps that can stand for their files' contents."""
         return self.stamps.values() if self.this_boot or self.synced else ()
 
 
-def scan(root: Path, known: "Iterable[Stamp]", skip: "Callable[[str], bool]", just_linked: bool = False) -> Stamps:
+def scan(root: Path, known: "Iterable[FileStamp]", skip: "Callable[[str], bool]", just_linked: bool = False) -> Stamps:
     """Stamp everything below `root`. A file that matches one of `known` is not read.
 
     A new hard link changes a file's ctime. With `just_linked`, no file is read again for that alone.
@@ -73,17 +73,17 @@ def scan(root: Path, known: "Iterable[Stamp]", skip: "Callable[[str], bool]", ju
             continue
         old = by_inode.get(status.st_ino)
         if not stat.S_ISREG(status.st_mode):
-            stamps[path] = Stamp.of(status, zlib.crc32(os.fsencode(target)))
+            stamps[path] = FileStamp.of(status, zlib.crc32(os.fsencode(target)))
         elif old and old[1:4] == (status.st_mtime_ns, status.st_ctime_ns, status.st_size):
             stamps[path] = old
         elif old and just_linked and (old.mtime_ns, old.size) == (status.st_mtime_ns, status.st_size):
-            stamps[path] = by_inode[status.st_ino] = Stamp.of(status, old.checksum)
+            stamps[path] = by_inode[status.st_ino] = FileStamp.of(status, old.checksum)
         elif status.st_size > _LARGE_BYTES:
             large.setdefault(status.st_ino, []).append((path, status))
         else:
-            stamps[path] = by_inode[status.st_ino] = Stamp.of(status, checksum(entry.path))
+            stamps[path] = by_inode[status.st_ino] = FileStamp.of(status, checksum(entry.path))
     for links, value in zip(large.values(), _in_parallel([f"{root}/{links[0][0]}" for links in large.values()])):
-        stamps.update((path, Stamp.of(status, value)) for path, status in links)
+        stamps.update((path, FileStamp.of(status, value)) for path, status in links)
     return stamps
 
 
@@ -111,7 +111,7 @@ def load(root: Path) -> "Fingerprint | None":
         return None
     boot, stamps = json.loads(body)
     synced = read_or_empty(root / _SYNCED) == header
-    return Fingerprint(dict(zip(stamps, map(Stamp._make, stamps.values()))), boot == boot_id(), synced)
+    return Fingerprint(dict(zip(stamps, map(FileStamp._make, stamps.values()))), boot == boot_id(), synced)
 
 
 def save(root: Path, stamps: Stamps) -> None:

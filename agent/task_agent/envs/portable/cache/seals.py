@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Iterable
 
 from . import fingerprints
-from .fingerprints import NOTES, Stamp, Stamps
+from .fingerprints import NOTES, FileStamp, Stamps
 
 _SEAL = f"{NOTES}/.sealed"  # a folder without it is unfinished or retired
 JOURNAL = f"{NOTES}/bytecode"  # lines of "CHECKSUM PATH"
@@ -21,7 +21,7 @@ COMPILED = f"{NOTES}/compiled"  # no bytecode is lacking
 FONT_CACHE = "var/cache/fontconfig"  # conda's matplotlib, ffmpeg and the like fill it when they run
 
 
-def seal(root: Path, known: "Iterable[Stamp]" = ()) -> None:
+def seal(root: Path, known: "Iterable[FileStamp]" = ()) -> None:
     """Make `root` read-only and save its fingerprint. `known` spares reading the files that it shares with a cache."""
     (root / NOTES).mkdir(exist_ok=True)
     entries = [entry for _, entry in fingerprints.walk(root, is_exempt)]

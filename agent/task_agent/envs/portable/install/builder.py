@@ -10,19 +10,36 @@ from typing import Any
 from urllib.parse import unquote
 
 from .. import dists
-from ..protocol import IN_BUNDLE, Built, Exports, Failure, Interpreter, Method, Plan, bare, name_of, path_of, say
-from ..tools import Tools
+from ..protocol import (
+    IN_BUNDLE,
+    BaseManifest,
+    Exports,
+    InstallError,
+    InstallOptions,
+    Interpreter,
+    Plan,
+    bare,
+    name_of,
+    path_of,
+    say,
+)
+from ..tools import InstallTools
 from . import pytorch, venvs
 from .frozen import is_foreign, path_lines, settle_paths, without_met_pins
-from .uv_or_pip import Installer, Refused
+from .uv_or_pip import Installer, ListRefused
 
 # What packages that are built without isolation import in their setup.py, besides PyTorch.
 _BUILD_NEEDS = {"flash-attn": ["ninja", "packaging", "psutil"], "apex": ["ninja", "packaging"]}
 
 
-class Builder:
+class BaseBuilder:
     def __init__(
-        self, root: "Path | None", python: Interpreter, on_own_packages: bool, method: Method, tools: Tools
+        self,
+        root: "Path | None",
+        python: Interpreter,
+        on_own_packages: bool,
+        method: InstallOptions,
+        tools: InstallTools,
     ) -> None:
         """With no `root`, it installs into the running interpreter's own folders."""
         self.root, self.python, self.on_own_packages = root, python, on_own_packages
@@ -30,12 +47,12 @@ class Builder:
         self.method, self.tools = method, tools
         self.substitutions: list[str] = []
 
-    def build(self, plans: "list[Plan]", origins: "dict[str, str]") -> Built:
+    def build(self, plans: "list[Plan]", origins: "dict[str, str]") -> BaseManifest:
         """A second plan is the original of a frozen first. `origins` tells where checked-out requirements came from."""
         number, self.substitutions = 0, []
         try:
             site = self._build(plans[0])
-        except Refused as refusal:
+        except ListRefused as refusal:
             if len(plans) == 1 or not (plans[0].fall_back_always or is_foreign(refusal)):
                 raise
             say("WARNING: the frozen list cannot be installed here; trying the task's original list")
@@ -62,7 +79,7 @@ class Builder:
             (site / "easy-install.pth").write_text("")
         exports = venvs.exports_of(self.root, self.python, self.on_own_packages) if self.root else Exports({}, {})
         packages = sorted(map(dists.without_login, frozen.values()))
-        return Built(number, packages, self.substitutions, exports, empty=not dists.installed([site]))
+        return BaseManifest(number, packages, self.substitutions, exports, empty=not dists.installed([site]))
 
     def _build(self, plan: Plan) -> Path:
         """Returns the folder that holds the packages."""
@@ -83,7 +100,7 @@ class Builder:
             torch = installer.below.get("torch")
         problem = torch and pytorch.unfit(torch, self.method)
         if problem and not self.method.allow_cpu_torch:
-            raise Failure(
+            raise InstallError(
                 problem,
                 "pin a version that has a build for this driver, point packages.torch_index at an index with one, "
                 "or set packages.allow_cpu_torch = true for the queue",
@@ -137,7 +154,7 @@ class Builder:
         for line in [] if taken.optional else plan.optional:
             try:
                 installer.install(pinned, [line])
-            except Refused:
+            except ListRefused:
                 self.substitutions.append(f"{line} is optional and cannot be installed here, so it was left out")
         present = {**installer.below, **own}
         against = " ".join(present[name].frozen() for name in ("torch", "tensorflow", "numpy") if name in present)
@@ -158,7 +175,7 @@ def _check_hashes(line: str) -> None:
                 digest.update(chunk)
     if not any((name, digest.hexdigest()) in allowed for name, digest in digests.items()):
         hint = "restore the file, or correct the hash if the file was meant to change"
-        raise Refused(f"{path_of(line)} does not have the hash that the list gives for it", hint, "")
+        raise ListRefused(f"{path_of(line)} does not have the hash that the list gives for it", hint, "")
 
 
 def _install_most(plan: Plan, installer: Installer) -> Plan:
@@ -171,7 +188,7 @@ def _install_most(plan: Plan, installer: Installer) -> Plan:
             first = plan._replace(dropped=plan.dropped + list(filter(None, late)))
             installer.install(first, plan.lines + plan.optional + plan.local + needs)
             return plan
-        except Refused as refusal:
+        except ListRefused as refusal:
             culprit = _needs_the_others(refusal, plan.lines + plan.local)
             if plan.optional:
                 plan = plan._replace(optional=[])
@@ -196,7 +213,7 @@ def install_local(installer: Installer, plan: Plan, lines: "list[str]") -> None:
     plan = plan._replace(hints=[])
     try:
         installer.install(plan, lines)
-    except Refused as refusal:
+    except ListRefused as refusal:
         if not _needs_the_others(refusal, lines):
             if not installer.fall_back_to_pip(plan, refusal):
                 raise
@@ -209,7 +226,7 @@ def install_local(installer: Installer, plan: Plan, lines: "list[str]") -> None:
             installer.install(plan, lines, {})
 
 
-def _needs_the_others(refusal: Refused, lines: "list[str]") -> str:
+def _needs_the_others(refusal: ListRefused, lines: "list[str]") -> str:
     """The line whose isolated build failed on an import, if that is what happened."""
     if "No module named" not in refusal.output:
         return ""

@@ -4,9 +4,9 @@ import os
 import re
 from urllib.parse import unquote, urlsplit
 
-from ..dists import Dist
+from ..dists import Distribution
 from ..protocol import Plan, bare, name_of
-from .uv_or_pip import Refused
+from .uv_or_pip import ListRefused
 
 _PLATFORM = re.compile(
     r"no wheels with a matching|has a wheel for the current platform|not a supported wheel on this platform"
@@ -17,18 +17,18 @@ _PLATFORM = re.compile(
 )
 
 
-class MissingPath(Refused):
+class MissingPath(ListRefused):
     """The list names a file or a folder that is not here."""
 
 
-def is_foreign(refusal: Refused) -> bool:
+def is_foreign(refusal: ListRefused) -> bool:
     """Whether the obstacle belongs to the machine that froze the list: one of its paths, or its platform's build."""
     # When pip refuses a list after uv has, only uv has said why.
-    refusals = [one for one in (refusal, refusal.__cause__) if isinstance(one, Refused)]
+    refusals = [one for one in (refusal, refusal.__cause__) if isinstance(one, ListRefused)]
     return isinstance(refusal, MissingPath) or any(_PLATFORM.search(" ".join(one.output.split())) for one in refusals)
 
 
-def settle_paths(plan: Plan, below: "dict[str, Dist]") -> Plan:
+def settle_paths(plan: Plan, below: "dict[str, Distribution]") -> Plan:
     """Check the paths that the agent's machine lacks, now that we are where the task runs, such as in its image.
 
     A package that was installed `below` from that very path meets the line. No other package of its name does.
@@ -53,13 +53,13 @@ def settle_paths(plan: Plan, below: "dict[str, Dist]") -> Plan:
     return plan._replace(lines=lines)
 
 
-def path_lines(plan: Plan, installed: "dict[str, Dist]") -> "dict[str, str]":
+def path_lines(plan: Plan, installed: "dict[str, Distribution]") -> "dict[str, str]":
     """Return the lines that name a path, by package. Frozen as pins, they would send a clone to the index."""
     found = ((_installed_from(_file_in(line), installed), line) for line in plan.lines if _file_in(line))
     return {dist.name: line for dist, line in found if dist}
 
 
-def without_met_pins(plan: Plan, below: "dict[str, Dist]") -> Plan:
+def without_met_pins(plan: Plan, below: "dict[str, Distribution]") -> Plan:
     """Turn the pins that the packages `below` already meet into constraints.
 
     An image's packages often disagree with each other, so a list frozen in it cannot be resolved as a whole. A package
@@ -78,5 +78,5 @@ def _file_in(line: str) -> str:
     return os.path.normpath(unquote(urlsplit(url.group(1)).path)) if url else ""
 
 
-def _installed_from(path: str, installed: "dict[str, Dist]") -> "Dist | None":
+def _installed_from(path: str, installed: "dict[str, Distribution]") -> "Distribution | None":
     return next((dist for dist in installed.values() if _file_in(dist.origin().get("url", "")) == path), None)

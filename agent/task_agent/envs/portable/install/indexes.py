@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Mapping
 
 from ..dists import without_login
-from ..protocol import Failure
+from ..protocol import InstallError
 from ..tools import run_tool
 
 TORCH_INDEX = re.compile(r"/whl/((nightly|test)/)?(cpu|cu\d+|rocm[\d.]+|xpu)/?$")
@@ -36,7 +36,7 @@ def pip_settings(environment: "Mapping[str, str]", prefix: str) -> "dict[str, st
     try:
         parser.read([] if chosen == os.devnull else [*files, f"{prefix}/pip.conf", chosen], "utf-8-sig")
     except (configparser.Error, UnicodeError) as error:
-        raise Failure(f"pip's configuration cannot be read: {error}", "correct that file") from error
+        raise InstallError(f"pip's configuration cannot be read: {error}", "correct that file") from error
     items = [item for section in ("global", "install") if parser.has_section(section) for item in parser.items(section)]
     items += [(name[4:], value) for name, value in environment.items() if name.startswith("PIP_")]
     return {name.lower().replace("_", "-"): value for name, value in items if value}
@@ -57,7 +57,7 @@ def default_index(uv: str) -> str:
     code, output = run_tool([*argv, os.devnull], environment, quiet=True)
     found = re.search(r"(?m)^--index-url (\S+)", output)
     if code or not found:
-        raise Failure(f"uv does not say which index is its default: {output}", "check that uv runs here")
+        raise InstallError(f"uv does not say which index is its default: {output}", "check that uv runs here")
     return found.group(1).rstrip("/")
 
 

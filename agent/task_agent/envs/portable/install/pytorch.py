@@ -4,8 +4,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from ..dists import Dist
-from ..protocol import Method, NetworkFailure, Plan, bare, name_of, say
+from ..dists import Distribution
+from ..protocol import InstallOptions, NetworkError, Plan, bare, name_of, say
 from .uv_or_pip import Installer
 
 FAMILY = ("torch", "torchvision", "torchaudio", "torchtext", "torchcsprng")
@@ -29,7 +29,7 @@ def driver_cuda() -> str:
     return ""
 
 
-def flavours(method: Method) -> "list[str]":
+def flavours(method: InstallOptions) -> "list[str]":
     """Best first. A driver also runs later builds of its own major version."""
     if not method.gpu:
         return ["cpu"]
@@ -45,7 +45,7 @@ def flavours(method: Method) -> "list[str]":
     return []
 
 
-def unfit(torch: Dist, method: Method) -> str:
+def unfit(torch: Distribution, method: InstallOptions) -> str:
     """Why this build would leave the worker's GPU idle, if it would."""
     path = torch.info.parent / "torch" / "version.py"
     if not method.gpu or not path.exists():
@@ -59,7 +59,9 @@ def unfit(torch: Dist, method: Method) -> str:
     return ""
 
 
-def adapt(plan: Plan, installer: Installer, substitutions: "list[str]", instead_of: "Dist | None" = None) -> Plan:
+def adapt(
+    plan: Plan, installer: Installer, substitutions: "list[str]", instead_of: "Distribution | None" = None
+) -> Plan:
     """The plan with this worker's flavour of the same versions. `instead_of` is a build that turned out unfit."""
     asked = [line for line in plan.lines if name_of(line) in FAMILY and "@" not in line]
     indexes = installer.indexes(plan)
@@ -116,7 +118,7 @@ def _from_torch_index(
                 versions.update(offered)
             else:
                 return _with_pages(plan, installer, index), versions
-    except NetworkFailure as failure:
+    except NetworkError as failure:
         if template != "auto":
             raise
         say(f"{failure.message}; PyTorch comes from the configured indexes")

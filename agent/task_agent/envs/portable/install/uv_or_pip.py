@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Dict
 
 from .. import dists
-from ..protocol import Failure, Interpreter, Method, NetworkFailure, Plan, bare, name_of, say
-from ..tools import Tools, run_tool
+from ..protocol import InstallError, InstallOptions, Interpreter, NetworkError, Plan, bare, name_of, say
+from ..tools import InstallTools, run_tool
 from .indexes import Indexes, pip_settings, variables_for_uv
 
 _NETWORK = re.compile(
@@ -23,7 +23,7 @@ _OLDEST_FOR_UV = (3, 8)
 Variables = Dict[str, Dict[str, str]]  # for the build of each package, by its name
 
 
-class Refused(Failure):
+class ListRefused(InstallError):
     """The installer did not take the list."""
 
     def __init__(self, message: str, hint: str, output: str) -> None:
@@ -33,7 +33,7 @@ class Refused(Failure):
 
 class Installer:
     def __init__(
-        self, root: "Path | None", python: Interpreter, below: "list[str]", method: Method, tools: Tools
+        self, root: "Path | None", python: Interpreter, below: "list[str]", method: InstallOptions, tools: InstallTools
     ) -> None:
         """With no `root`, it installs into the running interpreter's own folders."""
         self.python = f"{root}/bin/python" if root else sys.executable
@@ -115,7 +115,7 @@ class Installer:
         arguments += self._listed("constraint", list(map(bare, plan.constraints)))
         code, output = self._uv(indexes, arguments, {}, trial=True)
         if code and "error sending request" in output:
-            raise NetworkFailure(f"{page or 'a package index'} cannot be reached")
+            raise NetworkError(f"{page or 'a package index'} cannot be reached")
         return None if code else dict(re.findall(r"^ \+ (\S+)==(\S+)", output, re.MULTILINE))
 
     def satisfied(self, lines: "list[str]") -> bool:
@@ -150,7 +150,7 @@ class Installer:
         path.write_text(dists.as_shown(text, self.below.values()) if self.with_uv else text, "utf-8")
         return str(path)
 
-    def fall_back_to_pip(self, plan: Plan, refusal: Refused) -> bool:
+    def fall_back_to_pip(self, plan: Plan, refusal: ListRefused) -> bool:
         """Whether pip is worth a try. It is then used from here on."""
         hopeless = refusal.hint or re.search(
             "not found in the (package registry|provided)|Hash mismatch", refusal.output
@@ -176,14 +176,14 @@ def _local_arguments(line: str) -> "list[str]":
     return ["-e", line[3:]] if line.startswith("-e ") else [line]
 
 
-def _failure(tool: str, output: str) -> Failure:
+def _failure(tool: str, output: str) -> InstallError:
     if _NETWORK.search(output):
         message = f"{tool} could not get the packages; its output is above"
-        return NetworkFailure(message, "check the network, the index's address and its login, then retry the task")
+        return NetworkError(message, "check the network, the index's address and its login, then retry the task")
     hint = ""
     if "--index-strategy" in output:
         hint = (
             "a package comes from the first index that has its name; "
             'if all the indexes are trusted, set packages.index_strategy = "unsafe-best-match" for the queue'
         )
-    return Refused(f"{tool} could not install the packages; its output is above", hint, output)
+    return ListRefused(f"{tool} could not install the packages; its output is above", hint, output)

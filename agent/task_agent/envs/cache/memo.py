@@ -15,12 +15,12 @@ from task_agent.node.disk.files import write_whole
 T = TypeVar("T")
 
 
-def key_of(*facts: object) -> str:
+def cache_key(*facts: object) -> str:
     """For plain data. Another release of the agent may build things differently, so it has other keys."""
     return hashlib.sha256(msgspec.json.encode([__version__, facts], order="sorted")).hexdigest()[:24]
 
 
-def remembered(setup: Setup, key: str, kind: type[T], find: Callable[[], T], holds: Callable[[T], bool] = bool) -> T:
+def memoize(setup: Setup, key: str, kind: type[T], find: Callable[[], T], holds: Callable[[T], bool] = bool) -> T:
     """Of the tasks that ask at once, one finds the answer and the others wait for it."""
     path = setup.paths.cache / "notes" / key
 
