@@ -11,11 +11,11 @@ T = TypeVar("T")
 
 def in_background(work: Callable[[], T]) -> Future[T]:
     result: Future[T] = Future()
-    threading.Thread(target=copy_context().run, args=(settle, result, work), daemon=True).start()
+    threading.Thread(target=copy_context().run, args=(run_into_future, result, work), daemon=True).start()
     return result
 
 
-def settle(result: Future[T], work: Callable[[], T]) -> None:
+def run_into_future(result: Future[T], work: Callable[[], T]) -> None:
     try:
         result.set_result(work())
     except Exception as error:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from task_agent.node.processes import KILL_PATIENCE_S, Unkillable
+from task_agent.node.attempts.processes import KILL_PATIENCE_S, Unkillable
 
 
 @cache

@@ -32,9 +32,11 @@ from task_agent.backend.contract import OptionsT
 from task_agent.envs import View
 from task_agent.model.errors import TaskAgentError
 from task_agent.model.logs import Part
-from task_agent.node.disk.files import open_log, sync_folder
+from task_agent.node.attempts.processes import Unkillable, kill_attempt_processes, limit_marker
+from task_agent.node.clock import boot_id
+from task_agent.node.disk.files import fsync_path, open_log
 from task_agent.node.disk.locks import try_lock
-from task_agent.node.processes import MARKER, Unkillable, boot_id, inherited_environment, kill_marked, limit_marker
+from task_agent.node.environment import MARKER, inherited_environment
 from task_agent_backends import cgroups
 from task_agent_backends.log_copier import make_spare
 
@@ -89,7 +91,7 @@ class ProcessBackend(Backend[OptionsT, Launch]):
             (scratch / "boot").write_text(boot_id())
             (scratch / "record").touch(0o600)
             make_spare(str(scratch / "spare"))
-            sync_folder(scratch)
+            fsync_path(scratch)
             subprocess.run(
                 [sys.executable, "-I", "-S", SHIM, scratch, str(lock.fileno())],
                 input=marshal.dumps(launch),
@@ -152,7 +154,7 @@ class ProcessBackend(Backend[OptionsT, Launch]):
         session = int(record[2]) if record[:1] == ["started"] and not rebooted else 0
         try:
             cgroups.remove(self._cgroup_name(attempt))
-            kill_marked(folder.path, session or None)
+            kill_attempt_processes(folder.path, session or None)
         except Unkillable as error:
             return Pending(error.message)
         if rebooted:

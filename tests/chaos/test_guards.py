@@ -229,8 +229,8 @@ GUARDS = {
     "isolated backend errors": Guard(
         break_backend_for_one_task,
         """
-        from task_agent.worker.watcher import Watcher
-        Watcher._fail = lambda self, watch, error, retry_s: setattr(watch, "call", None)
+        from task_agent.worker.poller import StatusPoller
+        StatusPoller._fail = lambda self, watch, error, retry_s: setattr(watch, "call", None)
         """,
         ["its timeout never fired"],
         quicker=partial(break_backend_for_one_task, overruns_s=3),

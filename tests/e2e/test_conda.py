@@ -14,8 +14,8 @@ from task_agent.model.attempt import Gpu
 from task_agent.model.logs import Part
 from task_agent.model.package_settings import PackageSettings
 from task_agent.model.settings import QueueSettings
-from task_agent.model.task import Container, Provenance, Requirements
-from task_agent.node.logs.reading import read_secrets
+from task_agent.model.task import ContainerRequest, Provenance, Requirements
+from task_agent.node.logs.secret_list import read_secrets
 from task_agent.node.paths import Paths
 from tests.rigs.conda import Channel
 from tests.rigs.git import PASSWORD, USER, HttpServer
@@ -73,7 +73,7 @@ def run(tmp_path, shared, channel):
         bench.queue = replace(bench.queue, sections={"conda": options})
         job = bench.job(script)
         requirements["conda"] = requirements.pop("conda_list", None)
-        spec = replace(job.spec, requirements=Requirements(**requirements), container=Container(image))
+        spec = replace(job.spec, requirements=Requirements(**requirements), container=ContainerRequest(image))
         run.job = job = dataclasses.replace(job, spec=spec, gpus=gpus)
         if yml is not None:
             (job.root / "environment.yml").write_text(yml)

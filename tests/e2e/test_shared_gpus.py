@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from task_agent.model.settings import GIB
-from task_agent.node.disk.files import write_whole
+from task_agent.node.disk.files import write_atomically
 from tests.support.waiting import wait_for
 
 
@@ -15,7 +15,7 @@ def set_gpus(agent):
     file = agent.root / "gpus.json"
     agent.env.update(PYTHONPATH=str(Path(__file__).parents[1] / "rigs/fake_nvml"), FAKE_NVML=str(file))
     (agent.config / "agent.conf").write_text("gpus.quiet_period = 0s")
-    return lambda *gpus: write_whole(file, json.dumps(gpus).encode())
+    return lambda *gpus: write_atomically(file, json.dumps(gpus).encode())
 
 
 def test_a_gpu_that_someone_else_computes_on_waits_until_it_is_free(agent, gates, set_gpus):

@@ -14,7 +14,7 @@ from urllib.parse import unquote
 
 from task_agent.backend.setup import Setup
 from task_agent.code.credentials import git_environment
-from task_agent.code.repository import checkout_repository
+from task_agent.code.repository import checkout_task_repository
 from task_agent.model.git_settings import GitSettings
 from task_agent.model.task import Repository
 from task_agent.node.attempts.folder import AttemptFolder
@@ -239,7 +239,7 @@ class Checkouts:
 
     def __call__(self, url, settings=None, **fields):
         setup = self.new_setup(settings := settings or GitSettings())
-        checkout_repository(Repository(str(url), **fields), setup.folder.code, settings, setup)
+        checkout_task_repository(Repository(str(url), **fields), setup.folder.code, settings, setup)
         return Repo(setup.folder.code)
 
     @property

@@ -9,7 +9,7 @@ from task_agent import __version__
 from task_agent.cli.dashboard import Frame, render
 from task_agent.model.attempt import State
 from task_agent.model.settings import GIB
-from task_agent.model.views import GpuView, ProcessView, QueueView, Status, TaskView, WorkerView
+from task_agent.model.views import DaemonStatus, GpuView, ProcessView, QueueView, TaskView, WorkerView
 from task_agent.node.gpus import GpuReading
 
 NOW = 1_000_000.0
@@ -62,7 +62,7 @@ def busy_machine():
         QueueView("large", "local", "docker", 0, 1, 1, 1, ""),
         QueueView("team", "clearml", "docker", 0, 1, 3, 0, ""),
     )
-    status = Status(__version__, ProcessView(1), ProcessView(2), False, (), workers, queues, tuple(gpus), (), 0)
+    status = DaemonStatus(__version__, ProcessView(1), ProcessView(2), False, (), workers, queues, tuple(gpus), (), 0)
     return Frame(NOW, status, running, waiting, readings, history)
 
 

@@ -16,17 +16,18 @@ from task_agent.backend.contract import (
 )
 from task_agent.backend.setup import Result, Setup
 from task_agent.model.attempt import Facts, Gpu, Handle, Moment, Reason
+from task_agent.model.base import Section
 from task_agent.model.errors import BackendUnavailable, InvalidConfig, InvalidSpec, PrepareFailed, TaskAgentError
 from task_agent.model.logs import Part
 from task_agent.model.secrets import secrets_in
-from task_agent.model.task import Container, Provenance, Requirements
-from task_agent.model.units import Bytes, Positive, Seconds, Section, parse_size
+from task_agent.model.task import ContainerRequest, Provenance, Requirements
+from task_agent.model.units import Bytes, Positive, Seconds, parse_size
 from task_agent.node.attempts.folder import AttemptFolder
 from task_agent.node.clock import Clock
-from task_agent.node.disk.files import inside, remove_tree, walk, write_whole
+from task_agent.node.disk.files import path_inside, remove_tree, walk, write_atomically
 from task_agent.node.disk.locks import locked
+from task_agent.node.environment import inherited_environment
 from task_agent.node.paths import Paths
-from task_agent.node.processes import inherited_environment
 
 __all__ = [  # noqa: RUF022 - grouped by purpose
     # What a backend is
@@ -41,7 +42,7 @@ __all__ = [  # noqa: RUF022 - grouped by purpose
     "Part",
     "Paths",
     "Gpu",
-    "Container",
+    "ContainerRequest",
     "Requirements",
     "Provenance",
     # What it answers
@@ -70,9 +71,9 @@ __all__ = [  # noqa: RUF022 - grouped by purpose
     "Moment",
     "inherited_environment",
     "secrets_in",
-    "inside",
+    "path_inside",
     "locked",
     "remove_tree",
     "walk",
-    "write_whole",
+    "write_atomically",
 ]

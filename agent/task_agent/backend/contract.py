@@ -9,10 +9,10 @@ from typing import ClassVar, Generic, TypeVar
 
 from task_agent.backend.setup import Setup
 from task_agent.model.attempt import Facts, Gpu, Handle, Reason
+from task_agent.model.base import Section
 from task_agent.model.conventions import Conventions
 from task_agent.model.settings import QueueSettings
 from task_agent.model.task import TaskSpec
-from task_agent.model.units import Section
 from task_agent.node.attempts.folder import AttemptFolder
 from task_agent.node.paths import Paths
 from task_agent.plugins import source_conventions

@@ -20,9 +20,9 @@ from task_agent.model.logs import Part
 from task_agent.node.attempts.folder import AttemptFolder
 from task_agent.node.disk.files import append
 from task_agent.node.disk.locks import locked
-from task_agent.node.logs.reading import add_secrets
+from task_agent.node.environment import MARKER, inherited_environment
+from task_agent.node.logs.secret_list import add_secrets
 from task_agent.node.paths import Paths
-from task_agent.node.processes import MARKER, inherited_environment
 
 _KEPT_OUTPUT_BYTES = 64 << 10
 

@@ -28,14 +28,15 @@ from task_agent.dispatcher.store import Store
 from task_agent.model.attempt import Attempt, Gpu
 from task_agent.model.errors import InvalidSpec, TaskAgentError
 from task_agent.model.logs import Cursor
-from task_agent.model.secrets import hide, secrets_in
+from task_agent.model.secrets import mask_secrets, secrets_in
 from task_agent.model.settings import QueueSettings
 from task_agent.model.task import InPlace, TaskSpec
-from task_agent.node.account import become_daemons_user
 from task_agent.node.attempts.folder import AttemptFolder
 from task_agent.node.disk.files import remove_tree
-from task_agent.node.logs.reading import add_secrets, read_log, read_secrets
+from task_agent.node.logs.reading import read_log
+from task_agent.node.logs.secret_list import add_secrets, read_secrets
 from task_agent.node.paths import Paths
+from task_agent.node.service_user import become_service_user
 from task_agent.worker.job import make_job, make_setup
 
 
@@ -75,7 +76,7 @@ def build(
         raise InvalidSpec(f"{task!r} is no task id", "`task-agent ls` and ClearML's web UI show the ids")
     target = target or f"task_id_{task}"
     paths, place = Paths.find(), Path(target).expanduser().absolute()
-    if is_local and not become_daemons_user(paths):
+    if is_local and not become_service_user(paths):
         raise TaskAgentError("a stored task may hold secrets, so only the daemon's user can read it", "use sudo")
     with _workplace(paths) as own:
         folder = AttemptFolder.of(own, f"{task}.1")
@@ -164,7 +165,7 @@ def _showing_log(folder: AttemptFolder) -> Iterator[None]:
     try:
         yield
     except TaskAgentError as error:
-        raise TaskAgentError(*hide([error.message, error.hint], read_secrets(folder))) from error
+        raise TaskAgentError(*mask_secrets([error.message, error.hint], read_secrets(folder))) from error
     finally:
         ended.set()
         thread.join()
@@ -194,11 +195,11 @@ def _fill_folder(job: Job, home: Path, globally: bool) -> str:
     exports = (f"export {name}={shlex.quote(moved(value))}\n" for name, value in _lasting_variables(job).items())
     activate.write_bytes(os.fsencode("".join(exports)) + activate.read_bytes())  # first, since it extends PATH
     argv = [moved(word) for word in job.spec.command.argv("python")]
-    return f". {shlex.quote(str(activate))} && {hide(shlex.join(argv))}"
+    return f". {shlex.quote(str(activate))} && {mask_secrets(shlex.join(argv))}"
 
 
 def _lasting_variables(job: Job) -> dict[str, str]:
-    shown = hide(job.environment, read_secrets(job.folder))
+    shown = mask_secrets(job.environment, read_secrets(job.folder))
     kept = {name: value for name, value in job.environment.items() if shown[name] == value and name.isidentifier()}
     if left_out := job.environment.keys() - kept.keys():
         job.setup.say(f"left out of activate.sh, for you to supply: {', '.join(sorted(left_out))}")

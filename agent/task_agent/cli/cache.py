@@ -7,8 +7,8 @@ from msgspec import to_builtins
 
 from task_agent.cli.output import json_option, print_json, print_table
 from task_agent.model.units import format_duration, format_size, parse_size
-from task_agent.node.account import become_daemons_user
 from task_agent.node.paths import Paths
+from task_agent.node.service_user import become_service_user
 from task_agent.protocol.connection import Client
 from task_agent.protocol.messages import ListCache, PruneCache
 from task_agent.protocol.sockets import supervisor_pid
@@ -59,4 +59,4 @@ def prune(keep: int) -> None:
 
 def _through_daemon(paths: Paths) -> bool:
     """A service's cache is for its own user to read and change."""
-    return supervisor_pid(paths) is not None or not become_daemons_user(paths)
+    return supervisor_pid(paths) is not None or not become_service_user(paths)

@@ -27,10 +27,10 @@ from task_agent.dispatcher.store import Store
 from task_agent.model.errors import TaskAgentError
 from task_agent.model.settings import AgentSettings, MetricsSettings, QueueSettings
 from task_agent.model.units import format_size
-from task_agent.node.account import become_daemons_user, is_daemons_user
-from task_agent.node.disk.space import short_of_room
+from task_agent.node.disk.space import folder_low_on_space
 from task_agent.node.gpus import driver_version
 from task_agent.node.paths import SERVICE_USER, Paths
+from task_agent.node.service_user import become_service_user, is_service_user
 from task_agent.plugins import load_plugin
 from task_agent.protocol.connection import Client
 from task_agent.protocol.messages import FindDeletedTasks, GetStatus
@@ -52,7 +52,7 @@ def examine(paths: Paths) -> Iterator[Check]:
         fix = f"sudo install -d -m 750 -o {SERVICE_USER} -g {SERVICE_USER} {paths.state}"
         yield Check("permissions", False, f"{paths.state} does not belong to the user {SERVICE_USER}", fix)
         return
-    if not become_daemons_user(paths):
+    if not become_service_user(paths):
         yield from _daemon(paths)
         yield Check("the rest", True, "not checked, as that needs the service's rights: sudo task-agent doctor")
         return
@@ -141,7 +141,7 @@ def _git() -> Check:
 
 
 def _disk(paths: Paths, agent: AgentSettings) -> Check:
-    if folder := short_of_room(paths, agent.disk):
+    if folder := folder_low_on_space(paths, agent.disk):
         room = os.statvfs(folder)
         detail = f"{folder} has only {format_size(room.f_bavail * room.f_frsize)} and {room.f_favail} inodes free"
         return Check("disk", False, detail, "task-agent cache prune; task-agent rm ID")
@@ -239,5 +239,5 @@ def _daemon(paths: Paths, explained: Collection[str] = ()) -> Iterator[Check]:
         is_new = queue.name not in explained and queue.problem not in status.problems
         if queue.problem and is_new and not queue.problem.endswith("is starting"):
             # With the same rights, the probes above have passed: the daemon has yet to see what changed.
-            fix = restart if is_daemons_user(paths) else "sudo task-agent doctor"
+            fix = restart if is_service_user(paths) else "sudo task-agent doctor"
             yield Check(f"queue {queue.name}", False, queue.problem, fix)

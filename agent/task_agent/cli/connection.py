@@ -9,8 +9,8 @@ import click
 
 from task_agent.cli.output import printable, say
 from task_agent.model.errors import TaskAgentError, Unreachable
-from task_agent.node.account import become_daemons_user
 from task_agent.node.paths import Paths
+from task_agent.node.service_user import become_service_user
 from task_agent.protocol.connection import Client
 from task_agent.protocol.messages import GetStatus, ListTasks, Request
 from task_agent.protocol.sockets import supervisor_pid
@@ -61,7 +61,7 @@ class Reader:
             try:
                 return self._client.call(request)
             except Unreachable as error:
-                if not become_daemons_user(self._paths):
+                if not become_service_user(self._paths):
                     raise
                 self._offline = _offline_answers(self._paths, error.message)
         return self._offline(request)  # type: ignore[no-any-return]

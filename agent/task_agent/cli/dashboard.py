@@ -9,7 +9,7 @@ from rich.text import Text
 
 from task_agent.model.attempt import State
 from task_agent.model.settings import GIB
-from task_agent.model.views import GpuView, Status, TaskView, WorkerView
+from task_agent.model.views import DaemonStatus, GpuView, TaskView, WorkerView
 from task_agent.node.gpus import GpuReading
 
 _BARS = "▁▂▃▄▅▆▇"  # a full block would run into the row above
@@ -18,7 +18,7 @@ _WORKER_WIDTH = 20
 
 class Frame(NamedTuple):
     now: float
-    status: Status
+    status: DaemonStatus
     running: Sequence[TaskView]
     waiting: Sequence[TaskView]  # the first of them
     readings: Mapping[str, GpuReading]
@@ -80,7 +80,7 @@ def _text(words: str, style: str = "") -> Text:
     return Text(shown, style, no_wrap=True, overflow="ellipsis")
 
 
-def _title(status: Status, running: int, queued: int) -> Text:
+def _title(status: DaemonStatus, running: int, queued: int) -> Text:
     title = _text(f"task-agent {status.version}", "bold")
     title.append(f"   {running} running, {queued} waiting", "not bold")
     if status.unreported:

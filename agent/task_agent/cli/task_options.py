@@ -14,8 +14,8 @@ from msgspec import Struct
 
 from task_agent.cli.connection import complete_queue, complete_task
 from task_agent.model.errors import InvalidSpec
-from task_agent.model.secrets import hide, secrets_in
-from task_agent.model.task import Command, Container, Requirements, TaskSpec
+from task_agent.model.secrets import mask_secrets, secrets_in
+from task_agent.model.task import Command, ContainerRequest, Requirements, TaskSpec
 from task_agent.model.units import parse_duration
 
 _OPTIONS = (
@@ -89,10 +89,10 @@ class TaskOptions(Struct, frozen=True):
         environment = self._environment()
         secrets = list(secrets_in((self.arguments, environment)))
         return TaskSpec(
-            name=hide(self.name, secrets) if self.name else hide(shlex.join(shown), secrets)[:200],
+            name=mask_secrets(self.name, secrets) if self.name else mask_secrets(shlex.join(shown), secrets)[:200],
             command=self._command(),
             requirements=Requirements(self.python, self.packages, activated=_activated_python()),
-            container=Container(self.image),
+            container=ContainerRequest(self.image),
             environment=environment,
             gpus=self.gpus,
             timeout_s=self.timeout,

@@ -4,13 +4,13 @@ import os
 from pathlib import Path
 
 from task_agent.backend.setup import Setup
-from task_agent.code.repository import checkout_repository
+from task_agent.code.repository import checkout_task_repository
 from task_agent.code.snapshot_store import checkout_snapshot
 from task_agent.model.errors import InvalidSpec, PrepareFailed
 from task_agent.model.git_settings import GitSettings
 from task_agent.model.task import InPlace, Repository, Snapshot, TaskSpec
 from task_agent.node.attempts.folder import AttemptFolder
-from task_agent.node.disk.files import inside, remove_tree
+from task_agent.node.disk.files import path_inside, remove_tree
 
 
 def code_root(spec: TaskSpec, folder: AttemptFolder) -> Path:
@@ -27,7 +27,7 @@ def place_code(spec: TaskSpec, git: GitSettings, setup: Setup) -> None:
         case Snapshot():
             checkout_snapshot(spec.code, root, setup)
         case Repository():
-            checkout_repository(spec.code, root, git, setup)
+            checkout_task_repository(spec.code, root, git, setup)
         case None:
             root.mkdir()
     for name, contents in spec.files.items():
@@ -47,6 +47,6 @@ def _place_for(root: Path, name: str, what: str) -> Path:
     folder, base = os.path.split(os.path.normpath(name))
     if base in ("", ".", "..") or "\0" in base or ".git" in Path(name).parts:
         raise InvalidSpec(f"{what} {name!r} cannot be put in the task's code", "give a path below the code's root")
-    parent = inside(root, folder, f"the folder of {what}")
+    parent = path_inside(root, folder, f"the folder of {what}")
     parent.mkdir(parents=True, exist_ok=True)
     return parent / base

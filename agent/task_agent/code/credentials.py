@@ -12,7 +12,7 @@ from task_agent.backend.setup import Setup
 from task_agent.code.gitdir import config_section
 from task_agent.code.routes import Address, rewritten, routes
 from task_agent.model.git_settings import REPOSITORY_HOST, GitHost, GitSettings
-from task_agent.node.disk.files import write_whole
+from task_agent.node.disk.files import write_atomically
 
 _SSH_SCRIPT = Path(__file__).with_name("ssh.sh")
 
@@ -127,7 +127,7 @@ def _shared_ssh_config(hosts: list[GitHost], folder: Path) -> Path:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     for old in folder.glob("*.conf"):  # stored format 1 kept passwords here, beyond the removal of their tasks
         old.unlink(missing_ok=True)
-    write_whole(path, os.fsencode(text), durable=False)
+    write_atomically(path, os.fsencode(text), durable=False)
     return path
 
 

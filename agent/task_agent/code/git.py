@@ -16,16 +16,16 @@ if TYPE_CHECKING:
 _OF_A_HOOK = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR")
 
 
-def with_settings(environment: Mapping[str, str], **variables: str | Path) -> dict[str, str]:
+def user_git_environment(environment: Mapping[str, str], **variables: str | Path) -> dict[str, str]:
     """For a git that follows its user's settings, and speaks English so that its errors can be told apart."""
     kept = {name: value for name, value in environment.items() if name not in _OF_A_HOOK}
     return kept | {"LC_ALL": "C"} | {name: str(value) for name, value in variables.items()}
 
 
-def without_settings(environment: Mapping[str, str], **variables: str | Path) -> dict[str, str]:
+def isolated_git_environment(environment: Mapping[str, str], **variables: str | Path) -> dict[str, str]:
     """For a git that no setting of this machine's, such as `core.autocrlf`, may change."""
     kept = {name: value for name, value in environment.items() if not name.startswith("GIT_")}
-    return with_settings(
+    return user_git_environment(
         kept, GIT_CONFIG_GLOBAL=os.devnull, GIT_CONFIG_NOSYSTEM="1", GIT_ATTR_NOSYSTEM="1", **variables
     )
 
@@ -35,7 +35,7 @@ def git(
 ) -> "Result":
     """Run git in the repository at `folder`. With `objects`, it reads that folder of objects in place of its own."""
     # The folder is named, so that git never takes a repository further up for a damaged one here.
-    env = without_settings(setup.environment, GIT_DIR=".git" if (folder / ".git").exists() else ".")
+    env = isolated_git_environment(setup.environment, GIT_DIR=".git" if (folder / ".git").exists() else ".")
     if objects:
         env["GIT_OBJECT_DIRECTORY"] = str(objects)
     argv = ["git", "-c", f"core.attributesFile={os.devnull}", *args]
@@ -46,13 +46,13 @@ class GitFailed(TaskAgentError):
     """The message is git's own. The caller knows what was being done, and says that."""
 
 
-class Git:
+class GitProcess:
     """A git command that is under way, so that several can run at once."""
 
     def __init__(
         self, cwd: Path, *args: str, env: Mapping[str, str] | None = None, stdin: int = PIPE, stdout: int = PIPE
     ) -> None:
-        env = env or with_settings(os.environ)
+        env = env or user_git_environment(os.environ)
         try:
             self._process = subprocess.Popen(["git", *args], cwd=cwd, env=env, stdin=stdin, stdout=stdout, stderr=PIPE)
         except FileNotFoundError as error:

@@ -72,7 +72,7 @@ def turn_filters_off(git_dir: Path) -> Path:
     return attributes
 
 
-def fill(target: Path, tree: str, objects: Path, setup: "Setup") -> None:
+def write_work_tree(target: Path, tree: str, objects: Path, setup: "Setup") -> None:
     """Write the files of a tree or commit, and the index.
 
     They come from the source's `objects`, and never from the checkout's, which another task may have written to.

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from task_agent.code.git import Git, with_settings
+from task_agent.code.git import GitProcess, user_git_environment
 from task_agent.code.project import Project
 from task_agent.model.errors import InvalidSpec
 from task_agent.model.units import format_size
@@ -45,7 +45,7 @@ class Listing:
         patterns = [f"/{_literal(path)}" for path in excluded]
         if project.root == Path.home():  # keys and caches live there
             patterns.append("/.*")
-        as_repository = with_settings(os.environ, GIT_DIR=spare_git_dir, GIT_WORK_TREE=project.root)
+        as_repository = user_git_environment(os.environ, GIT_DIR=spare_git_dir, GIT_WORK_TREE=project.root)
         self._add_repository("", patterns, None if project.git_dir else as_repository)
         for path in named:
             self._add(path)
@@ -80,8 +80,8 @@ class Listing:
         folder = self._root / prefix
         environments = [f"/{_literal(entry.name)}" for entry in os.scandir(folder) if _is_environment(entry)]
         excludes = [f"--exclude={pattern}" for pattern in (*patterns, *environments, *_CLUTTER)]
-        taken = Git(folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard", *excludes, env=env)
-        untracked = Git(folder, "ls-files", "-z", "--others", "--directory", *excludes, env=env)
+        taken = GitProcess(folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard", *excludes, env=env)
+        untracked = GitProcess(folder, "ls-files", "-z", "--others", "--directory", *excludes, env=env)
         paths = sorted(taken.paths())
         deeper = [path.removesuffix("pyvenv.cfg") for path in paths if path.endswith("/pyvenv.cfg")]
         deeper_environments = tuple(path for path in deeper if (folder / path / "bin/activate").exists())

@@ -10,7 +10,7 @@ from task_agent.backend.setup import Setup
 from task_agent.code import gitdir, history_packs
 from task_agent.code.git import git
 from task_agent.code.history_packs import HistoryPacks
-from task_agent.code.remote import Refused, Remote, Revision
+from task_agent.code.remote import FetchRefused, Remote, Revision
 from task_agent.code.seal import Seal
 from task_agent.model.errors import PrepareFailed
 from task_agent.node.cache.entries import CacheEntry
@@ -43,7 +43,7 @@ class Mirror:
         """Make `target`, fetching only if the revision is not here yet. Return the full commit id."""
         commit = self._make_git_dir(revision, target)
         # Without the lock, which a stream of long checkouts would keep from a task that needs to fetch.
-        gitdir.fill(target, commit, self._path / "objects", self._setup)
+        gitdir.write_work_tree(target, commit, self._path / "objects", self._setup)
         return commit
 
     def drop_if_damaged(self) -> None:
@@ -69,7 +69,7 @@ class Mirror:
             return self._fetch(revision)
         try:
             return self._fetch(revision)
-        except Refused:
+        except FetchRefused:
             if found := self._find(revision):  # an earlier version sealed nothing, and a known commit needs no server
                 return found
             raise

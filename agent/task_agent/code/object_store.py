@@ -9,9 +9,9 @@ from tempfile import TemporaryFile
 from typing import IO
 
 from task_agent.code import gitdir, history_packs
-from task_agent.code.git import Git, GitFailed, without_settings
+from task_agent.code.git import GitFailed, GitProcess, isolated_git_environment
 from task_agent.code.seal import Seal
-from task_agent.node.disk.files import remove_tree, sync_folder
+from task_agent.node.disk.files import fsync_path, remove_tree
 
 MAX_PACKS = 20  # each costs every submit and checkout a look at its index
 _DAMAGED = "damaged"  # a folder of objects, for the packs that git found fault with
@@ -42,7 +42,7 @@ class ObjectStore:
         gitdir.initialize(self.path, bare=True)
         for file in self.path.glob("uncommitted/objects/pack/*"):  # where stored format 1 kept some of them
             file.rename(self._packs / file.name)
-        sync_folder(self._packs)
+        fsync_path(self._packs)
         remove_tree(self.path / "uncommitted")
         for pack in list(self._packs.glob("*.pack")):
             try:
@@ -53,7 +53,7 @@ class ObjectStore:
             if file.suffix not in (".pack", ".idx") or not file.with_suffix(".pack").exists():
                 file.unlink()
         for folder in (self.objects, self.path, self.path.parent, self.path.parent.parent):
-            sync_folder(folder)
+            fsync_path(folder)
         self.seal.renew()
 
     def recover(self, revisions: str) -> bool:
@@ -104,6 +104,8 @@ class ObjectStore:
     def _index(self, pack: IO[bytes]) -> None:
         self._git("index-pack", "--stdin", stdin=pack.fileno()).output()
 
-    def _git(self, *args: str, stdin: int = subprocess.PIPE, stdout: int = subprocess.PIPE, **variables: str) -> Git:
-        env = without_settings(os.environ, GIT_DIR=".", **variables)
-        return Git(self.path, *args, env=env, stdin=stdin, stdout=stdout)
+    def _git(
+        self, *args: str, stdin: int = subprocess.PIPE, stdout: int = subprocess.PIPE, **variables: str
+    ) -> GitProcess:
+        env = isolated_git_environment(os.environ, GIT_DIR=".", **variables)
+        return GitProcess(self.path, *args, env=env, stdin=stdin, stdout=stdout)

@@ -8,7 +8,7 @@ from pathlib import Path
 from task_agent.backend.setup import Setup
 from task_agent.code.git import git
 from task_agent.model.errors import PrepareFailed
-from task_agent.node.disk.files import inside
+from task_agent.node.disk.files import path_inside
 
 _REMAKE = "make it with `git diff --binary --no-ext-diff --no-textconv --no-color --no-relative HEAD`"
 _HUNK = re.compile(rb"^@@ -(\d+)(?:,(\d+))? \+\d+(?:,(\d+))? @@", re.MULTILINE)
@@ -17,7 +17,7 @@ _SUBMODULE_SUMMARY = re.compile(rb"^Submodule (.*) \w+\.\.\.?\w+( \(commits not 
 _NAME = rb'"(?:[^"\\]|\\.)*"'
 
 
-class _Change:
+class _FileDiff:
     """What a patch says about one file."""
 
     def __init__(self, text: bytes) -> None:
@@ -83,10 +83,10 @@ class Patch:
             raise PrepareFailed(f"the task's uncommitted changes are not a patch; they begin {start!r}", _REMAKE)
 
         self.submodule_commits: dict[str, str] = {}
-        self._changes: list[_Change] = []
+        self._changes: list[_FileDiff] = []
         self._deleted: list[str] = []
         self._skipped: list[str] = []
-        changes = [_Change(stanza) for stanza in stanzas]
+        changes = [_FileDiff(stanza) for stanza in stanzas]
         for change in changes:
             if commit := change.submodule_commit:
                 if commit.endswith("-dirty"):
@@ -124,7 +124,7 @@ class Patch:
                 raise PrepareFailed(f"the task's uncommitted changes do not fit commit {commit}:\n{problems}", hint)
         for path in self._deleted:
             folder, name = os.path.split(path)
-            file = inside(root, folder, "the patch's folder") / name
+            file = path_inside(root, folder, "the patch's folder") / name
             if ".git" in file.parts[len(root.parts) :] or not (file.is_file() or file.is_symlink()):
                 raise PrepareFailed(f"the task's uncommitted changes delete {path!r}, which commit {commit} lacks")
             file.unlink()

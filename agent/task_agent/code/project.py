@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from task_agent.code.git import Git
+from task_agent.code.git import GitProcess
 from task_agent.model.errors import InvalidSpec
 from task_agent.model.task import Snapshot
 
@@ -23,8 +23,8 @@ class Project(NamedTuple):
 
 def find_project(cwd: Path) -> Project:
     asked = ("--path-format=absolute", "--show-toplevel", "--git-common-dir", "HEAD", "--symbolic-full-name", "HEAD")
-    ignored = Git(cwd, "check-ignore", ".")
-    lookup = Git(cwd, "rev-parse", *asked)
+    ignored = GitProcess(cwd, "check-ignore", ".")
+    lookup = GitProcess(cwd, "rev-parse", *asked)
     answers = lookup.output(check=False).split("\n")[:-1]
     if answers[1:] and not answers[1].startswith("/"):  # git has no way to quote these answers
         raise InvalidSpec(f"the path of the repository at {str(cwd)!r} has a line break in it", "rename that folder")
@@ -54,9 +54,9 @@ class History:
         self._project = project
         if project.head:
             tags = ("--format=%(refname) %(objectname)", "--merged", project.head, "refs/tags")
-            self._tags = Git(project.root, "for-each-ref", *tags)
-            self._remote = Git(project.root, "config", "--get-regexp", r"^remote\.(origin\.url|.*\.promisor)$")
-            self._sizes = Git(project.root, "count-objects", "--verbose")
+            self._tags = GitProcess(project.root, "for-each-ref", *tags)
+            self._remote = GitProcess(project.root, "config", "--get-regexp", r"^remote\.(origin\.url|.*\.promisor)$")
+            self._sizes = GitProcess(project.root, "count-objects", "--verbose")
 
     def describe(self, snapshot: Snapshot) -> Snapshot:
         _, git_dir, head, branch = self._project

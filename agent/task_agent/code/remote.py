@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from task_agent.backend.setup import Result, Setup
 from task_agent.code.credentials import login_environment
-from task_agent.code.git import with_settings
+from task_agent.code.git import user_git_environment
 from task_agent.code.routes import Address, Route, checked, rewritten, routes, without_login
 from task_agent.model.errors import PrepareFailed
 from task_agent.model.git_settings import GitHost, GitSettings
@@ -31,7 +31,7 @@ _HINTS = {
 _STALL_LIMIT = {"GIT_HTTP_LOW_SPEED_LIMIT": "1", "GIT_HTTP_LOW_SPEED_TIME": "600"}
 
 
-class Refused(PrepareFailed):
+class FetchRefused(PrepareFailed):
     """The server cannot be reached or does not give what was asked for. Nothing on this machine is damaged."""
 
 
@@ -70,7 +70,7 @@ class Remote:
         """What a name means now; no name means the default branch. A commit id needs no network."""
         name = name.strip()
         if not name.isprintable():
-            raise Refused(f"{name!r} is not the name of a {kind}")
+            raise FetchRefused(f"{name!r} is not the name of a {kind}")
         is_id = kind != "tag" and re.fullmatch("[0-9a-fA-F]{4,64}", name)
         if is_id and len(name) >= (7 if kind == "commit" else 40):
             return Revision(name.lower())
@@ -87,7 +87,7 @@ class Remote:
             return Revision(found[ref], ref, found.get(f"{ref}^{{}}", ""))
         if is_id:
             return Revision(name.lower())
-        raise Refused(f"{self.url} has no {kind} {name!r}", "push it, or correct the name")
+        raise FetchRefused(f"{self.url} has no {kind} {name!r}", "push it, or correct the name")
 
     def run(self, arguments: Callable[[str], list[str]], folder: Path = Path("/"), stdin: bytes = b"") -> Result:
         """Runs git with the arguments for each route's URL, until one works."""
@@ -109,7 +109,7 @@ class Remote:
 
     def _git(self, args: list[str], login: GitHost | None, folder: Path, stdin: bytes) -> Result:
         hosts = (login, *self._settings.hosts) if login else self._settings.hosts
-        env = with_settings(_STALL_LIMIT | self._setup.environment | login_environment(hosts, self._setup))
+        env = user_git_environment(_STALL_LIMIT | self._setup.environment | login_environment(hosts, self._setup))
         env.pop("GIT_LFS_SKIP_SMUDGE", None)  # git.lfs decides
         argv = ["git", "-c", f"core.hooksPath={os.devnull}", *args]
         return self._setup.run(argv, cwd=folder, env=env, stdin=stdin, capture=True, quiet=True, check=False)
@@ -117,7 +117,7 @@ class Remote:
     def _default_branch(self) -> Revision:
         values = [value for value, ref in self._list(["--symref"], ["HEAD"]) if ref == "HEAD"]
         if not values or values[-1].startswith("ref: "):
-            raise Refused(f"{self.url} has no default branch", "name a branch, a tag or a commit, or push one")
+            raise FetchRefused(f"{self.url} has no default branch", "name a branch, a tag or a commit, or push one")
         return Revision(values[-1], values[0].removeprefix("ref: ") if len(values) > 1 else "")
 
     def _list(self, options: list[str], patterns: list[str]) -> list[list[str]]:
@@ -132,7 +132,7 @@ class Remote:
         message = "\n".join(lines)
         hint = next((hint for sign, hint in _HINTS.items() if re.search(sign, message)), "")
         refused = all(_REFUSED.search(output) for _, output in failures)
-        return (Refused if refused else PrepareFailed)(message, hint)
+        return (FetchRefused if refused else PrepareFailed)(message, hint)
 
 
 def _logins(url: str, ways: list[Route], settings: GitSettings) -> list[str]:

@@ -13,13 +13,13 @@ from task_agent.code.git import git
 from task_agent.code.lfs import fetch_large_files
 from task_agent.code.mirror import Mirror
 from task_agent.code.patch import Patch
-from task_agent.code.remote import Refused, Remote, Revision
+from task_agent.code.remote import FetchRefused, Remote, Revision
 from task_agent.code.routes import for_repository, is_local, join
 from task_agent.model.errors import PrepareFailed
 from task_agent.model.git_settings import GitSettings
 from task_agent.model.secrets import secrets_in
 from task_agent.model.task import Repository
-from task_agent.node.disk.files import inside, remove_tree
+from task_agent.node.disk.files import path_inside, remove_tree
 
 
 class _Checkout(NamedTuple):
@@ -35,16 +35,16 @@ class _Submodule(NamedTuple):
     commit: str
 
 
-def checkout_repository(repository: Repository, target: Path, settings: GitSettings, setup: Setup) -> None:
+def checkout_task_repository(repository: Repository, target: Path, settings: GitSettings, setup: Setup) -> None:
     """Checks out the task's own code. Logins that are meant for its server then serve the rest of the setup too."""
     setup.secret(*secrets_in(repository.url))
     bound = for_repository(settings, repository.url.strip())
     if bound != settings:
         setup.environment.update(git_environment(bound, setup))
-    setup.record(commit=check_out(repository, target, bound, setup))
+    setup.record(commit=checkout_repository(repository, target, bound, setup))
 
 
-def check_out(repository: Repository, target: Path, settings: GitSettings, setup: Setup) -> str:
+def checkout_repository(repository: Repository, target: Path, settings: GitSettings, setup: Setup) -> str:
     """Makes `target`, and returns the full id of its commit."""
     patch = Patch(repository.patch, settings.skip_binary_changes)
     remote = Remote(repository.url, settings, setup)
@@ -73,7 +73,7 @@ def _with_submodules(
         inner = Remote(join(remote.url, submodule.url), settings, setup)
         if is_local(inner.url) and not is_local(remote.url):
             raise PrepareFailed(f"the submodule {submodule.path!r} of {remote.url} names a folder on this machine")
-        folder = inside(target, submodule.path, "the submodule")
+        folder = path_inside(target, submodule.path, "the submodule")
         yield from _with_submodules(inner, Revision(submodule.commit), folder, {}, settings, setup)
         gitdir.add_config(target / ".git", gitdir.config_section("submodule", submodule.name, ("url", inner.url)))
 
@@ -81,7 +81,7 @@ def _with_submodules(
 def _from_mirror(mirror: Mirror, revision: Revision, target: Path) -> str:
     try:
         return mirror.check_out(revision, target)
-    except Refused:
+    except FetchRefused:
         raise
     except (PrepareFailed, OSError):
         # Tried again even if the mirror is whole now, since another worker may just have mended it.

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from task_agent.model.errors import PrepareFailed
 from task_agent.model.git_settings import REPOSITORY_HOST, GitHost, GitSettings
-from task_agent.model.secrets import HIDDEN, secrets_in
+from task_agent.model.secrets import MASK, secrets_in
 
 _HOST = r"(?P<host>\*|\w[\w.-]*|\[[0-9a-fA-F:]+\])"
 _URL = re.compile(
@@ -80,7 +80,7 @@ def checked(url: str) -> str:
     url = url.strip()
     if not url.isprintable() or not (Address.parse(url) or _OTHER.match(url)):
         hint = "write https://HOST/PATH, USER@HOST:PATH, ssh://USER@HOST:PORT/PATH or an absolute path"
-        shown = re.sub("://.*@", f"://{HIDDEN}@", url)
+        shown = re.sub("://.*@", f"://{MASK}@", url)
         raise PrepareFailed(f"{shown!r} is not the URL of a git repository", hint)
     return url
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec import DecodeError, json
 
-from task_agent.node.disk.files import sync_folder, walk
+from task_agent.node.disk.files import fsync_path, walk
 
 _NAME = "seal.json"
 _UNFINISHED = ("tmp_", ".tmp")  # how git names the files that it is still writing
@@ -35,7 +35,7 @@ class Seal:
         stamps, recorded = self._stamps(), self._recorded() or {}
         new = [self._folder / name for name, stamp in stamps.items() if stamp != recorded.get(name)]
         for path in (*new, *{path.parent for path in new}):
-            sync_folder(path)
+            fsync_path(path)
         self.path.write_bytes(json.encode(stamps))  # not synced: losing it costs only a thorough check
 
     def _recorded(self) -> dict[str, list[int]] | None:

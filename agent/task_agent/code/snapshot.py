@@ -16,16 +16,16 @@ from msgspec import DecodeError, Struct, msgpack
 from msgspec.structs import replace
 
 from task_agent.code import gitdir
-from task_agent.code.git import Git, GitFailed, without_settings
+from task_agent.code.git import GitFailed, GitProcess, isolated_git_environment
 from task_agent.code.listing import Listing
 from task_agent.code.project import History, Project, below, missing_history
 from task_agent.model.errors import InvalidSpec
 from task_agent.model.task import Snapshot, TaskSpec
-from task_agent.node.account import is_daemons_user
 from task_agent.node.cache.entries import CacheEntry
-from task_agent.node.disk.files import write_whole
+from task_agent.node.disk.files import write_atomically
 from task_agent.node.disk.locks import locked
 from task_agent.node.paths import Paths
+from task_agent.node.service_user import is_service_user
 
 # Takes the task, its packs, and the snapshot that they add to. Gives the ids, or none if the daemon lacks that one.
 Send = Callable[[TaskSpec, tuple[str, ...], Snapshot | None], tuple[str, ...]]
@@ -49,10 +49,10 @@ class Snapshotter:
         self._key = hashlib.sha256(identity).hexdigest()[:24]
         # The cache of a service is not its users' to write.
         own = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "task-agent")
-        self._entry = CacheEntry.of(paths.cache if is_daemons_user(paths) else own, "submits", self._key)
+        self._entry = CacheEntry.of(paths.cache if is_service_user(paths) else own, "submits", self._key)
         self._git_dir, self._work = self._entry.path, self._entry.path / "work"
         self._index = self._work / "index"
-        self._env = without_settings(
+        self._env = isolated_git_environment(
             os.environ,
             GIT_DIR=self._git_dir,
             GIT_WORK_TREE=project.root,
@@ -135,7 +135,9 @@ class Snapshotter:
         if head and not earlier:  # files that are as in the commit come with its history, and need no object here
             self._update_index(new, "--add", "--remove", "--info-only")
             env = self._env | {"GIT_OBJECT_DIRECTORY": f"{git_dir}/objects"}
-            edited = Git(self._project.root, "diff-index", "-z", "--cached", "--name-only", head, env=env).paths()
+            edited = GitProcess(
+                self._project.root, "diff-index", "-z", "--cached", "--name-only", head, env=env
+            ).paths()
             self._update_index(edited, "--force-remove")
             new = [*set(new).intersection(edited)]
         self._update_index(new, "--add", "--remove", "--replace")
@@ -146,8 +148,8 @@ class Snapshotter:
             self._pack(objects, "--window=0", "--compression=1", env=self._env)
         return tree
 
-    def _git(self, *args: str) -> Git:
-        return Git(self._project.root, "-c", "core.looseCompression=0", *args, env=self._env)
+    def _git(self, *args: str) -> GitProcess:
+        return GitProcess(self._project.root, "-c", "core.looseCompression=0", *args, env=self._env)
 
     def _update_index(self, files: Collection[str], *options: str) -> None:
         if files:
@@ -158,7 +160,7 @@ class Snapshotter:
         with self._packs[-1].open("xb") as pack:
             os.fchmod(pack.fileno(), 0o640)  # a service reads it through the folder's group
             arguments = ("pack-objects", "-q", "--stdout", *options)
-            Git(self._project.root, *arguments, env=env, stdout=pack.fileno()).output(objects)
+            GitProcess(self._project.root, *arguments, env=env, stdout=pack.fileno()).output(objects)
 
     def _remember(self, snapshot: Snapshot, listing: Listing, last: Sent | None) -> None:
         index = self._index.read_bytes()
@@ -169,7 +171,7 @@ class Snapshotter:
         names, recent = (os.fsencode(_terminated(paths)) for paths in (listing.files, listing.recent))
         if (sent := Sent(snapshot, names, list(listing.files.values()), recent, zlib.crc32(index))) != last:
             record = msgpack.encode(sent)
-            write_whole(self._git_dir / "sent", b"%d\n%s" % (zlib.crc32(record), record), durable=False)
+            write_atomically(self._git_dir / "sent", b"%d\n%s" % (zlib.crc32(record), record), durable=False)
         if last and last.snapshot.tree != snapshot.tree:
             self._index_of(last.snapshot).unlink()
 

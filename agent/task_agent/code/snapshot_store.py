@@ -15,7 +15,7 @@ from task_agent.code.object_store import ObjectStore
 from task_agent.code.project import missing_history
 from task_agent.model.errors import InvalidSpec, PrepareFailed, TaskAgentError
 from task_agent.model.task import Snapshot
-from task_agent.node.disk.files import inside, remove_tree
+from task_agent.node.disk.files import path_inside, remove_tree
 from task_agent.node.disk.locks import locked
 from task_agent.node.paths import Paths
 
@@ -28,7 +28,7 @@ def receive_snapshot(paths: Paths, snapshot: Snapshot, packs: Sequence[str], bui
     store = _store(paths, snapshot)
     if not packs:
         return store.seal.is_intact() and _complete_with(store, snapshot, [], builds_on)
-    given = [inside(paths.spool, pack, "the pack") for pack in packs]
+    given = [path_inside(paths.spool, pack, "the pack") for pack in packs]
     with locked(store.lock):
         try:
             if not store.seal.is_intact():
@@ -84,7 +84,7 @@ def _check_out(store: ObjectStore, snapshot: Snapshot, target: Path, setup: Setu
     head, refs, shallow = snapshot.head, snapshot.refs, snapshot.shallow
     gitdir.create(target, head=head, branch=snapshot.branch, refs=refs, origin=snapshot.origin, shallow=shallow)
     attributes = gitdir.turn_filters_off(target / ".git")
-    gitdir.fill(target, snapshot.tree, store.objects, setup)
+    gitdir.write_work_tree(target, snapshot.tree, store.objects, setup)
     attributes.unlink()
     if head:
         with _lock(store, setup, shared=True):
@@ -94,7 +94,7 @@ def _check_out(store: ObjectStore, snapshot: Snapshot, target: Path, setup: Setu
     else:
         remove_tree(target / ".git")
     for folder in snapshot.empty_folders:
-        inside(target, folder, "the folder").mkdir(parents=True, exist_ok=True)
+        path_inside(target, folder, "the folder").mkdir(parents=True, exist_ok=True)
 
 
 def _lock(store: ObjectStore, setup: Setup, shared: bool) -> AbstractContextManager[None]:

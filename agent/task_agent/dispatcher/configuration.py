@@ -11,8 +11,8 @@ from task_agent.dispatcher.profile_marks import is_abandoned
 from task_agent.dispatcher.store import Store, StoreFailed
 from task_agent.model.errors import InvalidConfig
 from task_agent.model.settings import AgentSettings, QueueSettings, Settings
+from task_agent.node.clock import boot_id
 from task_agent.node.paths import Paths
-from task_agent.node.processes import boot_id
 
 Profiles = dict[str, tuple[QueueSettings, ...]]
 

@@ -29,8 +29,8 @@ from task_agent.model.settings import QueueSettings
 from task_agent.model.views import Statistics
 from task_agent.node.attempts.folder import AttemptFolder
 from task_agent.node.clock import Clock
-from task_agent.node.disk.files import write_whole
-from task_agent.node.disk.space import short_of_room
+from task_agent.node.disk.files import write_atomically
+from task_agent.node.disk.space import folder_low_on_space
 from task_agent.node.paths import Paths
 from task_agent.plugins import load_plugin
 from task_agent.protocol.loop import Loop
@@ -141,7 +141,7 @@ class Dispatcher:
     def interrupt(self) -> list[str]:
         """Stops what would die with this machine, and returns those attempts."""
         self.draining = True
-        write_whole(self.paths.interrupted, self.clock.boot_id().encode())
+        write_atomically(self.paths.interrupted, self.clock.boot_id().encode())
         here = [each for each in self.ledger.live() if not load_plugin("backend", each.queue.backend).places_tasks]
         for attempt in here:
             self.ledger.stop(attempt.id, Stop(Reason.INTERRUPTED, "the machine or the service was being shut down"))
@@ -195,7 +195,7 @@ class Dispatcher:
     def disk_problem(self) -> str:
         if problem := state_folder.read_only_disk(self.paths) or self.recovery.problem:
             return problem
-        if folder := short_of_room(self.paths, self.config.agent.disk):
+        if folder := folder_low_on_space(self.paths, self.config.agent.disk):
             advice = "`task-agent rm ID` and `task-agent cache prune` free space"
             return f"the disk that holds {folder} is nearly full; {advice}"
         return self.store.db.write_failure

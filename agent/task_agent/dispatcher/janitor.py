@@ -19,8 +19,8 @@ from task_agent.model.attempt import Moment
 from task_agent.model.secrets import task_secrets
 from task_agent.model.settings import DiskSettings
 from task_agent.node.cache.eviction import prune, usage
-from task_agent.node.disk.files import discard, remove_tree
-from task_agent.node.disk.space import short_of_room
+from task_agent.node.disk.files import move_to_trash, remove_tree
+from task_agent.node.disk.space import folder_low_on_space
 
 DAY_S = 86400.0
 SUBMIT_S = 3600.0  # the longest that a submit is taken to last
@@ -62,7 +62,7 @@ class Janitor:
     def discard_tasks(self, rows: Sequence[TaskRow]) -> None:
         for row in rows:
             for folder in task_files.folders_of(self._paths, row):
-                discard(folder, self._paths.trash)
+                move_to_trash(folder, self._paths.trash)
 
     def delete_tasks_now(self, rows: Sequence[TaskRow]) -> Job[None]:
         """For a full disk, on which even a rename may fail. Ends once the space is free."""
@@ -97,7 +97,7 @@ class Janitor:
 
     def _keep_room(self) -> None:
         settings = self._dispatcher.config.agent.disk
-        if self._has_trash() or short_of_room(self._paths, settings):
+        if self._has_trash() or folder_low_on_space(self._paths, settings):
             self._loop.one_at_a_time("room", lambda: self._make_room(settings))
 
     def _has_trash(self) -> bool:
@@ -116,7 +116,7 @@ class Janitor:
     def _make_room(self, settings: DiskSettings) -> None:
         self._empty_trash()
         same_disk = self._paths.cache.stat().st_dev == self._paths.tasks.stat().st_dev
-        while (short := short_of_room(self._paths, settings)) and (same_disk or short == self._paths.cache):
+        while (short := folder_low_on_space(self._paths, settings)) and (same_disk or short == self._paths.cache):
             size = sum(entry.bytes for entry in usage(self._paths.cache))
             if not prune(self._paths.cache, size * 3 // 4):
                 break
@@ -191,7 +191,7 @@ class Janitor:
         for store in self._paths.snapshots.glob("*"):
             is_protected = self._clock.uptime() - self._protected_at.get(store.name, -math.inf) < SUBMIT_S
             if not (is_protected or store.name in in_sweeps or self._store.uses_snapshots(store.name)):
-                discard(store, self._snapshot_trash)
+                move_to_trash(store, self._snapshot_trash)
 
     def _drop_leftovers(self) -> None:
         self._drop_snapshots()
@@ -200,5 +200,5 @@ class Janitor:
         self._spooled_since = {pack: self._spooled_since.get(pack, now) for pack in self._paths.spool.iterdir()}
         for pack, since in self._spooled_since.items():
             if now - since > SUBMIT_S:
-                discard(pack, self._snapshot_trash)
+                move_to_trash(pack, self._snapshot_trash)
         self._store.forget_old("request/", self._clock.wall() - DAY_S, keep=KEPT_REPLIES)

@@ -144,7 +144,7 @@ class Ledger:
     def stop(self, id: str, stop: Stop) -> None:
         attempt = self.store.open_attempts.get(id)
         if attempt and not attempt.outcome:
-            attempt = replace(attempt, stop=stop.after(attempt.stop, attempt.queue.stop_grace_s))
+            attempt = replace(attempt, stop=stop.merged_with(attempt.stop, attempt.queue.stop_grace_s))
             with suppress(StoreFailed), self.store.transaction():
                 self.store.put_attempt(attempt)
             # Also if that failed: the task that fills the disk is the one that most needs stopping.
@@ -221,7 +221,7 @@ class Ledger:
         aborted = attempt.stop is not None and attempt.stop.reason is Reason.ABORTED
         if aborted or attempt.spec is None or outcome.state is not State.FAILED:
             again = False
-        elif not outcome.reason.interrupts:
+        elif not outcome.reason.is_interruption:
             counters["failures"] += 1
             again = row.failures < retries
         elif attempt.progress.handle is None:  # its command never started

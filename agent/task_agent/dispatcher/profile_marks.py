@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from task_agent.node.disk.files import write_whole
+from task_agent.node.disk.files import write_atomically
 from task_agent.node.disk.locks import try_lock
 from task_agent.node.paths import Paths
 
@@ -42,7 +42,7 @@ def changing_marks(paths: Paths) -> Iterator[None]:
 def write_mark(paths: Paths, mark: Mark) -> int:
     """Returns a descriptor that holds the mark. It has no links left once the mark was replaced or removed."""
     draft = _file(paths, mark.profile).with_suffix(".new")
-    write_whole(draft, msgspec.json.encode(mark), durable=False)
+    write_atomically(draft, msgspec.json.encode(mark), durable=False)
     draft.chmod(0o644)  # the daemon may be another user's
     descriptor = os.open(draft, os.O_RDONLY)
     fcntl.flock(descriptor, fcntl.LOCK_EX)

@@ -6,7 +6,7 @@ from task_agent.dispatcher.scheduling.placement import Placement
 from task_agent.dispatcher.store import Store
 from task_agent.model.attempt import State
 from task_agent.model.errors import InvalidSpec
-from task_agent.model.units import format_some
+from task_agent.model.units import format_list
 
 NAMED_TASKS = 8
 
@@ -44,4 +44,4 @@ def stranded_tasks(store: Store, placements: Mapping[str, Placement], local: Col
 
 def _queued_tasks(store: Store, queue: str, count: int) -> str:
     first = [row.id for row in store.tasks([State.QUEUED], queue, NAMED_TASKS, oldest=True)]
-    return f"task {format_some(first, count)}"
+    return f"task {format_list(first, count)}"

@@ -16,10 +16,10 @@ from task_agent.dispatcher.reconciling import Findings, Reconciler
 from task_agent.dispatcher.store import StoreFailed
 from task_agent.dispatcher.store.database import Rebuild
 from task_agent.dispatcher.store.files import MISSING, OLDER_COPY
-from task_agent.model.task import Value
-from task_agent.model.units import format_some
+from task_agent.model.base import Value
+from task_agent.model.units import format_list
 from task_agent.node.clock import Clock
-from task_agent.node.disk.files import write_whole
+from task_agent.node.disk.files import write_atomically
 from task_agent.node.paths import Paths
 from task_agent.protocol.loop import Loop
 
@@ -140,7 +140,7 @@ class Recovery:
         if is_older or (rebuild.damage == MISSING and not rebuild.kept_in):
             losses.append("what only it held, such as queued tasks, a drain and queues from `daemon --queue`")
         if findings.missing:
-            losses.append(f"task {format_some(findings.missing)}, unless removed before")
+            losses.append(f"task {format_list(findings.missing)}, unless removed before")
         parts = [f"the database was rebuilt on {time.strftime('%Y-%m-%d at %H:%M')}: {rebuild.damage}"]
         for tasks, words in (
             (findings.live, "Found again under way"),
@@ -148,9 +148,9 @@ class Recovery:
             (findings.failed, "Failed as interrupted, since nothing shows whether they should still run"),
         ):
             if tasks:
-                parts.append(f"{words}: task {format_some(tasks)}")
+                parts.append(f"{words}: task {format_list(tasks)}")
         parts.append(f"Lost: {'; '.join(losses)}" if losses else "No task was lost")
         parts.append(f"Deleting {folder}{', which has the old file,' * bool(rebuild.kept_in)} ends this notice")
         report = RecoveryReport(". ".join(parts), lost_something=bool(losses or findings.failed))
-        write_whole(folder / "report.json", json.encode(report))
+        write_atomically(folder / "report.json", json.encode(report))
         log.warning("%s", report.text)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from task_agent.dispatcher.store import TaskRow
 from task_agent.node.attempts.folder import AttemptFolder
-from task_agent.node.attempts.layout_migration import separate
-from task_agent.node.disk.files import discard, reopen
+from task_agent.node.attempts.layout_migration import move_format_1_records
+from task_agent.node.disk.files import move_to_trash, restore_access
 from task_agent.node.paths import Paths
 
 log = logging.getLogger(__name__)
@@ -37,8 +37,8 @@ def discard_files(paths: Paths, row: TaskRow) -> None:
         attempt_id = f"{row.id}.{number}"
         if AttemptFolder.of(paths, attempt_id).has_format_1:
             move_old_records(paths, attempt_id)
-        discard(AttemptFolder.of(paths, attempt_id).layer, paths.trash)
-    discard(paths.tasks / row.id, paths.trash)
+        move_to_trash(AttemptFolder.of(paths, attempt_id).layer, paths.trash)
+    move_to_trash(paths.tasks / row.id, paths.trash)
 
 
 def move_old_records(paths: Paths, attempt_id: str) -> None:
@@ -46,5 +46,5 @@ def move_old_records(paths: Paths, attempt_id: str) -> None:
     folder = AttemptFolder.of(paths, attempt_id)
     for closable in (folder.tree, folder.workspace):
         if os.path.lexists(closable):
-            reopen(closable)
-    separate(paths, attempt_id)
+            restore_access(closable)
+    move_format_1_records(paths, attempt_id)

@@ -14,7 +14,7 @@ from task_agent.envs.portable.install.indexes import default_index, pip_settings
 from task_agent.envs.portable.protocol import InstallError
 from task_agent.model.errors import PrepareFailed
 from task_agent.node.cache.uv import uv_path
-from task_agent.node.processes import boot_id
+from task_agent.node.clock import boot_id
 
 _DRIVER = Path("/proc/driver/nvidia/version")
 _ASK_DRIVER = "from task_agent.envs.portable.install.pytorch import driver_cuda; print(driver_cuda(), end='')"

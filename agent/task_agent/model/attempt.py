@@ -3,8 +3,9 @@
 from enum import StrEnum
 from typing import Any
 
+from task_agent.model.base import Value
 from task_agent.model.settings import QueueSettings
-from task_agent.model.task import TaskSpec, Value
+from task_agent.model.task import TaskSpec
 
 
 class State(StrEnum):
@@ -39,7 +40,7 @@ class Reason(StrEnum):
     CANCELLED = "cancelled"  # by someone else, through the cluster: scancel, or a deleted pod
 
     @property
-    def interrupts(self) -> bool:
+    def is_interruption(self) -> bool:
         """The task is not to blame, so `on_interrupt` applies and `retries` does not."""
         return self in (Reason.INTERRUPTED, Reason.EVICTED, Reason.PREEMPTED, Reason.NODE_FAILED)
 
@@ -73,7 +74,7 @@ class Stop(Value, frozen=True):
     grace_s: float | None = None  # None: the queue's stop_grace
     delay_s: float = 0  # before the signal, in which a task that has been told in another way may end by itself
 
-    def after(self, earlier: "Stop | None", queue_grace_s: float) -> "Stop":
+    def merged_with(self, earlier: "Stop | None", queue_grace_s: float) -> "Stop":
         """Both stops as one. The grace is the shorter; the first reason stands, unless the second is a user's."""
         if earlier is None:
             return self

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from task_agent.model.task import Value
+from task_agent.model.base import Value
 
 
 class Conventions(Value, frozen=True):

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from task_agent.model.units import Section
+from task_agent.model.base import Section
 
 REPOSITORY_HOST = "*"
 _HOST = re.compile(r"(https?://)?(\*|\w[\w.-]*|\[[0-9a-f:]+\])(:\d{1,5})?(/[^\s\"\\]*)?", re.IGNORECASE)

@@ -3,9 +3,10 @@
 import re
 from typing import Literal
 
-from task_agent.model.units import Seconds, Section
+from task_agent.model.base import Section
+from task_agent.model.units import Seconds
 
-Source = Literal[
+PackageSource = Literal[
     "auto",
     "project",  # a lock file or pyproject.toml comes before the task's recorded list
     "repository",  # the task's recorded list is ignored
@@ -21,7 +22,7 @@ Source = Literal[
 
 
 class PackageSettings(Section, frozen=True):
-    source: Source = "auto"
+    source: PackageSource = "auto"
     extras: tuple[str, ...] = ()  # of the project, where a lock file or pyproject.toml is the source
     groups: tuple[str, ...] = ()  # its dependency groups, likewise
     add: tuple[str, ...] = ()  # requirement lines; a task's own line for the same name wins

@@ -1,9 +1,9 @@
 """What a task asks of the machine."""
 
-from task_agent.model.task import Value
+from task_agent.model.base import Value
 
 
-class Resources(Value, frozen=True):
+class ResourceRequest(Value, frozen=True):
     """None leaves an amount to the task's queue."""
 
     gpus: int | None = None

@@ -17,7 +17,7 @@ from task_agent.model.task import TaskSpec
 
 # Shorter values ("1", "yes") would blank out ordinary text, and give the secret away by where they did.
 MIN_SECRET_LENGTH = 4
-HIDDEN = "********"
+MASK = "********"
 _MIN_LINE_LENGTH = 16  # of one line of a key that spans several
 
 _URL_PASSWORD = re.compile(r"(?<=://)([^/@:\s]*:)([^/\s]+)(?=@)|(?<=https://)()([^/@:\s]{16,})(?=@)")
@@ -98,7 +98,7 @@ def without_secrets_in_name(spec: TaskSpec, sweep_values: Mapping[str, str] = {}
     if not (spec.secrets or any(map(_may_hold_secret, given))):  # a sweep asks this of up to 100,000 tasks
         return spec
     spec = replace(spec, secrets=(*spec.secrets, *secrets_in(sweep_values)))
-    return replace(spec, name=hide(spec.name, task_secrets(spec)))
+    return replace(spec, name=mask_secrets(spec.name, task_secrets(spec)))
 
 
 @lru_cache(maxsize=1024)
@@ -142,7 +142,7 @@ def _string_literals(text: str) -> list[str]:
     return [*(literal[1:-1] for literal in literals), repr(f'"{text}')[2:-1]]
 
 
-def hide(value: Any, known: Iterable[str] = ()) -> Any:
+def mask_secrets(value: Any, known: Iterable[str] = ()) -> Any:
     """Return a copy of plain data, or of one string, with its own secrets and the `known` ones replaced."""
     forms = {form for secret in {*secrets_in(value), *known} for form in printed_forms(secret)}
     longest_first = sorted(forms, key=len, reverse=True)
@@ -155,9 +155,9 @@ def hide(value: Any, known: Iterable[str] = ()) -> Any:
         if not isinstance(item, str):
             return item
         if looks_secret(name, item):
-            return HIDDEN
+            return MASK
         for form in longest_first:
-            item = item.replace(form, HIDDEN)
+            item = item.replace(form, MASK)
         return item
 
     return walk(value, "")

@@ -4,9 +4,10 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
+from task_agent.model.base import Section
 from task_agent.model.git_settings import GitSettings
 from task_agent.model.package_settings import PackageSettings
-from task_agent.model.units import Bytes, Count, Positive, Retention, Seconds, Section
+from task_agent.model.units import Bytes, Count, Positive, Retention, Seconds
 
 GIB = 1 << 30
 

@@ -3,13 +3,8 @@
 from enum import StrEnum
 from typing import Literal
 
-from msgspec import Struct
-
+from task_agent.model.base import Value
 from task_agent.model.errors import InvalidSpec
-
-
-class Value(Struct, frozen=True, omit_defaults=True):
-    """Base of everything that is stored or sent."""
 
 
 class Snapshot(Value, frozen=True, tag="snapshot"):
@@ -94,7 +89,7 @@ class Requirements(Value, frozen=True):
     inherited: InheritedPackages | None = None  # counts where `activated` would
 
 
-class Container(Value, frozen=True):
+class ContainerRequest(Value, frozen=True):
     image: str = ""
     arguments: tuple[str, ...] = ()
     setup_script: str = ""
@@ -109,7 +104,7 @@ class TaskSpec(Value, frozen=True):
     workdir: str = "."  # relative to the root
     python_path: tuple[str, ...] = ()  # put on PYTHONPATH; absolute, or relative to the root
     requirements: Requirements = Requirements()
-    container: Container = Container()
+    container: ContainerRequest = ContainerRequest()
     environment: dict[str, str] = {}
     secrets: tuple[str, ...] = ()  # masked in the log, besides the variables whose names look secret
     gpus: int | None = None
@@ -121,6 +116,11 @@ class TaskSpec(Value, frozen=True):
     def linked(self) -> list[str]:
         """The paths of this machine that the task's links lead to."""
         return [target for target in self.links.values() if target.startswith("/")]
+
+    @property
+    def host_paths(self) -> list[str]:
+        in_place = [self.code.path] if isinstance(self.code, InPlace) else []
+        return [*in_place, *self.linked]
 
     def check(self) -> None:
         """Refuses what no process could be given."""

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta
 
 Seconds = Annotated[float, Meta(ge=0, extra={"unit": "duration"})]  # 60s, "2h", 30
 Retention = Annotated[float, Meta(ge=0, extra={"unit": "retention"})]  # a duration whose unit must be written
@@ -25,10 +25,6 @@ _SECONDS = {
     for name in names
 }
 _NUMBER = r"(\d+(?:\.\d+)?)\s*"
-
-
-class Section(Struct, frozen=True, kw_only=True, rename=lambda name: name.removesuffix("_s")):
-    """Base of all settings. Files leave the unit out of a name: the field `timeout_s` is the key `timeout`."""
 
 
 def parse_duration(text: str) -> float:
@@ -62,7 +58,7 @@ def format_size(size: float) -> str:
     return f"{size / 1024**steps:.1f} {' KMGT'[steps]}iB" if steps else f"{int(size)} B"
 
 
-def format_some(items: Sequence[str], total: int | None = None) -> str:
+def format_list(items: Sequence[str], total: int | None = None) -> str:
     """The first few, and how many more there are. `total` counts those that `items` leaves out too."""
     shown = items[:8]
     more = (total or len(items)) - len(shown)

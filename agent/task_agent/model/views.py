@@ -94,7 +94,7 @@ class DeletedTasks(Struct, frozen=True):
         return f"the files of {subject} deleted on the server take {size} here; `task-agent rm --deleted` frees them"
 
 
-class Status(Struct, frozen=True):
+class DaemonStatus(Struct, frozen=True):
     version: str
     supervisor: ProcessView
     dispatcher: ProcessView

@@ -2,9 +2,15 @@
 
 import threading
 import time
+from functools import cache
+from pathlib import Path
 
 from task_agent.model.attempt import Moment
-from task_agent.node.processes import boot_id
+
+
+@cache
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 class Clock:

@@ -12,7 +12,7 @@ from typing import TypeVar
 import zmq
 
 from task_agent.model.errors import TaskAgentError
-from task_agent.threads import in_background, settle
+from task_agent.threads import in_background, run_into_future
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class Loop:
         if threading.get_ident() == self._thread:
             return action()
         result: Future[T] = Future()
-        self.soon(lambda: settle(result, action))
+        self.soon(lambda: run_into_future(result, action))
         return result.result()
 
     def background(self, work: Callable[[], T], then: Callable[[Future[T]], None]) -> None:

@@ -8,7 +8,7 @@ from task_agent.model.attempt import Attempt, Progress, State, Stop
 from task_agent.model.logs import Chunk, Cursor
 from task_agent.model.settings import QueueSettings
 from task_agent.model.task import Snapshot, TaskSpec
-from task_agent.model.views import Statistics, Status, TaskDetail, TaskView
+from task_agent.model.views import DaemonStatus, Statistics, TaskDetail, TaskView
 
 PROTOCOL = b"2"
 ReplyT = TypeVar("ReplyT")
@@ -76,7 +76,7 @@ class Remove(Request[None], frozen=True):
     force: bool = False  # even if other tasks use their files
 
 
-class GetStatus(Request[Status], frozen=True):
+class GetStatus(Request[DaemonStatus], frozen=True):
     pass
 
 

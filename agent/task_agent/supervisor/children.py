@@ -12,7 +12,7 @@ from task_agent.model.errors import TaskAgentError
 from task_agent.node.clock import Clock
 from task_agent.node.logs.daemon_log import MaskingFormatter
 from task_agent.node.paths import Paths
-from task_agent.node.processes import set_title
+from task_agent.node.process_title import set_title
 from task_agent.protocol import restarts
 from task_agent.worker.main import run_worker
 

@@ -10,10 +10,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from task_agent.model.errors import TaskAgentError, Unreachable
-from task_agent.node.account import become_daemons_user, is_daemons_user
-from task_agent.node.disk.files import open_log, reopen, write_whole
+from task_agent.node.clock import boot_id
+from task_agent.node.disk.files import open_log, restore_access, write_atomically
 from task_agent.node.paths import Paths
-from task_agent.node.processes import boot_id
+from task_agent.node.service_user import become_service_user, is_service_user
 from task_agent.protocol.connection import Client
 from task_agent.protocol.messages import GetStatus, Interrupt
 from task_agent.protocol.restarts import crash_loop
@@ -82,7 +82,7 @@ def _start_user_unit(paths: Paths) -> bool:
 
 def take_charge(paths: Paths, verb: str = "start") -> None:
     """Before starting or stopping a daemon. The service is left to systemd, and never runs as another user."""
-    if not (is_daemons_user(paths) if paths.under_systemd else become_daemons_user(paths)):
+    if not (is_service_user(paths) if paths.under_systemd else become_service_user(paths)):
         how = f"systemctl {verb} task-agent" if paths.under_systemd else "the same command"
         raise Unreachable("on this machine the daemon is a service", f"run as root: {how}")
 
@@ -91,7 +91,7 @@ def start_detached(paths: Paths, environment: Mapping[str, str]) -> tuple[str, .
     """Returns its notices once a daemon answers: this one, or another that was started at the same moment."""
     take_charge(paths)
     with suppress(FileNotFoundError):
-        reopen(paths.state)  # a task may have closed it while no daemon was there to undo that
+        restore_access(paths.state)  # a task may have closed it while no daemon was there to undo that
     paths.create()
     log = paths.state / "daemon.log"
     if log.exists() and log.stat().st_size > MAX_LOG_BYTES:
@@ -144,7 +144,7 @@ def interrupt_tasks(paths: Paths) -> None:
         known = Store(paths, read_only=True).open_attempts.values()
         if all(attempt.outcome for attempt in known) and not live_attempts.registered(paths):
             return
-        write_whole(paths.interrupted, boot_id().encode())
+        write_atomically(paths.interrupted, boot_id().encode())
         start_detached(paths, os.environ)
     client = Client(paths)
     client.call(Interrupt(), timeout_s=None)

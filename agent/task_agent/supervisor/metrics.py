@@ -14,7 +14,7 @@ from prometheus_client.registry import Collector
 
 from task_agent.model.attempt import Reason
 from task_agent.model.errors import TaskAgentError
-from task_agent.model.views import Statistics, Status
+from task_agent.model.views import DaemonStatus, Statistics
 from task_agent.node.paths import Paths
 from task_agent.protocol.connection import Client
 from task_agent.protocol.messages import GetStatistics, GetStatus
@@ -23,7 +23,7 @@ ANSWER_WITHIN_S = 5.0
 
 
 class Figures(Collector):
-    def __init__(self, status: Status, totals: Statistics) -> None:
+    def __init__(self, status: DaemonStatus, totals: Statistics) -> None:
         self._status, self._totals = status, totals
 
     def collect(self) -> Iterator[Metric]:
@@ -33,7 +33,7 @@ class Figures(Collector):
         yield from _counters(self._totals, sorted(queues | self._totals.outcomes.keys()))
 
 
-def _gauges(status: Status) -> Iterator[Metric]:
+def _gauges(status: DaemonStatus) -> Iterator[Metric]:
     def gauge(name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
         family = GaugeMetricFamily(f"task_agent_{name}", meaning, labels=[label])
         for key, value in values.items():
@@ -68,7 +68,7 @@ def _counters(totals: Statistics, queues: list[str]) -> Iterator[Metric]:
     yield from (ended, wait, setup, hits, misses)
 
 
-def health(status: Status) -> dict[str, Any]:
+def health(status: DaemonStatus) -> dict[str, Any]:
     """Names only: anyone who reaches the port may read this, and the problems' texts hold paths and addresses."""
     blocked = [queue.name for queue in status.queues if queue.problem]
     down = [worker.name for worker in status.workers if not worker.pid]

@@ -12,14 +12,14 @@ from msgspec.structs import replace
 from task_agent.backend import Backend
 from task_agent.model.attempt import Attempt, Outcome, Progress, Stop
 from task_agent.model.errors import BackendUnavailable, TaskAgentError
-from task_agent.model.secrets import hide
+from task_agent.model.secrets import mask_secrets
 from task_agent.node.attempts.folder import AttemptFolder
 from task_agent.node.clock import Clock
-from task_agent.node.logs.reading import read_secrets
+from task_agent.node.logs.secret_list import read_secrets
 from task_agent.node.paths import Paths
 from task_agent.threads import in_background
-from task_agent.worker.record import Record
-from task_agent.worker.watcher import PATIENCE_S, Watcher
+from task_agent.worker.poller import PATIENCE_S, StatusPoller
+from task_agent.worker.record import ProgressRecord
 
 T = TypeVar("T")
 MAX_PAUSE_S = 10.0
@@ -42,13 +42,13 @@ class AttemptContext:
         attempt: Attempt,
         paths: Paths,
         clock: Clock,
-        get_watcher: Callable[[], Watcher],
+        get_watcher: Callable[[], StatusPoller],
         changed: Callable[[], None],
     ) -> None:
         assert attempt.spec
         self.attempt, self.spec, self.paths, self.clock = attempt, attempt.spec, paths, clock
         self.folder = AttemptFolder.of(paths, attempt.id)
-        self.record = Record(attempt, self.folder, clock, changed)
+        self.record = ProgressRecord(attempt, self.folder, clock, changed)
         self.signal_due = float("inf")  # the uptime at which the stop's delay is over
         self._get_watcher = get_watcher
         self._bell = threading.Event()
@@ -60,7 +60,7 @@ class AttemptContext:
         return self.record.progress
 
     @property
-    def watcher(self) -> Watcher:
+    def watcher(self) -> StatusPoller:
         """Raises if the backend cannot be loaded."""
         return self._get_watcher()
 
@@ -86,7 +86,7 @@ class AttemptContext:
 
     def request_stop(self, stop: Stop) -> None:
         self.signal_due = min(self.signal_due, self.clock.uptime() + stop.delay_s)
-        self.record.update(stop=stop.after(self.progress.stop, self.attempt.queue.stop_grace_s))
+        self.record.update(stop=stop.merged_with(self.progress.stop, self.attempt.queue.stop_grace_s))
 
     def in_background(self, work: Callable[[], T]) -> Future[T]:
         """For whatever may hang. The attempt's own thread stays free to keep its deadlines, and is woken at the end."""
@@ -129,7 +129,7 @@ class AttemptContext:
         secrets: set[str] = set()
         with suppress(OSError):
             secrets = read_secrets(self.folder)
-        return str(hide(str(text), secrets)).encode(errors="replace").decode()
+        return str(mask_secrets(str(text), secrets)).encode(errors="replace").decode()
 
     def conclude(self, outcome: Outcome, **fields: Any) -> None:
         """Saves how the attempt has ended. Nothing of its command may run any more."""

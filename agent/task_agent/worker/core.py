@@ -18,8 +18,8 @@ from task_agent.protocol.messages import Assign, Report
 from task_agent.threads import in_background
 from task_agent.worker.context import AttemptContext
 from task_agent.worker.limits import Limits
-from task_agent.worker.machine import AttemptMachine
-from task_agent.worker.watcher import Watcher
+from task_agent.worker.poller import StatusPoller
+from task_agent.worker.state_machine import AttemptMachine
 
 HEARTBEAT_S = 3.0
 PROBE_S = 60.0
@@ -35,7 +35,7 @@ class Worker:
         self._paths, self._loop, self._clock, self._send, self._restart = paths, loop, clock, send, restart
         self._attempts: dict[str, AttemptContext] = {}
         self._limits = Limits(clock)
-        self._watchers: dict[bytes, Watcher] = {}
+        self._watchers: dict[bytes, StatusPoller] = {}
         self._watchers_lock = threading.Lock()
         self._queues: tuple[QueueSettings, ...] | None = None
         self._problems: dict[str, str] = {}
@@ -63,12 +63,12 @@ class Worker:
         AttemptMachine(context, self._limits, self._restart).start()
         self._attempts[attempt.id] = context  # last: one that we do not say we hold is sent again
 
-    def _watcher(self, queue: QueueSettings) -> Watcher:
+    def _watcher(self, queue: QueueSettings) -> StatusPoller:
         """From any thread. Queues whose backends have the same settings share one."""
         key = msgspec.json.encode((queue.backend, queue.sections.get(queue.backend, {})))
         with self._watchers_lock:
             if key not in self._watchers:
-                self._watchers[key] = Watcher(queue, self._paths, self._clock)
+                self._watchers[key] = StatusPoller(queue, self._paths, self._clock)
             return self._watchers[key]
 
     def _report(self, with_held: bool = False) -> None:
@@ -90,7 +90,7 @@ class Worker:
 
     def _probe(self) -> None:
         queues = self._queues or ()
-        by_watcher: dict[Watcher, list[str]] = {}
+        by_watcher: dict[StatusPoller, list[str]] = {}
         for queue in queues:
             try:
                 by_watcher.setdefault(self._watcher(queue), []).append(queue.name)
@@ -107,7 +107,7 @@ class Worker:
         for watcher, names in by_watcher.items():
             self._loop.background(partial(self._check, watcher), partial(done, names))
 
-    def _check(self, watcher: Watcher) -> str:
+    def _check(self, watcher: StatusPoller) -> str:
         """Why the backend is unusable, if it is. A usable one also gets to sweep."""
         backend = watcher.backend
         try:

@@ -15,13 +15,13 @@ from task_agent.model.errors import BackendUnavailable
 from task_agent.model.logs import Part
 from task_agent.model.task import InPlace
 from task_agent.node.attempts import live_attempts
+from task_agent.node.attempts.processes import kill_attempt_processes
 from task_agent.node.disk.durability import sync_disks
-from task_agent.node.disk.files import remove_tree, reopen
-from task_agent.node.processes import kill_marked
+from task_agent.node.disk.files import remove_tree, restore_access
 from task_agent.worker import closing, hooks, outputs
 from task_agent.worker.context import AttemptContext, growing_pauses
 from task_agent.worker.job import make_setup
-from task_agent.worker.watcher import PATIENCE_S
+from task_agent.worker.poller import PATIENCE_S
 
 DESTROY_PATIENCE_S = 60.0
 LISTED_OUTPUTS = 20
@@ -140,10 +140,10 @@ def _run_after_hook(context: AttemptContext) -> None:
     """It ends at `setup_timeout`, or at a stop that comes while it runs."""
     attempt, folder, outcome = context.attempt, context.folder, context.progress.outcome
     assert outcome
-    kill_marked(folder.path)  # the same hook, if a worker died while it ran
+    kill_attempt_processes(folder.path)  # the same hook, if a worker died while it ran
     for closed in (folder.tree, folder.workspace, folder.code):
         if os.path.lexists(closed):
-            reopen(closed)
+            restore_access(closed)
     cwd = Path(context.progress.workdir or code_root(context.spec, folder))
     setup = make_setup(attempt, context.paths, part=Part.CLOSING)
     hook = context.in_background(
@@ -161,7 +161,7 @@ def _kill_remains_of_hooks(context: AttemptContext) -> None:
     """What they left running may be on the GPUs, which therefore stay leased until it is gone."""
     for pause_s in growing_pauses():
         try:
-            return kill_marked(context.folder.path)
+            return kill_attempt_processes(context.folder.path)
         except BackendUnavailable as error:
             context.show_waiting(error.message)
             context.pause(pause_s)

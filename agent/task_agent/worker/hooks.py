@@ -5,7 +5,7 @@ from pathlib import Path
 from task_agent.backend.setup import Setup
 from task_agent.model.attempt import Attempt, Outcome
 from task_agent.model.errors import Cancelled, PrepareFailed, ToolKilled
-from task_agent.node.processes import inherited_environment
+from task_agent.node.environment import inherited_environment
 
 
 def run_before(attempt: Attempt, setup: Setup, cwd: Path) -> None:

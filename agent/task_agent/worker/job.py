@@ -12,8 +12,8 @@ from task_agent.model.errors import PrepareFailed
 from task_agent.model.logs import Part
 from task_agent.model.secrets import secrets_in
 from task_agent.node.attempts.folder import AttemptFolder
-from task_agent.node.disk.files import inside
-from task_agent.node.logs.reading import add_secrets
+from task_agent.node.disk.files import path_inside
+from task_agent.node.logs.secret_list import add_secrets
 from task_agent.node.paths import Paths
 from task_agent.plugins import load_plugin
 
@@ -49,7 +49,7 @@ def make_job(attempt: Attempt, setup: Setup) -> Job:
     setup.environment.update(git_environment(attempt.queue.git, setup))
     place_code(spec, attempt.queue.git, setup)
     root = code_root(spec, folder)
-    cwd = inside(root, spec.workdir, "the working folder")
+    cwd = path_inside(root, spec.workdir, "the working folder")
     if not cwd.is_dir():
         raise PrepareFailed(
             f"the working folder {spec.workdir!r} is not in the code", "check the folder and the commit"

@@ -16,15 +16,15 @@ from task_agent.model.attempt import Handle, Outcome, Reason, Stop
 from task_agent.model.errors import BackendUnavailable, Cancelled, PrepareFailed, TaskAgentError, ToolKilled
 from task_agent.model.logs import Part
 from task_agent.model.units import format_duration
+from task_agent.node.attempts.processes import kill_attempt_processes
 from task_agent.node.disk.files import move_aside
 from task_agent.node.disk.space import storage_problem
-from task_agent.node.processes import kill_marked
 from task_agent.worker import hooks, outputs
 from task_agent.worker.context import AttemptContext, growing_pauses
-from task_agent.worker.forcing import force_end
+from task_agent.worker.forced_stop import force_end
 from task_agent.worker.job import make_job, make_setup
-from task_agent.worker.turns import Turns
-from task_agent.worker.watcher import PATIENCE_S
+from task_agent.worker.poller import PATIENCE_S
+from task_agent.worker.semaphore import FairSemaphore
 
 T = TypeVar("T")
 MAX_SETUPS = 20  # a setup that takes its worker down each time must not do so for ever
@@ -39,7 +39,7 @@ class Launcher:
     """`run` returns once the record has a handle or an outcome."""
 
     context: AttemptContext
-    setups: Turns
+    setups: FairSemaphore
     restart_worker: Callable[[], None]
     _killed_tools: int = 0
 
@@ -151,7 +151,7 @@ class Launcher:
         """Everything slow, on a thread that the attempt can leave behind. It launches nothing."""
         context, attempt, folder = self.context, self.context.attempt, self.context.folder
         if context.progress.setups:
-            kill_marked(folder.path)  # the tools of a worker that was killed
+            kill_attempt_processes(folder.path)  # the tools of a worker that was killed
             context.backend.destroy(attempt.id)
         else:
             move_aside(folder.code)  # an earlier attempt may have written to that very place
@@ -189,7 +189,7 @@ class Launcher:
         if not context.wait_for(preparing, PATIENCE_S):
             log.error("its setup does not react to being cancelled, and is left behind")
             with suppress(BackendUnavailable):
-                kill_marked(context.folder.path)
+                kill_attempt_processes(context.folder.path)
         raise Cancelled("the attempt was told to stop")
 
     def _start(self, job: Job, prepared: Any) -> None:

@@ -3,8 +3,8 @@
 import resource
 
 from task_agent.node.clock import Clock
-from task_agent.worker.turns import Turns
-from task_agent.worker.watcher import PATIENCE_S
+from task_agent.worker.poller import PATIENCE_S
+from task_agent.worker.semaphore import FairSemaphore
 
 SETUPS_AT_ONCE = 16  # not counting those that have taken longer than PATIENCE_S
 WANTED_FILES = 16384
@@ -20,5 +20,5 @@ def raise_file_limit() -> None:
 class Limits:
     def __init__(self, clock: Clock) -> None:
         files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        self.attempts = Turns(max((files - FILES_OF_THE_WORKER) // FILES_PER_ATTEMPT, 1), clock)
-        self.setups = Turns(SETUPS_AT_ONCE, clock, PATIENCE_S)
+        self.attempts = FairSemaphore(max((files - FILES_OF_THE_WORKER) // FILES_PER_ATTEMPT, 1), clock)
+        self.setups = FairSemaphore(SETUPS_AT_ONCE, clock, PATIENCE_S)

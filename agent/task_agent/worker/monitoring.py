@@ -10,12 +10,12 @@ from msgspec.structs import asdict, replace
 from task_agent.backend import BackendUnavailable, Exited, Lost, Pending, Status
 from task_agent.model.attempt import Facts, Outcome, Phase, Reason, Stop
 from task_agent.model.units import format_duration
+from task_agent.node.attempts.processes import signal_attempt_processes
 from task_agent.node.logs.reading import trim_log
-from task_agent.node.processes import signal_marked
 from task_agent.worker.closing import outcome_of
 from task_agent.worker.context import AttemptContext
-from task_agent.worker.forcing import force_end, runs_here
-from task_agent.worker.watcher import PATIENCE_S, RETRY_S, Watch
+from task_agent.worker.forced_stop import force_end, runs_here
+from task_agent.worker.poller import PATIENCE_S, RETRY_S, Subscription
 
 LOG_CHECK_S = 2.0
 UNKILLABLE_S = 10.0
@@ -26,7 +26,7 @@ class Monitor:
 
     def __init__(self, context: AttemptContext) -> None:
         self._context, self._clock, self._record = context, context.clock, context.record
-        self._watch: Watch | None = None
+        self._watch: Subscription | None = None
         self._stopping: Future[None] | None = None  # the backend's `stop`, until it has returned
         self._stop_called_at = -float("inf")
         self._stop_error: Exception | None = None
@@ -184,7 +184,7 @@ class Monitor:
             self._stop_error = TimeoutError(f"it has not returned within {PATIENCE_S:g} s")
         if _is_broken(self._stop_error) and not self._terminated and runs_here(self._context):
             self._terminated = True
-            self._signalled_directly |= signal_marked(self._context.folder.path, signal.SIGTERM)
+            self._signalled_directly |= signal_attempt_processes(self._context.folder.path, signal.SIGTERM)
 
     def _end_by_force(self, error: Exception | None) -> bool:
         context, stop = self._context, self._context.progress.stop

@@ -13,12 +13,12 @@ from task_agent.model.attempt import Attempt, Phase, Progress
 from task_agent.model.logs import Part
 from task_agent.node.attempts.folder import AttemptFolder
 from task_agent.node.clock import Clock
-from task_agent.node.disk.files import write_whole
+from task_agent.node.disk.files import write_atomically
 
 log = logging.getLogger(__name__)
 
 
-class Record:
+class ProgressRecord:
     """Holds the attempt's Progress. `changed` is called after each change, on the thread that made it."""
 
     def __init__(self, attempt: Attempt, folder: AttemptFolder, clock: Clock, changed: Callable[[], None]) -> None:
@@ -59,7 +59,7 @@ class Record:
         with self._lock:
             progress = self._with(phase, fields)
             self._folder.path.mkdir(parents=True, exist_ok=True)
-            write_whole(self._folder.progress, json.encode(progress))
+            write_atomically(self._folder.progress, json.encode(progress))
             self.progress = progress
         self._changed()
 

@@ -18,7 +18,7 @@ from task_agent.envs.portable.cache.fingerprints import FileStamp
 from task_agent.envs.portable.cache.seals import FONT_CACHE
 from task_agent.envs.portable.protocol import name_of as pip_name_of
 from task_agent.envs.requirements.pip_format import RequirementList, parse
-from task_agent.node.processes import inherited_environment
+from task_agent.node.environment import inherited_environment
 from task_agent_backends.conda import lists, prefixes
 from task_agent_backends.conda.lists import CondaList, name_of, version_of
 from task_agent_backends.conda.options import CondaOptions

@@ -17,7 +17,7 @@ from task_agent.envs.requirements.pip_format import read_text
 from task_agent.envs.requirements.recorded import split_at_conda_block
 from task_agent.envs.requirements.selection import folders
 from task_agent.model.task import Provenance, Requirements
-from task_agent.node.disk.files import inside
+from task_agent.node.disk.files import path_inside
 from task_agent_backends.conda import environment_file
 
 _FILES = ("environment.yml", "environment.yaml")
@@ -53,7 +53,7 @@ def choose(job: Job, python: str) -> list[CondaList]:
     if source == "none":
         return [nothing]
     if asked.file and asked.file.endswith((".yml", ".yaml")):
-        named = inside(job.root, asked.file, "the environment file")
+        named = path_inside(job.root, asked.file, "the environment file")
         return [_from_file(job, named, replace(asked, file=None, recorded=None, original=None))]
     if source == "original":
         asked = _originals(asked)

@@ -16,8 +16,8 @@ from task_agent import envs
 from task_agent.backend import Backend, BackendContext, Check, Exited, Handle, Job, Lost, Reason, Running, Status
 from task_agent.model.errors import TaskAgentError
 from task_agent.model.logs import Part
-from task_agent.node.disk.files import write_whole
-from task_agent.node.processes import boot_id
+from task_agent.node.clock import boot_id
+from task_agent.node.disk.files import write_atomically
 from task_agent_backends.containers.containers import Containers
 from task_agent_backends.containers.control import exports
 from task_agent_backends.containers.engine import KILLED, Engine, Spec, State
@@ -72,7 +72,7 @@ class ContainerBackend(Backend[EngineOptions, Launch]):
         name = self._containers.name(job.attempt)
         prepared.sandbox.open_log(Part.TASK)
         self.engine.create(name, prepared.spec)
-        write_whole(job.folder.scratch / "boot", boot_id().encode())
+        write_atomically(job.folder.scratch / "boot", boot_id().encode())
         self._announce(job.attempt)
         prepared.sandbox.start(name)
         return Handle(self.context.name, job.attempt)

@@ -11,7 +11,7 @@ import msgspec
 
 from task_agent.backend import BackendContext
 from task_agent.model.errors import TaskAgentError
-from task_agent.node.disk.files import write_whole
+from task_agent.node.disk.files import write_atomically
 from task_agent_backends.containers import access
 from task_agent_backends.containers.control import INSIDE, Control, command
 from task_agent_backends.containers.engine import Engine, Refused, Spec
@@ -63,7 +63,7 @@ class Containers:
 
     def lend(self, attempt: str, lent: Lent) -> None:
         self._lent_file(attempt).parent.mkdir(exist_ok=True)
-        write_whole(self._lent_file(attempt), msgspec.json.encode(lent), durable=False)
+        write_atomically(self._lent_file(attempt), msgspec.json.encode(lent), durable=False)
 
     def clear(self, attempt: str) -> None:
         """Removes the attempt's containers, and makes what they wrote the agent's."""

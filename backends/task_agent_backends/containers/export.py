@@ -12,8 +12,8 @@ from pathlib import Path
 from task_agent import envs
 from task_agent.backend import PrepareFailed
 from task_agent.model.logs import Part
-from task_agent.model.secrets import hide
-from task_agent.node.logs.reading import read_secrets
+from task_agent.model.secrets import mask_secrets
+from task_agent.node.logs.secret_list import read_secrets
 from task_agent_backends.containers.containers import Lent
 from task_agent_backends.containers.control import INSIDE, command, exports
 from task_agent_backends.containers.engine import Spec
@@ -54,7 +54,7 @@ def export(sandbox: Sandbox, target: str, globally: bool) -> Path:
         built = _build(sandbox, name, home, moved(job.cwd), given, globally)
         # Other tasks that use the image as their base must not find this one's modules.
         argv = ["env", f"PYTHONPATH={built['PYTHONPATH']}", *argv] if "PYTHONPATH" in built else argv
-        if hide(argv, read_secrets(job.folder)) != argv:
+        if mask_secrets(argv, read_secrets(job.folder)) != argv:
             raise PrepareFailed("the task's command holds a secret", "pass it in a variable, with `docker run -e`")
         final: Spec = {"environment": _lasting(sandbox, given | built), "working_dir": moved(job.cwd)}
         if sandbox.entrypoint:  # it may need the image's own folder, leave it, or split its arguments again
@@ -127,7 +127,7 @@ def _copy_in(sandbox: Sandbox, container: str, home: Path, paths: Mapping[str, P
 def _lasting(sandbox: Sandbox, variables: dict[str, str]) -> dict[str, str]:
     before = sandbox.image.environment
     new = {key: value for key, value in variables.items() if not _PASSING.fullmatch(key) and before.get(key) != value}
-    shown = hide(new, read_secrets(sandbox.job.folder))
+    shown = mask_secrets(new, read_secrets(sandbox.job.folder))
     if secret := [key for key in new if shown[key] != new[key]]:
         sandbox.job.setup.say(f"left out of the image as secret, for `docker run -e` to supply: {', '.join(secret)}")
     return {key: value for key, value in new.items() if key not in secret}

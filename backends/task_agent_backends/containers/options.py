@@ -3,8 +3,8 @@
 import re
 from typing import Literal
 
+from task_agent.model.base import Section
 from task_agent.model.errors import InvalidSpec
-from task_agent.model.units import Section
 from task_agent_backends.containers.arguments import parse_setting
 
 _REFERENCE = re.compile(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from task_agent.model.errors import InvalidSpec
-from task_agent.model.task import Container
+from task_agent.model.task import ContainerRequest
 from task_agent_backends.containers.arguments import FLAGS, Argument, long_name, parse, parse_setting, read
 from task_agent_backends.containers.options import ImageOptions, check_image_name
 from task_agent_backends.containers.values import Mount
@@ -33,11 +33,11 @@ class Policy(NamedTuple):
     say: Callable[[str], None]
     resolve: Callable[[str], str] = os.path.realpath  # os.path.normpath where the paths are another machine's
 
-    def choose(self, asked: Container) -> Choice:
+    def choose(self, asked: ContainerRequest) -> Choice:
         options = self.options
         if options.ignore_task_image and (asked.image or asked.arguments):
             self.say(f"the task's image and arguments are not used, because of {self.section}.ignore_task_image")
-            asked = Container(setup_script=asked.setup_script)
+            asked = ContainerRequest(setup_script=asked.setup_script)
         image = self._image(asked.image.strip())
         own = parse_setting(options.arguments) + parse_setting(() if asked.image.strip() else options.image_arguments)
         arguments = [settled for argument in own for settled in self._settle(argument, trusted=True)]

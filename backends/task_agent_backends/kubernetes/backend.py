@@ -21,7 +21,7 @@ from task_agent.backend import (
 from task_agent.model.errors import TaskAgentError
 from task_agent.model.secrets import secrets_in
 from task_agent.node.disk.files import remove_tree
-from task_agent.node.processes import inherited_environment
+from task_agent.node.environment import inherited_environment
 from task_agent_backends.clusters import gpus_wanted
 from task_agent_backends.containers.policy import Policy
 from task_agent_backends.containers.surroundings import loopback_server

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from task_agent.model.units import Seconds, Section
+from task_agent.model.base import Section
+from task_agent.model.units import Seconds
 from task_agent_backends.containers.options import ImageOptions
 
 

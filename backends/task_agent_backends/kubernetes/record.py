@@ -7,8 +7,8 @@ from msgspec import MsgspecError, json
 
 from task_agent.backend import Exited, Lost
 from task_agent.model.attempt import Facts, Moment
-from task_agent.model.task import Value
-from task_agent.node.disk.files import write_whole
+from task_agent.model.base import Value
+from task_agent.node.disk.files import write_atomically
 
 
 class Stage(IntEnum):
@@ -60,4 +60,4 @@ class Record(Value, frozen=True):
         return (scratch / "record.json").exists()
 
     def write(self, scratch: Path) -> None:
-        write_whole(scratch / "record.json", json.encode(self))
+        write_atomically(scratch / "record.json", json.encode(self))

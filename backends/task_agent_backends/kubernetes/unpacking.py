@@ -10,9 +10,9 @@ from typing import IO, cast
 
 from task_agent.backend import InvalidSpec
 from task_agent.node.attempts.folder import AttemptFolder
-from task_agent.node.attempts.layout_migration import agents_paths
+from task_agent.node.attempts.layout_migration import format_1_records
 from task_agent.node.disk.durability import sync_file_system
-from task_agent.node.disk.files import inside
+from task_agent.node.disk.files import path_inside
 from task_agent_backends.kubernetes.api import Exec
 
 
@@ -34,9 +34,9 @@ def unpack(call: Exec, attempt: AttemptFolder) -> list[str]:
 
 def _place(name: str, attempt: AttemptFolder) -> Path:
     path = Path(os.path.normpath(f"/{name.lstrip('/')}"))
-    if attempt.tree not in path.parents or any(map(path.is_relative_to, agents_paths(attempt))):
+    if attempt.tree not in path.parents or any(map(path.is_relative_to, format_1_records(attempt))):
         raise InvalidSpec("it is outside the task's folders")
-    return inside(attempt.tree, str(path.parent.relative_to(attempt.tree)), "its folder") / path.name
+    return path_inside(attempt.tree, str(path.parent.relative_to(attempt.tree)), "its folder") / path.name
 
 
 def _put(archive: tarfile.TarFile, member: tarfile.TarInfo, attempt: AttemptFolder) -> None:

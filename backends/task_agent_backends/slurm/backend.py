@@ -29,9 +29,9 @@ from task_agent.backend import (
     Status,
 )
 from task_agent.model.logs import Part
-from task_agent.node.disk.files import open_log, write_whole
+from task_agent.node.disk.files import open_log, write_atomically
 from task_agent.node.disk.locks import locked
-from task_agent.node.processes import MARKER
+from task_agent.node.environment import MARKER
 from task_agent_backends import log_copier
 from task_agent_backends.clusters import exports, gpus_wanted, line
 from task_agent_backends.slurm import checks, controller, guarding
@@ -101,7 +101,7 @@ class SlurmBackend(Backend[SlurmOptions, Launch]):
         scratch.mkdir(exist_ok=True)
         name = f"{self._prefix}{job.attempt}-{os.urandom(2).hex()}"
         os.close(open_log(job.folder.log(Part.TASK)))
-        write_whole(scratch / "launch.sh", os.fsencode(prepared.script), durable=False)
+        write_atomically(scratch / "launch.sh", os.fsencode(prepared.script), durable=False)
         shutil.copy(log_copier.__file__, scratch)
         log_copier.make_spare(str(scratch / "spare"))
         asked = self.options.sbatch_arguments(gpus_wanted(job))
@@ -110,7 +110,7 @@ class SlurmBackend(Backend[SlurmOptions, Launch]):
         script += [prepared.python, str(job.root), *job.spec.linked]
         # sbatch inherits the lock and writes the id, so it may outlive this process and still be heard.
         with locked(scratch / f"{name}.id") as record:
-            write_whole(scratch / f"{name}.ticket", b"")
+            write_atomically(scratch / f"{name}.ticket", b"")
             try:
                 controller.submit([*asked, *own, *script], job.queue.inherited, stdout=record)
             except PrepareFailed:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from task_agent.backend import BackendUnavailable, PrepareFailed
 from task_agent.model.secrets import secrets_in
-from task_agent.node.processes import inherited_environment
+from task_agent.node.environment import inherited_environment
 from task_agent_backends.clusters import GPU_VARIABLES
 
 _TIMEOUT_S = 120

@@ -4,7 +4,8 @@ import math
 import re
 import shlex
 
-from task_agent.model.units import Bytes, Positive, Seconds, Section
+from task_agent.model.base import Section
+from task_agent.model.units import Bytes, Positive, Seconds
 
 # These would hide the job from the agent, or make more or fewer than one.
 _RESERVED = re.compile(

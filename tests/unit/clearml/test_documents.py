@@ -11,7 +11,7 @@ from task_agent.clearml.config.options import ClearmlOptions
 from task_agent.clearml.in_task import launch
 from task_agent.clearml.source.documents import OVERSIZED, read_document
 from task_agent.model.errors import InvalidSpec
-from task_agent.model.task import Command, Container, InPlace, Provenance, Repository, Requirements
+from task_agent.model.task import Command, ContainerRequest, InPlace, Provenance, Repository, Requirements
 
 URL = "https://git.test/demo.git"
 PATCH = "diff --git a/a.py b/a.py\n--- a/a.py\n+++ b/a.py\n@@ -1 +1 @@\n-1\n+2"
@@ -73,7 +73,7 @@ def test_requirements_containers_and_variables():
     )
     assert read(binary="python3", requirements={"pip": ""}).requirements == Requirements()
     task = {"container": {"image": "python:3.11 ", "arguments": "-e 'A=b c'", "setup_shell_script": "a\nb"}}
-    assert read(task).container == Container("python:3.11", ("-e", "A=b c"), "a\nb")
+    assert read(task).container == ContainerRequest("python:3.11", ("-e", "A=b c"), "a\nb")
     task = {"hyperparams": {"Environment": {"SEED": {"value": "1"}}}}
     assert read(task).environment == {}
     assert read(task, ClearmlOptions(task_environment=True)).environment == {"SEED": "1"}

@@ -15,7 +15,7 @@ from task_agent.model.logs import Part
 from task_agent.model.settings import QueueSettings
 from task_agent.node.attempts.folder import AttemptFolder
 from task_agent.node.disk.files import append
-from task_agent.node.logs.reading import add_secrets
+from task_agent.node.logs.secret_list import add_secrets
 
 
 def feed(pieces, max_bytes=16, collapse=True):

@@ -13,7 +13,7 @@ from uv import find_uv_bin
 from task_agent.code import history_packs
 from task_agent.model.errors import PrepareFailed
 from task_agent.model.git_settings import GitHost, GitSettings
-from task_agent.node.logs.reading import read_secrets
+from task_agent.node.logs.secret_list import read_secrets
 from tests.rigs.git import PASSWORD, USER, Checkouts, HttpServer, Repo, SshServer, make_certificate
 from tests.support.netns import Namespace, entered
 from tests.support.rigs import needs

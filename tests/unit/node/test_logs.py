@@ -6,10 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from task_agent.model.logs import Cursor, Part
-from task_agent.model.secrets import hide, secrets_in
+from task_agent.model.secrets import mask_secrets, secrets_in
 from task_agent.node.attempts.folder import AttemptFolder
 from task_agent.node.disk.files import append
-from task_agent.node.logs.reading import add_secrets, read_log, trim_log
+from task_agent.node.logs.reading import read_log, trim_log
+from task_agent.node.logs.secret_list import add_secrets
 
 
 def drain(folder, cursor, ended, max_bytes=1 << 20):
@@ -74,7 +75,7 @@ def test_a_log_over_its_limit_keeps_head_and_tail_and_frees_the_rest(tmp_path):
 )
 def test_secrets_are_known_by_name_or_place(given):
     assert "s3cr3t" in set(secrets_in(given))
-    assert "s3cr3t" not in str(hide(given))
+    assert "s3cr3t" not in str(mask_secrets(given))
 
 
 def test_ordinary_settings_are_no_secrets():

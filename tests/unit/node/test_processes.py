@@ -4,8 +4,9 @@ import subprocess
 
 import psutil
 
+from task_agent.node.attempts.processes import kill_attempt_processes
 from task_agent.node.disk.locks import try_lock
-from task_agent.node.processes import MARKER, kill_marked
+from task_agent.node.environment import MARKER
 from tests.support.waiting import wait_for
 
 
@@ -23,6 +24,6 @@ def test_a_process_that_daemonises_during_the_search_is_found(tmp_path, monkeypa
         return listed
 
     monkeypatch.setattr(psutil, "pids", list_and_then_fork)
-    kill_marked(tmp_path)
+    kill_attempt_processes(tmp_path)
     with open(tmp_path / "lock") as lock:
         wait_for(lambda: try_lock(lock.fileno()), "the daemon to be gone")

@@ -15,11 +15,12 @@ import yaml
 
 from task_agent.backend import Exited
 from task_agent.model.logs import Cursor, Part
-from task_agent.model.secrets import hide, secrets_in
+from task_agent.model.secrets import mask_secrets, secrets_in
 from task_agent.node.attempts.folder import AttemptFolder
 from task_agent.node.disk.files import append
 from task_agent.node.logs.daemon_log import MaskingFormatter
-from task_agent.node.logs.reading import add_secrets, read_log, trim_log
+from task_agent.node.logs.reading import read_log, trim_log
+from task_agent.node.logs.secret_list import add_secrets
 from task_agent.node.paths import Paths
 from task_agent.worker.closing import outcome_of
 
@@ -92,7 +93,7 @@ def test_generated_keys_are_secret_under_a_name_that_does_not_settle_it():
     ],
 )
 def test_a_command_is_shown_without_its_secrets_and_otherwise_whole(command, expected):
-    assert hide(command) == (expected or command)
+    assert mask_secrets(command) == (expected or command)
 
 
 def test_a_command_that_was_cut_within_a_secret_is_named_without_that_word():
@@ -133,7 +134,7 @@ def test_a_secret_is_masked_however_it_is_printed(folder, printer):
     append(folder.log(Part.TASK), text.encode())
     assert len(shown(folder, 7)) == len(text.encode())
     assert b"CANARY" not in shown(folder, 7)
-    assert "CANARY" not in hide(text, secrets)
+    assert "CANARY" not in mask_secrets(text, secrets)
 
 
 DAMAGE = {

@@ -8,7 +8,7 @@ import pytest
 from task_agent.backend import BackendUnavailable, Exited, Reason, Running
 from task_agent.model.attempt import Facts
 from task_agent.model.settings import Hooks
-from task_agent.node.processes import Unkillable
+from task_agent.node.attempts.processes import Unkillable
 
 ERRORS = [
     urllib.error.HTTPError("http://localhost/x", 503, "Service Unavailable", {}, None),  # its `reason` is text

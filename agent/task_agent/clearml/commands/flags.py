@@ -10,7 +10,7 @@ import click
 
 from task_agent.clearml.commands.parsing import Words
 from task_agent.model.errors import InvalidConfig
-from task_agent.node.processes import set_title
+from task_agent.node.process_title import set_title
 
 F = TypeVar("F", bound=Callable[..., Any])
 words = partial(click.option, cls=Words)

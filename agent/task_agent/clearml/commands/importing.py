@@ -21,7 +21,7 @@ from task_agent.config.hocon import merge, read_hocon
 from task_agent.config.loading import queue_files
 from task_agent.config.writing import format_hocon
 from task_agent.model.errors import InvalidConfig
-from task_agent.node.disk.files import write_whole
+from task_agent.node.disk.files import write_atomically
 from task_agent.node.paths import Paths
 
 
@@ -108,7 +108,7 @@ def _file_name(name: str) -> str:
 
 def _write(target: Path, text: str, paths: Paths) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(target, text.encode(), mode=0o600)  # it may hold logins
+    write_atomically(target, text.encode(), mode=0o600)  # it may hold logins
     if paths.packaged:
         os.chown(target, -1, paths.state.stat().st_gid)
         target.chmod(0o640)

@@ -19,7 +19,7 @@ from task_agent.config.hocon import parse_hocon
 from task_agent.config.writing import format_hocon
 from task_agent.model.errors import InvalidConfig, TaskAgentError
 from task_agent.model.units import parse_duration
-from task_agent.node.disk.files import write_whole
+from task_agent.node.disk.files import write_atomically
 
 # Key, name, and how a usual installation tells it from the others: by port, or by the first part of the host name.
 _SERVERS = (
@@ -52,7 +52,7 @@ def init(config_file: str | None) -> None:
 
     try:
         files[-1].parent.mkdir(parents=True, exist_ok=True)
-        write_whole(files[-1], format_hocon(config).encode(), mode=0o600)
+        write_atomically(files[-1], format_hocon(config).encode(), mode=0o600)
     except OSError as error:
         raise InvalidConfig(f"{files[-1]}: {error.strerror}", "choose another place with --config-file") from error
     click.echo(f"Wrote {files[-1]}. Serve a queue with: task-agent daemon --queue default")

@@ -19,8 +19,8 @@ from task_agent.cli.output import say
 from task_agent.dispatcher.profile_marks import Mark, changing_marks, live_marks, remove_mark, write_mark
 from task_agent.model.errors import InvalidConfig, TaskAgentError
 from task_agent.model.settings import QueueSettings
+from task_agent.node.clock import boot_id
 from task_agent.node.paths import Paths
-from task_agent.node.processes import boot_id
 from task_agent.protocol.connection import Client
 from task_agent.protocol.messages import GetStatus, SetProfile
 

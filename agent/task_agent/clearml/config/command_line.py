@@ -11,7 +11,7 @@ from task_agent.clearml.config.translate import translate
 from task_agent.clearml.config.tree import Tree, put
 from task_agent.config.hocon import merge
 from task_agent.model.errors import InvalidSpec
-from task_agent.node.processes import for_tasks
+from task_agent.node.environment import without_daemon_variables
 
 UNLIMITED_SERVICES = 1000
 
@@ -108,7 +108,7 @@ class CommandLine:
 
     def inherited(self) -> dict[str, str]:
         """The environment of its tasks."""
-        return for_tasks(self.conf.environment)
+        return without_daemon_variables(self.conf.environment)
 
     def _choose_gpus(self, machine_gpus: Callable[[], Sequence[str]]) -> tuple[str, ...]:
         flags, environment = self.flags, self.conf.environment

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from task_agent.clearml.config.tree import get
-from task_agent.node.disk.files import write_whole
+from task_agent.node.disk.files import write_atomically
 
 
 def write_files(config: Mapping[str, Any]) -> list[str]:
@@ -22,7 +22,7 @@ def write_files(config: Mapping[str, Any]) -> list[str]:
             mode = int(str(entry["mode"]), 8) if entry.get("mode") else path.stat().st_mode if path.exists() else 0o600
             contents = file_contents(entry)
             path.parent.mkdir(parents=True, exist_ok=True)
-            write_whole(path, contents, durable=False)
+            write_atomically(path, contents, durable=False)
             path.chmod(mode & 0o7777)
         except (OSError, ValueError, TypeError) as error:
             warnings.append(f"files.{name} of clearml.conf was not written: {error}")

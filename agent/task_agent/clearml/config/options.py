@@ -3,7 +3,8 @@
 from typing import Any
 
 from task_agent.clearml.config.schedule import weekly_hours
-from task_agent.model.units import Seconds, Section
+from task_agent.model.base import Section
+from task_agent.model.units import Seconds
 
 
 class ClearmlOptions(Section, frozen=True):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any
 
-from task_agent.model.secrets import HIDDEN, hide
+from task_agent.model.secrets import MASK, mask_secrets
 
 Tree = dict[str, Any]
 
@@ -48,4 +48,4 @@ def spelled_out(tree: Mapping[str, Any]) -> Tree:
 
 def masked(tree: Mapping[str, Any]) -> Tree:
     """Fit to show. What a `files` section holds is secret too, whatever it looks like."""
-    return _with_leaves(spelled_out(hide(tree)), lambda name, value: HIDDEN if name == "contents" else value)
+    return _with_leaves(spelled_out(mask_secrets(tree)), lambda name, value: MASK if name == "contents" else value)

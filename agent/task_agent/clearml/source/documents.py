@@ -18,7 +18,7 @@ from task_agent.clearml.in_task.launch import INJECTED
 from task_agent.clearml.source.api import Json
 from task_agent.clearml.source.package_lists import Lines, PackageLists, read_lists, text_of
 from task_agent.model.errors import InvalidSpec
-from task_agent.model.task import Command, Container, InPlace, Repository, Requirements, TaskSpec
+from task_agent.model.task import Command, ContainerRequest, InPlace, Repository, Requirements, TaskSpec
 
 MAX_DIFF_BYTES = 32 << 20
 OVERSIZED = "# WARNING! git diff too large"
@@ -106,7 +106,7 @@ def read_document(
         workdir=workdir,
         python_path=tuple(dict.fromkeys([*filter(_is_below_root, python_path), *options.extra_python_path])),
         requirements=_requirements(script.requirements, binary, notebook),
-        container=Container(
+        container=ContainerRequest(
             container.image.strip(),
             tuple(_split(container.arguments, "container arguments")),
             text_of(container.setup_shell_script) or "",

@@ -13,7 +13,7 @@ from task_agent.clearml.source.api import Api, Json
 from task_agent.dispatcher.sources.contract import EndedTask
 from task_agent.model.errors import TaskAgentError
 from task_agent.node.attempts.folder import AttemptFolder
-from task_agent.node.disk.files import write_whole
+from task_agent.node.disk.files import write_atomically
 from task_agent.node.paths import Paths
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ def _file(folder: AttemptFolder) -> Path:
 
 def note_origin(folder: AttemptFolder, api: Api, document: Json) -> None:
     origin = Origin(api.server.api, str(document.get("company")))
-    write_whole(_file(folder), msgspec.json.encode(origin), durable=False)
+    write_atomically(_file(folder), msgspec.json.encode(origin), durable=False)
 
 
 def find_deleted(paths: Paths, tasks: Sequence[EndedTask], apis: Mapping[str, Api]) -> list[str]:

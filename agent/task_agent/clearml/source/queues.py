@@ -13,7 +13,7 @@ from task_agent.clearml.config.server import Server
 from task_agent.clearml.source.api import NAME_TAKEN, Api, Json, Rejected, backoff_s
 from task_agent.model.errors import InvalidConfig
 from task_agent.model.settings import QueueSettings
-from task_agent.node.processes import inherited_environment
+from task_agent.node.environment import inherited_environment
 
 
 def options_of(queue: QueueSettings) -> ClearmlOptions:

@@ -13,7 +13,7 @@ from task_agent.clearml.source.package_lists import with_frozen_lists
 from task_agent.clearml.source.status import PUBLISH_ON_COMPLETION_KEY, Status, claim_of
 from task_agent.clearml.source.watch import MARKED_FAILED, STOP_REQUESTED, Watch
 from task_agent.model.attempt import Attempt, Facts, Outcome, Reason, State
-from task_agent.model.secrets import hide
+from task_agent.model.secrets import mask_secrets
 from task_agent.model.task import Repository
 from task_agent.node.attempts.folder import AttemptFolder
 from task_agent.node.logs.secret_list import stored_secrets
@@ -96,7 +96,7 @@ class Reporter:
     def _set_final_status(self, api: Api, outcome: Outcome, status: Status) -> None:
         attempt, message = self._watch.attempt, self._final_message(outcome, status)
         if attempt.again and outcome.state is State.FAILED and not self._options.task:
-            requeue(api, attempt.task, status.queue, message, force=True, front=outcome.reason.interrupts)
+            requeue(api, attempt.task, status.queue, message, force=True, front=outcome.reason.is_interruption)
             return
         request: Json = {"task": attempt.task, "status_reason": outcome.reason, "status_message": message}
         if outcome.state is State.COMPLETED:
@@ -168,4 +168,4 @@ class Reporter:
         secrets = stored_secrets(self._folder)
         if secrets is None:
             return f"the message is withheld, since the list of secrets to mask in it is damaged (on {self._worker})"
-        return str(hide(message, secrets))[:MAX_MESSAGE_LENGTH].encode(errors="replace").decode()
+        return str(mask_secrets(message, secrets))[:MAX_MESSAGE_LENGTH].encode(errors="replace").decode()

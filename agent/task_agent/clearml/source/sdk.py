@@ -12,8 +12,8 @@ from task_agent.clearml.in_task.sdk_status import REPORTED_TASK
 from task_agent.clearml.source.api import Api
 from task_agent.model.attempt import Attempt
 from task_agent.model.task import TaskSpec
-from task_agent.node.disk.files import write_whole
-from task_agent.node.processes import inherited_environment
+from task_agent.node.disk.files import write_atomically
+from task_agent.node.environment import inherited_environment
 
 LAUNCHER = "launch.py"
 HOOKS = ("sitecustomize.py", "sdk_status.py", "sdk_stopping.py")
@@ -38,7 +38,7 @@ def equip(spec: TaskSpec, private: Path, api: Api, options: ClearmlOptions, atte
     if isinstance(server.verify, str) and os.path.isfile(server.verify):  # a container does not see the original
         config["api"]["verify_certificate"] = shutil.copyfile(server.verify, str(private / "clearml-ca.pem"))
     # The SDK's parser knows no \u escapes.
-    write_whole(config_file, json.dumps(config, ensure_ascii=False, indent=2).encode(), durable=False)
+    write_atomically(config_file, json.dumps(config, ensure_ascii=False, indent=2).encode(), durable=False)
 
     inherited = inherited_environment(attempt.queue.inherited)
     chosen = {**inherited, **attempt.queue.environment, **spec.environment}

@@ -9,7 +9,7 @@ from task_agent.dispatcher.jobs import IDLE, Job, chunks, in_chunks
 from task_agent.dispatcher.requests.history import History
 from task_agent.dispatcher.store import Store, StoreDamaged, StoreFailed, TaskRow
 from task_agent.model.errors import InvalidSpec
-from task_agent.model.units import format_some
+from task_agent.model.units import format_list
 from task_agent.model.views import TaskView
 from task_agent.protocol.messages import Abort, Remove
 
@@ -74,7 +74,7 @@ def _refuse_if_used(store: Store, removed: set[str], rows: Sequence[TaskRow]) ->
         used = uses[0][1]
         users = [user for user, other in uses if other == used]
         raise InvalidSpec(
-            f"the files of task {used} are used by task {format_some(users)}",
+            f"the files of task {used} are used by task {format_list(users)}",
             "remove them together, or add --force to delete the files all the same; nothing was removed",
         )
 

@@ -13,13 +13,13 @@ from task_agent.dispatcher.store import Store, TaskRow
 from task_agent.model.attempt import Attempt, Reason, State
 from task_agent.model.errors import InvalidSpec
 from task_agent.model.logs import Chunk, Cursor
-from task_agent.model.secrets import hide, task_secrets
+from task_agent.model.secrets import mask_secrets, task_secrets
 from task_agent.model.task import InPlace
 from task_agent.model.views import AttemptView, TaskDetail, TaskView
 from task_agent.node.attempts.folder import AttemptFolder
+from task_agent.node.clock import boot_id
 from task_agent.node.logs.reading import read_log
 from task_agent.node.paths import Paths
-from task_agent.node.processes import boot_id
 from task_agent.protocol.messages import ListTasks, ReadLog, ShowTask
 
 
@@ -107,7 +107,7 @@ class History:
         spec = self._store.spec(row.id) or (last.spec if last else None)
         return TaskDetail(
             **asdict(self.view(row)),
-            command=hide(spec.command.argv("python"), task_secrets(spec)) if spec else (),
+            command=mask_secrets(spec.command.argv("python"), task_secrets(spec)) if spec else (),
             in_place=bool(spec and isinstance(spec.code, InPlace)),
             after=tuple(self._store.dependencies.of(row.batch)),
             output_dir=str(AttemptFolder.of(self._paths, f"{row.id}.1").output),

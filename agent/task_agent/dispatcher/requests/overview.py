@@ -9,12 +9,12 @@ from task_agent.dispatcher.scheduling.scheduler import overlap
 from task_agent.dispatcher.store import TaskRow
 from task_agent.model.attempt import Attempt
 from task_agent.model.errors import InvalidSpec
-from task_agent.model.units import format_some
-from task_agent.model.views import GpuView, ProcessView, QueueView, Status, WorkerView
+from task_agent.model.units import format_list
+from task_agent.model.views import DaemonStatus, GpuView, ProcessView, QueueView, WorkerView
 from task_agent.protocol.restarts import crash_loop
 
 
-def status(dispatcher: Dispatcher) -> Status:
+def status(dispatcher: Dispatcher) -> DaemonStatus:
     live, leases = dispatcher.ledger.live(), dispatcher.ledger.leases()
     queued = dispatcher.store.queued_counts()
     foreign = dispatcher.gpu_problems()
@@ -37,7 +37,7 @@ def status(dispatcher: Dispatcher) -> Status:
         *(report.text for report in recoveries if report.lost_something),
         *(f'the removed queue "{name}" still has {count} queued' for name, count in queued.items()),
     ]
-    return Status(
+    return DaemonStatus(
         version=__version__,
         supervisor=ProcessView(os.getppid()),
         dispatcher=ProcessView(os.getpid()),
@@ -85,7 +85,7 @@ def why_queued(dispatcher: Dispatcher, row: TaskRow) -> str:
     holders = [each.task for each in dispatcher.ledger.leases() if each.worker in workers or overlap(each.gpus, gpus)]
     reasons = [f"GPU {id}: {why}" for id, why in dispatcher.gpu_problems().items() if id in {g.id for g in gpus}]
     if holders:
-        reasons.insert(0, f"its {'GPUs are' if gpus else 'slots are'} in use by task {format_some(holders)}")
+        reasons.insert(0, f"its {'GPUs are' if gpus else 'slots are'} in use by task {format_list(holders)}")
     reasons += filter(None, map(dispatcher.workers.trouble, sorted(workers)))
     return "; ".join(reasons) or "its GPUs are held for a task that is ahead of it"
 

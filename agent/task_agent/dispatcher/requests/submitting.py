@@ -12,8 +12,9 @@ from task_agent.dispatcher.requests.bulk import look_up
 from task_agent.dispatcher.requests.sweeps import sweep_size
 from task_agent.dispatcher.scheduling.placement import Placement
 from task_agent.dispatcher.store import StoreDamaged, StoreFailed, Submission
+from task_agent.model.base import Value
 from task_agent.model.errors import InvalidSpec, TaskAgentError
-from task_agent.model.task import InPlace, Snapshot, TaskSpec, Value
+from task_agent.model.task import Snapshot, TaskSpec
 from task_agent.protocol.messages import Submit, Submitted
 
 
@@ -66,7 +67,7 @@ def _placement_for(dispatcher: Dispatcher, request: Submit) -> Placement:
 def _receive_files(dispatcher: Dispatcher, janitor: Janitor, request: Submit) -> Job[bool]:
     """Returns False if the snapshot counts on objects that the daemon lacks."""
     spec = request.spec
-    if paths := [*([spec.code.path] if isinstance(spec.code, InPlace) else []), *spec.linked]:
+    if paths := spec.host_paths:
         yield from dispatcher.jobs.on_thread(partial(_check_reachable, paths))  # one may be on a server that hangs
     if not isinstance(spec.code, Snapshot):
         return True

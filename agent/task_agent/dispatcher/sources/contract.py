@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Protocol
 
 from task_agent.backend import Check
 from task_agent.model.attempt import Attempt, Gpu, Outcome, Stop
+from task_agent.model.base import Section
 from task_agent.model.settings import QueueSettings
 from task_agent.model.task import TaskSpec
-from task_agent.model.units import Section
 from task_agent.node.paths import Paths
 
 

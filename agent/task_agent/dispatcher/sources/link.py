@@ -13,11 +13,11 @@ from task_agent.dispatcher.sources.contract import Offer
 from task_agent.dispatcher.store import StoreFailed
 from task_agent.model.attempt import Outcome, Reason, Stop
 from task_agent.model.logs import Part
-from task_agent.model.secrets import hide, known_secrets
+from task_agent.model.secrets import known_secrets, mask_secrets
 from task_agent.model.task import TaskSpec
 from task_agent.node.attempts.folder import AttemptFolder
 from task_agent.node.disk.files import append, remove_tree
-from task_agent.node.logs.reading import add_secrets, read_secrets
+from task_agent.node.logs.secret_list import add_secrets, read_secrets
 from task_agent.node.paths import Paths
 from task_agent.protocol.loop import Loop
 
@@ -71,7 +71,7 @@ class SourceLink:
     def refused(self, attempt: str, name: str, outcome: Outcome) -> None:
         folder, record = AttemptFolder.of(self.paths, attempt), self._store.open_attempts[attempt]
         folder.path.mkdir(parents=True, exist_ok=True)
-        outcome = replace(outcome, message=hide(outcome.message, read_secrets(folder)))
+        outcome = replace(outcome, message=mask_secrets(outcome.message, read_secrets(folder)))
         append(folder.log(Part.CLOSING), f"task-agent: {outcome.message}\n".encode(errors="replace"))
         remove_tree(folder.private)
         with self._store.transaction():

@@ -13,7 +13,7 @@ from task_agent.dispatcher.store.files import MISSING, OLDER_COPY, DatabaseFiles
 from task_agent.dispatcher.store.migrations import FORMAT_VERSION, empty_database, format_of, migrate
 from task_agent.dispatcher.store.rows import Counters, pack, unpack
 from task_agent.dispatcher.store.salvage import Salvaged, drop_unreadable, salvage
-from task_agent.model.task import Value
+from task_agent.model.base import Value
 from task_agent.node.paths import Paths
 
 T = TypeVar("T")

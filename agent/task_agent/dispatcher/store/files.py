@@ -14,7 +14,7 @@ from task_agent.dispatcher.store.migrations import FORMAT_VERSION, format_of
 from task_agent.dispatcher.store.rows import Counters, pack, unpack
 from task_agent.dispatcher.store.salvage import connect, has_schema
 from task_agent.model.errors import TaskAgentError
-from task_agent.node.disk.files import remove_tree, sync_folder
+from task_agent.node.disk.files import fsync_path, remove_tree
 from task_agent.node.paths import Paths
 
 MISSING = "it was missing"
@@ -95,16 +95,16 @@ class DatabaseFiles:
             draft.replace(self._replacement)
         finally:
             draft.unlink(missing_ok=True)
-        sync_folder(self.path.parent)
+        fsync_path(self.path.parent)
 
     def install_replacement(self) -> None:
         """Does nothing if there is none. The old log goes first: applied to the new file, it would wreck it."""
         if self._replacement.is_file():
             for old in (self._log, self.path.with_name("tasks.db-shm"), self.path):
                 remove_tree(old)
-            sync_folder(self.path.parent)
+            fsync_path(self.path.parent)
             self._replacement.replace(self.path)
-            sync_folder(self.path.parent)
+            fsync_path(self.path.parent)
 
     def keep_copy(self) -> Path:
         """Returns a new folder, with a copy of whichever of the files exist."""

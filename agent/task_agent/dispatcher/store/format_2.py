@@ -8,7 +8,7 @@ from task_agent.dispatcher.requests.file_use import tasks_used_by
 from task_agent.dispatcher.store.errors import StoreDamaged
 from task_agent.dispatcher.store.rows import Counters, add_checksum, pack, unpack
 from task_agent.model.attempt import Attempt
-from task_agent.model.resources import Resources
+from task_agent.model.resources import ResourceRequest
 from task_agent.model.task import TaskSpec
 from task_agent.node.attempts.folder import AttemptFolder
 from task_agent.node.attempts.layout_migration import link_format_1
@@ -143,4 +143,4 @@ def _with_checksum(stored: Any) -> Any:
 
 def _resources(gpus: Any) -> bytes:
     """Format 1 wrote -1 for "as the queue says"."""
-    return pack(Resources(gpus if isinstance(gpus, int) and gpus >= 0 else None))
+    return pack(ResourceRequest(gpus if isinstance(gpus, int) and gpus >= 0 else None))

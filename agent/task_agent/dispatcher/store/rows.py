@@ -9,8 +9,9 @@ from msgspec import json
 
 from task_agent.dispatcher.store.errors import StoreDamaged
 from task_agent.model.attempt import Outcome, State
-from task_agent.model.resources import Resources
-from task_agent.model.task import TaskSpec, Value
+from task_agent.model.base import Value
+from task_agent.model.resources import ResourceRequest
+from task_agent.model.task import TaskSpec
 
 T = TypeVar("T")
 _CHECKSUM_BYTES = 9
@@ -29,7 +30,7 @@ class TaskRow(NamedTuple):
     interrupts: int
     blocked: bool
     batch: int
-    resources: Resources
+    resources: ResourceRequest
     submitted_at: float
     ended_at: float | None
     has_files: bool
@@ -96,8 +97,8 @@ def unpack(stored: Any, kind: type[T]) -> T:
 
 
 @lru_cache(256)
-def read_resources(stored: Any) -> Resources:
-    return unpack(stored, Resources)
+def read_resources(stored: Any) -> ResourceRequest:
+    return unpack(stored, ResourceRequest)
 
 
 def read_task(columns: tuple[Any, ...]) -> TaskRow:

@@ -21,7 +21,7 @@ from task_agent.dispatcher.store.rows import (
 )
 from task_agent.model.attempt import Attempt, Moment, Outcome, State
 from task_agent.model.errors import InvalidSpec
-from task_agent.model.resources import Resources
+from task_agent.model.resources import ResourceRequest
 from task_agent.model.settings import QueueSettings
 from task_agent.model.task import Snapshot, TaskSpec
 from task_agent.node.paths import Paths
@@ -154,7 +154,7 @@ class Store:
                 task.seq,
                 task.id,
                 spec.name if spec else "",
-                pack(Resources(spec.gpus if spec else None)),
+                pack(ResourceRequest(spec.gpus if spec else None)),
                 params,
                 store,
             )
@@ -205,7 +205,7 @@ class Store:
         for table in ("dependencies", "sweeps"):
             self.db.run(f"DELETE FROM {table} WHERE batch IN ({emptied})", batches)
 
-    def heads(self, queue: str) -> list[tuple[str, Resources]]:
+    def heads(self, queue: str) -> list[tuple[str, ResourceRequest]]:
         """The first ready task for each amount of resources that is asked for, in the order of their turns."""
         query = """SELECT -priority, position, id, resources FROM tasks INDEXED BY tasks_queued
             WHERE state = 'queued' AND queue = ? AND blocked = 0 AND held = 0 AND resources > ?

@@ -10,7 +10,7 @@ import msgspec
 
 from task_agent import __version__
 from task_agent.backend.setup import Setup
-from task_agent.node.disk.files import write_whole
+from task_agent.node.disk.files import write_atomically
 
 T = TypeVar("T")
 
@@ -38,5 +38,5 @@ def memoize(setup: Setup, key: str, kind: type[T], find: Callable[[], T], holds:
             if (answer := noted()) is None:
                 answer = find()
                 text = msgspec.json.encode(answer)
-                write_whole(path, b"%d\n%s" % (zlib.crc32(text), text), durable=False)
+                write_atomically(path, b"%d\n%s" % (zlib.crc32(text), text), durable=False)
     return answer

@@ -18,9 +18,9 @@ from task_agent.envs.install.runner import ContainerRunner, Mount
 from task_agent.envs.portable.cache import fingerprints, seals
 from task_agent.envs.portable.cache.fingerprints import NOTES, FileStamp
 from task_agent.envs.portable.protocol import Interpreter
-from task_agent.node.disk.files import walk, write_whole
+from task_agent.node.disk.files import walk, write_atomically
 from task_agent.node.disk.locks import try_lock
-from task_agent.node.processes import inherited_environment
+from task_agent.node.environment import inherited_environment
 
 _PROGRAM = Path(__file__).parent.with_name("portable") / "cache/compile_bytecode.py"
 
@@ -93,7 +93,7 @@ class BytecodeCompiler:
             done.touch()
             return
         program = root / NOTES / _PROGRAM.name  # where a container sees it too
-        write_whole(program, _PROGRAM.read_bytes(), 0o644, durable=False)
+        write_atomically(program, _PROGRAM.read_bytes(), 0o644, durable=False)
         places = [*map(str, (program, site, lock, done)), str(root) if sealed else ""]
         argv = [self.python.executable, "-IBS", *places, *_scripts(self.job)]
         if self.runner:

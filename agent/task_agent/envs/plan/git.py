@@ -8,7 +8,7 @@ from urllib.parse import parse_qs
 
 from task_agent.backend import Job
 from task_agent.code.remote import Remote
-from task_agent.code.repository import check_out
+from task_agent.code.repository import checkout_repository
 from task_agent.code.routes import for_repository
 from task_agent.envs.portable.protocol import IN_BUNDLE, Plan, canonical
 from task_agent.envs.requirements.toml_tables import git_url
@@ -48,7 +48,7 @@ def checked_out(job: Job, plans: list[Plan], bundle: Path) -> tuple[list[Plan], 
     def place(url: str, ref: str, fragment: str) -> str:
         folder = f"git/{len(origins)}"
         (bundle / "git").mkdir(exist_ok=True)
-        commit = check_out(Repository(url, commit=ref), bundle / folder, _settings(job), job.setup)
+        commit = checkout_repository(Repository(url, commit=ref), bundle / folder, _settings(job), job.setup)
         if subdirectory := parse_qs(fragment).get("subdirectory", [""])[0].strip("/"):
             folder += f"/{subdirectory}"
         origins[folder] = git_url(url, commit, subdirectory)

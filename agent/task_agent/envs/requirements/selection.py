@@ -13,7 +13,7 @@ from task_agent.envs.requirements.pyproject import read_inline, read_pyproject, 
 from task_agent.envs.requirements.recorded import read_recorded
 from task_agent.model.errors import InvalidSpec, PrepareFailed
 from task_agent.model.task import Provenance
-from task_agent.node.disk.files import inside
+from task_agent.node.disk.files import path_inside
 
 _FILES = (*LOCKS, "requirements.txt", "pyproject.toml")
 FIXED_SOURCES = (*_FILES, "script")
@@ -69,7 +69,7 @@ def _from_options(job: Job) -> RequirementList:
     source = " and ".join(filter(None, [asked.file, "--package" if asked.packages else ""]))
     wanted = parse("\n".join(asked.packages), "--package", job.root, job.setup.environment, job.cwd)
     if asked.file:
-        path = inside(job.root, asked.file, "the requirements file")
+        path = path_inside(job.root, asked.file, "the requirements file")
         if path.suffix in (".yml", ".yaml"):
             raise InvalidSpec(f"{asked.file} is a conda environment", "submit the task to a queue with backend = conda")
         if path.name in (*LOCKS, "pyproject.toml") and path.is_file():

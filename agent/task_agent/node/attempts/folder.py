@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from task_agent.model.logs import Part
-from task_agent.node.disk.files import move_aside, reopen
+from task_agent.node.disk.files import move_aside, restore_access
 from task_agent.node.paths import Paths
 
 
@@ -34,7 +34,7 @@ class AttemptFolder(NamedTuple):
             if os.path.lexists(folder) and not os.path.isdir(folder):
                 move_aside(folder)
             folder.mkdir(exist_ok=True)
-            reopen(folder)
+            restore_access(folder)
 
     def relocate(self, text: str, home: Path) -> str:
         """Rewrites the paths in `text` for an export, in which one folder holds `code`, `env` and `output`."""

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import msgspec
 
-from task_agent.model.task import InheritedPackages, Value
+from task_agent.model.base import Value
+from task_agent.model.task import InheritedPackages
 
 _FILE = "handover.json"
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec import MsgspecError, Struct, msgpack
 
 from task_agent.node.attempts.folder import AttemptFolder
-from task_agent.node.disk.files import reopen
+from task_agent.node.disk.files import restore_access
 
 # Inode, size, and the times of the last write and of the last change. Times are only compared for equality.
 Stamp = tuple[int, int, int, int]
@@ -85,7 +85,7 @@ def _read_folder(folder: bytes, in_git: bool, skipped: set[bytes]) -> tuple[list
     """Return the paths of its subfolders, and the stamps of all else by name."""
     if not os.access(folder, os.R_OK | os.X_OK):
         with suppress(OSError):
-            reopen(Path(os.fsdecode(folder)))
+            restore_access(Path(os.fsdecode(folder)))
     folders, files = [], {}
     descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)  # spares the kernel the whole path for each file
     try:

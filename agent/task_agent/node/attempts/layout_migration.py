@@ -13,7 +13,7 @@ from msgspec import MsgspecError, json
 from task_agent.node.attempts.folder import AttemptFolder
 from task_agent.node.attempts.inventory import Inventory
 from task_agent.node.clock import Clock
-from task_agent.node.disk.files import remove_tree, sync_folder, write_whole
+from task_agent.node.disk.files import fsync_path, remove_tree, write_atomically
 from task_agent.node.paths import Paths
 
 _SECRETS = ("secrets", ".secrets.spare", ".secrets.lock")
@@ -21,7 +21,7 @@ _RECORDS = ("setup.log", "task.log", "task.log.gap", "closing.log", *_SECRETS, "
 _WHILE_LIVE = (".git-logins", "backend", "env", "inventory", "launched", "private", "reserve")
 
 
-def agents_paths(folder: AttemptFolder) -> list[Path]:
+def format_1_records(folder: AttemptFolder) -> list[Path]:
     """What in the task's tree is not the task's: nothing, unless the attempt has format 1."""
     return [folder.workspace / name for name in (*_RECORDS, *_WHILE_LIVE)] if folder.has_format_1 else []
 
@@ -42,7 +42,7 @@ def link_format_1(paths: Paths, attempt_id: str, live: bool) -> None:
             _convert_launch_mark(folder)
 
 
-def separate(paths: Paths, attempt_id: str) -> None:
+def move_format_1_records(paths: Paths, attempt_id: str) -> None:
     """Moves the records of an ended format 1 attempt out of the task's tree. It does nothing to any other attempt."""
     folder = AttemptFolder.of(paths, attempt_id)
     link = paths.records / folder.tree.name / folder.workspace.name
@@ -57,10 +57,10 @@ def separate(paths: Paths, attempt_id: str) -> None:
     for name in _RECORDS:
         with suppress(FileNotFoundError):
             os.link(folder.workspace / name, new / name)
-    sync_folder(new)
+    fsync_path(new)
     link.unlink()
     new.rename(link)
-    sync_folder(link.parent)
+    fsync_path(link.parent)
     for name in _RECORDS:
         (folder.workspace / name).unlink(missing_ok=True)
 
@@ -73,7 +73,7 @@ def _convert_progress(folder: AttemptFolder, attempt_id: str) -> None:
         for old, new in (("started_at", "running_since"), ("kill_at", "kill_due")):
             if record.get(old):
                 record[new] = clock.now(plus_s=record[old] - clock.wall())
-        write_whole(folder.progress, json.encode(record))
+        write_atomically(folder.progress, json.encode(record))
 
 
 def _convert_launch_mark(folder: AttemptFolder) -> None:

@@ -12,7 +12,7 @@ import msgspec
 
 from task_agent.node.cache import uv
 from task_agent.node.cache.entries import CacheEntry, entries_of
-from task_agent.node.disk.files import discard, remove_tree, walk, write_whole
+from task_agent.node.disk.files import move_to_trash, remove_tree, walk, write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ def prune(cache: Path, max_bytes: int) -> int:
         if not entry.path.exists():
             entry.tidy()
     with suppress(OSError):  # on a full disk
-        write_whole(cache / _ESTIMATE, msgspec.json.encode(estimate), durable=False)
+        write_atomically(cache / _ESTIMATE, msgspec.json.encode(estimate), durable=False)
     return freed
 
 
@@ -205,7 +205,7 @@ def _discard(path: Path, cache: Path) -> None:
     """By a rename, so that no crash leaves half of it in its place."""
     try:
         path.chmod(0o700)  # a read-only folder cannot be moved to another
-        discard(path, cache / _TRASH)
+        move_to_trash(path, cache / _TRASH)
     except OSError as error:
         log.warning("cannot evict %s: %s", path, error)
 

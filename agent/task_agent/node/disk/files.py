@@ -10,7 +10,7 @@ from pathlib import Path
 from task_agent.model.errors import InvalidSpec
 
 
-def write_whole(path: Path, data: bytes, mode: int = 0o600, durable: bool = True) -> None:
+def write_atomically(path: Path, data: bytes, mode: int = 0o600, durable: bool = True) -> None:
     """Readers see the old file or the new one. With `durable`, the new one also survives a power loss."""
     temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
@@ -23,10 +23,10 @@ def write_whole(path: Path, data: bytes, mode: int = 0o600, durable: bool = True
         temporary.unlink(missing_ok=True)
         raise
     if durable:
-        sync_folder(path.parent)
+        fsync_path(path.parent)
 
 
-def sync_folder(path: Path) -> None:
+def fsync_path(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -43,7 +43,7 @@ def open_log(path: Path) -> int:
     return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
 
 
-def inside(root: Path, relative: str, what: str) -> Path:
+def path_inside(root: Path, relative: str, what: str) -> Path:
     """`root / relative`, unless `..` or a symbolic link leads out of `root`."""
     if "\0" in relative or not (root / relative).resolve().is_relative_to(root.resolve()):
         raise InvalidSpec(f"{what} {relative!r} points outside the task's folder", "give a path below the code's root")
@@ -62,7 +62,7 @@ def walk(root: str | Path, skip: tuple[str, ...] = ()) -> Iterator[os.DirEntry[s
                         pending.append(entry.path)
 
 
-def reopen(folder: Path) -> None:
+def restore_access(folder: Path) -> None:
     """Gives the owner back the access that a task may have taken from one of its folders."""
     mode = folder.lstat().st_mode
     if stat.S_ISDIR(mode) and mode & stat.S_IRWXU != stat.S_IRWXU:
@@ -89,13 +89,13 @@ def remove_tree(root: Path) -> None:
 
 def _remove_flattened(root: Path) -> None:
     """Moves each folder up to `root` before emptying it, so that no path grows too long."""
-    reopen(root)
+    restore_access(root)
     pending = [root]
     while pending:
         folder = pending.pop()
         for entry in list(os.scandir(folder)):
             if entry.is_dir(follow_symlinks=False):
-                reopen(path := Path(entry.path))
+                restore_access(path := Path(entry.path))
                 pending.append(path.rename(root / os.urandom(8).hex()))
             else:
                 os.unlink(entry.path)
@@ -104,10 +104,10 @@ def _remove_flattened(root: Path) -> None:
     root.rmdir()
 
 
-def discard(path: Path, trash: Path) -> None:
+def move_to_trash(path: Path, trash: Path) -> None:
     """Takes a folder away at once, however large it is."""
     trash.mkdir(exist_ok=True)
     with suppress(FileNotFoundError, NotADirectoryError):
-        reopen(path.parent)
-        reopen(path)  # moving a folder rewrites its `..`
+        restore_access(path.parent)
+        restore_access(path)  # moving a folder rewrites its `..`
         path.rename(trash / os.urandom(8).hex())

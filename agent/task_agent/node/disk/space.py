@@ -5,14 +5,14 @@ import tempfile
 from pathlib import Path
 
 from task_agent.model.settings import DiskSettings
-from task_agent.node.disk.files import reopen
+from task_agent.node.disk.files import restore_access
 from task_agent.node.paths import Paths
 
 # Below this, a failed write is put down to the disk.
 FULL = DiskSettings(min_free=16 << 20, min_free_inodes=100)
 
 
-def short_of_room(paths: Paths, needed: DiskSettings) -> Path | None:
+def folder_low_on_space(paths: Paths, needed: DiskSettings) -> Path | None:
     """The folder, state or cache, whose file system has fewer bytes or inodes free than are needed."""
     for folder in (paths.tasks, paths.cache):
         folder.mkdir(parents=True, exist_ok=True)  # people do delete caches
@@ -28,8 +28,8 @@ def short_of_room(paths: Paths, needed: DiskSettings) -> Path | None:
 def storage_problem(paths: Paths) -> str:
     """Why no attempt can be set up just now, through no fault of its own. It tries a write to find out."""
     try:
-        reopen(paths.tasks)
-        if full := short_of_room(paths, FULL):
+        restore_access(paths.tasks)
+        if full := folder_low_on_space(paths, FULL):
             return f"the disk that holds {full} is full"
         for folder in (paths.tasks, paths.cache):
             with tempfile.TemporaryFile(dir=folder, buffering=0) as file:

@@ -5,14 +5,14 @@ import os
 import threading
 from collections.abc import Iterable
 
-from task_agent.model.secrets import hide, secrets_in
+from task_agent.model.secrets import mask_secrets, secrets_in
 
 _MAX_REMEMBERED = 1000
 _recent: dict[str, None] = {}  # the secrets that this process has met, with the latest last
 _lock = threading.Lock()
 
 
-def hide_in_daemon_log(secrets: Iterable[str]) -> None:
+def mask_in_daemon_log(secrets: Iterable[str]) -> None:
     with _lock:
         for secret in secrets:
             _recent.pop(secret, None)
@@ -30,4 +30,4 @@ class MaskingFormatter(logging.Formatter):
             return text
         with _lock:
             known = list(_recent)
-        return str(hide(text, [*known, *secrets_in(os.environ)]))
+        return str(mask_secrets(text, [*known, *secrets_in(os.environ)]))

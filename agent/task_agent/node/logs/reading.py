@@ -7,11 +7,9 @@ from contextlib import suppress
 
 from task_agent.model.logs import Chunk, Cursor, Part
 from task_agent.node.attempts.folder import AttemptFolder
-from task_agent.node.disk.files import write_whole
+from task_agent.node.disk.files import write_atomically
 from task_agent.node.logs.masking import Masker, masker_for
-from task_agent.node.logs.secret_list import add_secrets, read_secrets, stored_secrets
-
-__all__ = ["MAX_CHUNK_BYTES", "add_secrets", "read_log", "read_secrets", "trim_log"]
+from task_agent.node.logs.secret_list import stored_secrets
 
 MAX_CHUNK_BYTES = 1 << 20
 _MIN_ZEROS = 32  # fewer NUL bytes in a row are the task's own, as from `find -print0`
@@ -118,6 +116,6 @@ def trim_log(folder: AttemptFolder, max_bytes: int) -> None:
         size = log.stat().st_size
         first, last = max_bytes // 2, size - max_bytes // 2
         if size > max_bytes and (first, last) != _read_gap(folder):
-            write_whole(folder.log_gap, f"{first} {last}".encode())
+            write_atomically(folder.log_gap, f"{first} {last}".encode())
             punch = ["fallocate", "--punch-hole", f"--offset={first}", f"--length={last - first}", str(log)]
             subprocess.run(punch, check=False)  # a file system without holes keeps the bytes; readers skip them

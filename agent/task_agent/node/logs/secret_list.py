@@ -7,15 +7,15 @@ from pathlib import Path
 
 from task_agent.model.secrets import MIN_SECRET_LENGTH
 from task_agent.node.attempts.folder import AttemptFolder
-from task_agent.node.disk.files import open_log, write_whole
+from task_agent.node.disk.files import open_log, write_atomically
 from task_agent.node.disk.locks import locked
-from task_agent.node.logs.daemon_log import hide_in_daemon_log
+from task_agent.node.logs.daemon_log import mask_in_daemon_log
 
 
 def add_secrets(folder: AttemptFolder, secrets: Iterable[str]) -> None:
     """Mask these from now on. Call it before anything can print them."""
     given = {secret for secret in secrets if len(secret) >= MIN_SECRET_LENGTH}
-    hide_in_daemon_log(given)
+    mask_in_daemon_log(given)
     if given <= read_secrets(folder):
         return
     with locked(folder.secrets.with_name(".secrets.lock")):
@@ -24,7 +24,7 @@ def add_secrets(folder: AttemptFolder, secrets: Iterable[str]) -> None:
             return  # a new list would pass for whole, and the log would show what only the lost one held
         data = _encode(stored | given)
         # Synced, so that no power cut leaves a log without its list. The spare is only for later damage.
-        write_whole(folder.secrets, data, durable=False)
+        write_atomically(folder.secrets, data, durable=False)
         _spare(folder).unlink(missing_ok=True)
         with open(open_log(_spare(folder)), "ab") as spare:
             spare.write(data)
@@ -46,7 +46,7 @@ def stored_secrets(folder: AttemptFolder) -> set[str] | None:
         except OSError:
             copies.append(b"")
         if (secrets := _decode(copies[-1])) is not None:
-            hide_in_daemon_log(secrets)
+            mask_in_daemon_log(secrets)
             return secrets
     return None if copies else set()
 

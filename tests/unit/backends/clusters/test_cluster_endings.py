@@ -22,7 +22,7 @@ def test_a_disrupted_pod_is_not_taken_for_a_deleted_one(cause, reason):
 
 def test_a_pod_that_its_node_refused_may_be_tried_again():
     pod = msgspec.convert({"status": {"phase": "Failed", "reason": "UnexpectedAdmissionError"}}, Object)
-    assert endings.failure_to_start(pod).reason.interrupts
+    assert endings.failure_to_start(pod).reason.is_interruption
 
 
 @pytest.mark.parametrize(("cause", "by_itself"), [("itself", True), ("agent", False)])

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from task_agent.model.errors import InvalidSpec
-from task_agent.model.task import Container
+from task_agent.model.task import ContainerRequest
 from task_agent_backends.containers.arguments import FLAGS, by_key, parse
 from task_agent_backends.containers.options import EngineOptions
 from task_agent_backends.containers.policy import Policy, reaches_host
@@ -22,7 +22,7 @@ def values(written):
 def choose(arguments="", image="", **options):
     options = EngineOptions(image="base:1", **options)
     policy = Policy(options, "docker", {"TOKEN": "of the host"}, print)
-    return policy.choose(Container(image, tuple(shlex.split(arguments))))
+    return policy.choose(ContainerRequest(image, tuple(shlex.split(arguments))))
 
 
 @pytest.mark.parametrize(
@@ -152,7 +152,7 @@ def test_an_env_file_may_have_a_bom_and_crlf(tmp_path):
 def test_the_queues_limits_outrank_the_tasks():
     said = []
     options = EngineOptions(image="base:1", arguments="-m 1g --cpus 1 --shm-size 1g")
-    asked = Container(arguments=("-m", "8g", "--cpu-quota=900000", "--shm-size=2g", "--gpus", "all"))
+    asked = ContainerRequest(arguments=("-m", "8g", "--cpu-quota=900000", "--shm-size=2g", "--gpus", "all"))
     chosen = Policy(options, "docker", {}, said.append).choose(asked)
     assert by_key(chosen.arguments) == {"mem_limit": 1 << 30, "cpus": 1, "shm_size": 2 << 30}
     assert [line.split(" is ")[0].split(" has ")[0] for line in said] == [
@@ -234,7 +234,7 @@ def test_a_value_stays_text(text):
 def test_a_task_is_refused_or_stays_out_of_the_host(words):
     with suppress(InvalidSpec):
         policy = Policy(EngineOptions(image="base:1"), "docker", {"TOKEN": "of the host"}, print)
-        for argument in policy.choose(Container(arguments=tuple(words))).arguments:
+        for argument in policy.choose(ContainerRequest(arguments=tuple(words))).arguments:
             assert not reaches_host(argument)
             assert not (isinstance(argument.value, Mount) and argument.value.source)
             assert "of the host" not in repr(argument.value)

@@ -14,7 +14,7 @@ from task_agent.model.settings import QueueSettings
 from task_agent.node.clock import Clock
 from task_agent.node.paths import Paths
 from task_agent.threads import in_background
-from task_agent.worker.turns import Turns
+from task_agent.worker.semaphore import FairSemaphore
 
 PATIENCE_S = 10.0  # after this a call of the backend counts as hung, and others are made beside it
 MAX_POLL_S = 2.0
@@ -22,7 +22,7 @@ RETRY_S = 1.0
 
 
 @dataclass(eq=False)
-class Watch:
+class Subscription:
     """One attempt's subscription. `notify` is called whenever `answer` has changed."""
 
     handle: Handle
@@ -34,7 +34,7 @@ class Watch:
     patience_s: float = PATIENCE_S
 
 
-class Watcher:
+class StatusPoller:
     """If a call raises or hangs, each of its attempts is asked about alone, until it gets an answer.
 
     So an attempt that the backend cannot cope with costs the others one delay, and no result.
@@ -44,19 +44,19 @@ class Watcher:
         self._bell = threading.Event()
         self.backend: Backend[Any, Any] = make_backend(queue, paths, self._ask_soon)
         self._clock = clock
-        self._turns = Turns(1, clock, PATIENCE_S)
+        self._turns = FairSemaphore(1, clock, PATIENCE_S)
         self._lock = threading.RLock()
-        self._watches: list[Watch] = []
+        self._watches: list[Subscription] = []
         self._poll_due = 0.0
         threading.Thread(target=self._keep_asking, daemon=True).start()
 
-    def add(self, handle: Handle, notify: Callable[[], None]) -> Watch:
+    def add(self, handle: Handle, notify: Callable[[], None]) -> Subscription:
         with self._lock:
-            self._watches.append(watch := Watch(handle, notify))
+            self._watches.append(watch := Subscription(handle, notify))
         self._ask_soon()
         return watch
 
-    def remove(self, watch: Watch) -> None:
+    def remove(self, watch: Subscription) -> None:
         with self._lock:
             if watch in self._watches:
                 self._watches.remove(watch)
@@ -99,7 +99,7 @@ class Watcher:
             dues.append(self._poll_due)
         return max(min(dues) - now, 0) if dues else None
 
-    def _ask(self, watches: list[Watch]) -> None:
+    def _ask(self, watches: list[Subscription]) -> None:
         call = in_background(partial(self._inspect, [watch.handle for watch in watches]))
         for watch in watches:
             watch.call, watch.due = call, self._clock.uptime() + watch.patience_s
@@ -112,7 +112,7 @@ class Watcher:
             raise TypeError(f"it answered {statuses!r} about {len(handles)} attempts")
         return statuses
 
-    def _deliver(self, watches: list[Watch], call: Future[list[Status]]) -> None:
+    def _deliver(self, watches: list[Subscription], call: Future[list[Status]]) -> None:
         error = call.exception()
         with self._lock:
             for index, watch in enumerate(watches):
@@ -127,7 +127,7 @@ class Watcher:
                     self._answer(watch, call.result()[index])
         self._bell.set()
 
-    def _answer(self, watch: Watch, answer: Status | BackendUnavailable) -> None:
+    def _answer(self, watch: Subscription, answer: Status | BackendUnavailable) -> None:
         watch.call, watch.alone, watch.patience_s = None, False, PATIENCE_S
         if isinstance(answer, Exited | Lost):
             self.remove(watch)
@@ -135,7 +135,7 @@ class Watcher:
             watch.answer = answer
             watch.notify()
 
-    def _fail(self, watch: Watch, error: Exception, retry_s: float) -> None:
+    def _fail(self, watch: Subscription, error: Exception, retry_s: float) -> None:
         if watch.alone:  # otherwise the error may be another attempt's
             watch.answer = error
             watch.notify()

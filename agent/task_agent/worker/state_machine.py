@@ -16,7 +16,7 @@ from task_agent.worker.log_context import log_as
 from task_agent.worker.monitoring import Monitor
 
 
-class Stage(Enum):
+class AttemptStage(Enum):
     """Each stage ends by changing the record, and the record alone says which comes next.
 
     SETUP ──► RUNNING ──► CLEANUP ──► SYNC ──► ENDED
@@ -30,7 +30,7 @@ class Stage(Enum):
     ENDED = auto()
 
     @classmethod
-    def of(cls, progress: Progress) -> "Stage":
+    def of(cls, progress: Progress) -> "AttemptStage":
         if progress.ended_at:
             return cls.ENDED
         if progress.outcome:
@@ -54,7 +54,7 @@ class AttemptMachine:
         log_as(context.attempt)
         with self._held:
             self._repeat_until_done("reading its record", self._take_over)
-            while (stage := Stage.of(context.progress)) is not Stage.ENDED:
+            while (stage := AttemptStage.of(context.progress)) is not AttemptStage.ENDED:
                 self._repeat_until_done(f"its {stage.name.lower()} stage", self._run_stage)
 
     def _repeat_until_done(self, doing: str, step: Callable[[], None]) -> None:
@@ -75,15 +75,15 @@ class AttemptMachine:
                 live_attempts.register(context.paths, context.attempt)
 
     def _run_stage(self) -> None:
-        match Stage.of(self._context.progress):
-            case Stage.SETUP:
+        match AttemptStage.of(self._context.progress):
+            case AttemptStage.SETUP:
                 self._wait_for_admission()
                 Launcher(self._context, self._limits.setups, self._restart_worker).run()
-            case Stage.RUNNING:
+            case AttemptStage.RUNNING:
                 Monitor(self._context).run()
-            case Stage.CLEANUP:
+            case AttemptStage.CLEANUP:
                 finishing.clean_up(self._context)
-            case Stage.SYNC:
+            case AttemptStage.SYNC:
                 finishing.sync(self._context)
 
     def _wait_for_admission(self) -> None:

@@ -11,7 +11,7 @@ from task_agent.node.clock import Clock
 _RECHECK_S = 0.25
 
 
-class Turns:
+class FairSemaphore:
     """Lets `limit` threads in at once, first come first served. One that stays past `patience_s` no longer counts."""
 
     def __init__(self, limit: int, clock: Clock, patience_s: float = math.inf) -> None:

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from task_agent.node.processes import kill_marked
+from task_agent.node.attempts.processes import kill_attempt_processes
 from task_agent.worker.context import AttemptContext
 
 # What a pod wrote is lost with it, so a backend whose tasks run elsewhere gets this long to recover.
@@ -20,7 +20,7 @@ def force_end(context: AttemptContext, overdue_s: float) -> bool:
     """Returns whether there is proof that nothing of the attempt runs any more."""
     try:
         if runs_here(context):
-            kill_marked(context.folder.path)
+            kill_attempt_processes(context.folder.path)
         elif overdue_s >= ELSEWHERE_PATIENCE_S:
             context.call(lambda: context.backend.destroy(context.attempt.id))
         else:

@@ -3,37 +3,14 @@
 import os
 import signal
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
 from task_agent.model.errors import BackendUnavailable
+from task_agent.node.environment import MARKER
 
 KILL_PATIENCE_S = 2.0
-# Everything that is started for an attempt inherits this variable, whose value is the attempt's folder.
-MARKER = "TASK_AGENT_ATTEMPT_DIR"
-# What tells the daemon's own processes apart; a task that inherited these would act on the daemon's behalf.
-_DAEMON_ONLY = ("NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC", "INVOCATION_ID", "JOURNAL_STREAM", MARKER)
-
-
-@cache
-def boot_id() -> str:
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-
-
-def inherited_environment(from_profile: Mapping[str, str] | None = None) -> dict[str, str]:
-    """What programs that run on this machine for a task get from the daemon, or from their queue's profile."""
-    folders = {name: value for name, value in os.environ.items() if name.startswith("TASK_AGENT_")}
-    return for_tasks(os.environ if from_profile is None else {**folders, **from_profile})
-
-
-def for_tasks(environment: Mapping[str, str]) -> dict[str, str]:
-    from task_agent.plugins import source_conventions
-
-    withheld = tuple(prefix for each in source_conventions().values() for prefix in each.withheld_prefixes)
-    names = (name for name in environment if name not in _DAEMON_ONLY and not name.startswith(withheld))
-    return {name: environment[name] for name in names}
 
 
 class Unkillable(BackendUnavailable):
@@ -54,7 +31,7 @@ def limit_marker(folder: Path) -> int:
     return int.from_bytes(hashlib.sha256(os.fsencode(folder)).digest()[:7])
 
 
-def kill_marked(folder: Path, session: int | None = None) -> None:
+def kill_attempt_processes(folder: Path, session: int | None = None) -> None:
     """Kills whatever carries one of the attempt's marks or is in its session, with all descendants, and waits.
 
     Raises Unkillable if that takes longer than KILL_PATIENCE_S.
@@ -77,7 +54,7 @@ def kill_marked(folder: Path, session: int | None = None) -> None:
         time.sleep(0.01 if found else 0.001)
 
 
-def signal_marked(folder: Path, number: signal.Signals) -> bool:
+def signal_attempt_processes(folder: Path, number: signal.Signals) -> bool:
     """Signals whatever carries one of the attempt's marks, with all descendants. Returns whether there was any."""
     import psutil
 
@@ -113,12 +90,3 @@ def _signal(pids: set[int], number: signal.Signals) -> None:
     for pid in pids:
         with suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
-
-
-def set_title(title: str) -> None:
-    """What `ps` shows in place of this process's command line."""
-    from setproctitle import setproctitle
-
-    os.environ["SPT_NOENV"] = "1"  # or the title would overwrite /proc/PID/environ
-    setproctitle(title)
-    del os.environ["SPT_NOENV"]

@@ -1,0 +1,23 @@
+"""The environment variables that tasks and their tools inherit from the daemon."""
+
+import os
+from collections.abc import Mapping
+
+# Everything that is started for an attempt inherits this variable, whose value is the attempt's folder.
+MARKER = "TASK_AGENT_ATTEMPT_DIR"
+# What tells the daemon's own processes apart; a task that inherited these would act on the daemon's behalf.
+_DAEMON_ONLY = ("NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC", "INVOCATION_ID", "JOURNAL_STREAM", MARKER)
+
+
+def inherited_environment(from_profile: Mapping[str, str] | None = None) -> dict[str, str]:
+    """What programs that run on this machine for a task get from the daemon, or from their queue's profile."""
+    folders = {name: value for name, value in os.environ.items() if name.startswith("TASK_AGENT_")}
+    return without_daemon_variables(os.environ if from_profile is None else {**folders, **from_profile})
+
+
+def without_daemon_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    from task_agent.plugins import source_conventions
+
+    withheld = tuple(prefix for each in source_conventions().values() for prefix in each.withheld_prefixes)
+    names = (name for name in environment if name not in _DAEMON_ONLY and not name.startswith(withheld))
+    return {name: environment[name] for name in names}
