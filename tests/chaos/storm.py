@@ -192,12 +192,17 @@ class Storm:
 
     def kill(self, kind):
         with suppress(psutil.Error):
-            if found := self.agent.processes(VICTIMS[kind]):
+            if found := self._victims(kind):
                 self.random.choice(found).kill()
                 self.done[kind] += 1
                 self.evidence.shims_killed += kind == "shim"
                 if kind == "supervisor":
                     self.start_daemon()
+
+    def _victims(self, kind):
+        """A task's own process looks like its shim until it has become the command."""
+        found = self.agent.processes(VICTIMS[kind])
+        return [process for process in found if process.ppid() not in {other.pid for other in found}]
 
     def cut_power(self, written_back=None):
         self.observe()  # so that whatever has just been called `completed` is held to it

@@ -139,8 +139,11 @@ def lose_database(storm):
 
 
 def damage_snapshot_store(storm):
+    """The damage falls on an untracked file, since the store also has each committed one in the history's pack."""
     run(storm)
-    packs = (storm.agent.state / "internal/snapshots").rglob("*.pack")
+    (storm.agent.project / "0/table.bin").write_bytes(storm.random.randbytes(200_000))
+    run(storm)
+    packs = (storm.agent.state / "internal/snapshots").glob("*/objects/pack/*.pack")
     storm.damage_file(max(packs, key=lambda pack: pack.stat().st_size), "zeroed")
     run(storm)
 
@@ -159,12 +162,16 @@ GUARDS = {
     ),
     "masking": Guard(
         print_lines,
-        "import task_agent.node.logs.reading as m; m.mask = lambda data, _: data",
+        "from task_agent.node.logs.masking import Masker; Masker.mask = lambda _, data: bytearray(data)",
         ["a secret is in its log"],
     ),
     "whole logs": Guard(
         print_lines,
-        "import task_agent.node.logs.reading as m; m.mask = lambda data, _: data.replace(b' 0 ', b' 1 ')",
+        """
+        from task_agent.node.logs.masking import Masker
+        mask = Masker.mask
+        Masker.mask = lambda self, data: mask(self, data).replace(b" 0 ", b" 1 ")
+        """,
         ["a gap, repeat or disorder"],
     ),
     "sync before completed": Guard(
@@ -247,7 +254,7 @@ GUARDS = {
         import task_agent.code.seal as m; m.Seal.is_intact = lambda self: self.path.exists()
         import task_agent.code.snapshot_store as m; m._mend = lambda *_: None
         """,
-        ["t001.*setup-failed"],
+        ["t002.*setup-failed"],
     ),
     "healing of the cache": Guard(
         damage_cached_package,
