@@ -120,8 +120,10 @@ def for_repository(settings: GitSettings, url: str) -> GitSettings:
         if covered.host == REPOSITORY_HOST:
             covered = covered._replace(host=address.host)
             if address.web:
-                covered = covered._replace(scheme=covered.scheme or address.scheme, port=covered.port or address.port)
-            entry = replace(entry, host=f"{covered.origin}/{covered.path}")
+                covered = covered._replace(port=covered.port or address.port)
+            # The scheme stays the entry's own: a task's http:// URL must not get the login sent unencrypted.
+            origin = covered.origin if covered.scheme else covered.origin.removeprefix("https://")
+            entry = replace(entry, host=f"{origin}/{covered.path}")
         hosts.append(entry)
     return replace(settings, hosts=tuple(hosts))
 

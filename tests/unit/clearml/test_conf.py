@@ -177,6 +177,13 @@ def test_files_are_written_private_and_a_bad_one_only_warns(load, tmp_path):
     assert "files" not in options(load(text + "\nagent.apply_files: false")).config
 
 
+def test_a_git_login_for_any_server_draws_a_warning(load, caplog):
+    load('agent { git_pass: token, git_host: "git.test" }')
+    assert not caplog.text
+    load("agent.git_pass: token")
+    assert "agent.git_host is not set" in caplog.text
+
+
 def test_git_logins_keep_their_order_and_their_hosts(load):
     text = """agent {
         git_user: me, git_pass: 1234, force_git_ssh_port: 2222, git_use_azure_pat: true

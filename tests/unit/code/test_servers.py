@@ -146,10 +146,11 @@ def test_a_login_for_a_path_stays_there(checkout, repo, https):
     assert checkout(HTTPS_URL, GitSettings(hosts=login(f"{HOST}/team").hosts + login(password="wrong").hosts))
 
 
-def test_plain_http_gets_a_login_only_on_request(checkout, repo, served):
+@pytest.mark.parametrize("host", [HOST, "*"])
+def test_plain_http_gets_a_login_only_on_request(checkout, repo, served, host):
     with HttpServer(served) as server:
         with pytest.raises(PrepareFailed, match="only if its host begins with http://"):
-            checkout(f"{server.url}/team/r.git", login())
+            checkout(f"{server.url}/team/r.git", login(host))
         assert not logins_seen(server)
         for url in (f"{server.url}/team/r.git", SCP_URL):
             assert checkout(url, login(server.url)).head == repo.head

@@ -43,6 +43,11 @@ def translate(conf: Conf, backend: str | None) -> Tree:
     for key, variable in _MOVED_FOLDERS.items():  # whoever moved these did so for want of room in the home folder
         if "/.clearml/" not in conf.text(key, "~/.clearml/") and not conf.text(variable):
             _warn_once(f"warning: {conf.origin}: {key} has no effect; {variable} moves those files")
+    if conf.text("agent.git_pass") and not conf.text("agent.git_host"):
+        _warn_once(
+            f"warning: {conf.origin}: agent.git_host is not set, so the git login goes to any HTTPS server "
+            "that a task names as its repository's; set it to your git server"
+        )
     own = conf.section("task_agent")
     backend = backend or own.get("backend") or ("conda" if manager(conf) == "conda" else None)
     keys: Tree = {"clearml": {**_source_keys(conf), "config": sdk_config(conf)}, "environment": conf.exported()}
