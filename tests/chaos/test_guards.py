@@ -237,7 +237,7 @@ GUARDS = {
         break_backend_for_one_task,
         """
         from task_agent.worker.poller import StatusPoller
-        StatusPoller._fail = lambda self, watch, error, retry_s: setattr(watch, "call", None)
+        StatusPoller._isolate = lambda self, watch, error, retry_s: setattr(watch, "call", None)
         """,
         ["its timeout never fired"],
         quicker=partial(break_backend_for_one_task, overruns_s=3),

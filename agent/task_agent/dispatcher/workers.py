@@ -34,7 +34,7 @@ class Worker:
     used_at: float = 0.0
     pid: int | None = None
     held: dict[str, Stop | None] | None = None  # None until it has said
-    problems: dict[str, str] = field(default_factory=dict)
+    problems: dict[str, str | None] = field(default_factory=dict)
     quiet_s: float = 0.0  # since its last report
     replacements: int = 0  # since its last report
 
@@ -101,7 +101,7 @@ class Workers:
     def _problem(self, worker: Worker, queue: str) -> str:
         if worker.is_silent or queue not in worker.problems:
             return self.trouble(worker.name) or f"its worker {worker.name} is starting"
-        return worker.problems[queue]
+        return worker.problems[queue] or ""
 
     def trouble(self, name: str) -> str:
         """Says so if the worker keeps dying, or has fallen silent."""

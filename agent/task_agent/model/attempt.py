@@ -3,6 +3,8 @@
 from enum import StrEnum
 from typing import Any
 
+from msgspec.structs import asdict, replace
+
 from task_agent.model.base import Value
 from task_agent.model.settings import QueueSettings
 from task_agent.model.task import TaskSpec
@@ -74,13 +76,17 @@ class Stop(Value, frozen=True):
     grace_s: float | None = None  # None: the queue's stop_grace
     delay_s: float = 0  # before the signal, in which a task that has been told in another way may end by itself
 
+    def grace_or(self, queue_grace_s: float) -> float:
+        """Return the grace period, which is the queue's unless this request has its own."""
+        return queue_grace_s if self.grace_s is None else self.grace_s
+
     def merged_with(self, earlier: "Stop | None", queue_grace_s: float) -> "Stop":
-        """Both stops as one. The grace is the shorter; the first reason stands, unless the second is a user's."""
+        """Combine two requests. The shorter times apply, and the earlier reason unless only this one is an abort."""
         if earlier is None:
             return self
-        grace_s = min(queue_grace_s if stop.grace_s is None else stop.grace_s for stop in (self, earlier))
-        told = self if self.reason is Reason.ABORTED and earlier.reason is not Reason.ABORTED else earlier
-        return Stop(told.reason, told.message, grace_s, min(self.delay_s, earlier.delay_s))
+        grace_s = min(self.grace_or(queue_grace_s), earlier.grace_or(queue_grace_s))
+        decisive = self if self.reason is Reason.ABORTED and earlier.reason is not Reason.ABORTED else earlier
+        return Stop(decisive.reason, decisive.message, grace_s, min(self.delay_s, earlier.delay_s))
 
 
 class Gpu(Value, frozen=True):
@@ -119,6 +125,11 @@ class Facts(Value, frozen=True):
     environment_reused: bool | None = None
     substitutions: tuple[str, ...] = ()  # each allowed difference from what the task asked for
 
+    def merged_with(self, later: "Facts") -> "Facts":
+        """Return these facts with every field that `later` sets, and with the substitutions of both."""
+        merged = replace(self, **{name: value for name, value in asdict(later).items() if value})
+        return replace(merged, substitutions=tuple(dict.fromkeys((*self.substitutions, *later.substitutions))))
+
 
 class Progress(Value, frozen=True):
     """A worker's record of an attempt. It is kept in the attempt's folder and sent to the dispatcher."""
@@ -137,7 +148,7 @@ class Progress(Value, frozen=True):
     stop: Stop | None = None
     kill_due: Moment | None = None  # saved before SIGTERM is sent
     outcome: Outcome | None = None
-    files_in_boot: str = ""  # saved with a success: the boot whose memory may still hold some of its files
+    files_in_boot: str | None = None  # saved with a success: the boot whose memory may still hold some of its files
     released_at: float | None = None  # set when nothing of it runs any more, which frees its GPUs
     outputs: tuple[str, ...] = ()  # the first of the files that the task wrote
     output_count: int = 0
@@ -145,6 +156,11 @@ class Progress(Value, frozen=True):
     kept_files: bool = False  # something of it is left for `keep_outputs`, if only in its environment
     ended_at: float | None = None  # set when its files and its log are on disk, which makes the outcome final
     ended: Moment | None = None  # the same, for `keep_outputs`
+
+    @property
+    def phase(self) -> str | None:
+        """The name of the latest phase."""
+        return self.phases[-1].name if self.phases else None
 
 
 class Attempt(Value, frozen=True):

@@ -42,3 +42,6 @@ class ToolKilled(TaskAgentError):
 
 class Cancelled(TaskAgentError):
     """The attempt was told to stop while it was being set up."""
+
+    def __init__(self, message: str = "the attempt was told to stop") -> None:
+        super().__init__(message)

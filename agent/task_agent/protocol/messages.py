@@ -122,7 +122,7 @@ class Report(Struct, frozen=True, tag=True):
     pid: int
     progress: dict[str, Progress]
     held: dict[str, Stop | None] | None = None  # every attempt that it holds, with the last stop that it was told
-    problems: dict[str, str] = {}  # for each queue whose backend was probed: why that is unusable, or ""
+    problems: dict[str, str | None] = {}  # for each queue whose backend was probed: why that is unusable, if it is
     introduced: bool = True  # it has been told its queues
 
 

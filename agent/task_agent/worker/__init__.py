@@ -1,1 +1,5 @@
-"""The process that takes attempts through their phases, one for each GPU group."""
+"""The worker: a process for each GPU group, which takes attempts from setup to their final outcome.
+
+`core` holds the attempts that the dispatcher assigns. Each runs `state_machine` on a thread of its own, and the
+stages are in `launching`, `monitoring` (with `stopping`) and `finishing`.
+"""

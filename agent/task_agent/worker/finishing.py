@@ -13,50 +13,49 @@ from task_agent.code.checkout import code_root
 from task_agent.model.attempt import Reason
 from task_agent.model.errors import BackendUnavailable
 from task_agent.model.logs import Part
-from task_agent.model.task import InPlace
 from task_agent.node.attempts import live_attempts
 from task_agent.node.attempts.processes import kill_attempt_processes
 from task_agent.node.disk.durability import sync_disks
 from task_agent.node.disk.files import remove_tree, restore_access
 from task_agent.worker import closing, hooks, outputs
-from task_agent.worker.context import AttemptContext, growing_pauses
+from task_agent.worker.context import AttemptContext
 from task_agent.worker.job import make_setup
-from task_agent.worker.poller import PATIENCE_S
+from task_agent.worker.poller import HUNG_AFTER_S
 
-DESTROY_PATIENCE_S = 60.0
+DESTROY_TIMEOUT_S = 60.0
 LISTED_OUTPUTS = 20
 
 
 def clean_up(context: AttemptContext) -> None:
-    """Removes the backend's remains, runs `hooks.after`, and lets go of the GPUs. Safe to repeat."""
-    _doubt_unsynced_success(context)
+    """Have the backend destroy the attempt, run `hooks.after`, and release the GPUs. Safe to repeat."""
+    _withdraw_success_if_rebooted(context)
     _destroy(context)
-    with _logged(context, "cleaning up"):
+    with _logging_errors(context, "cleaning up"):
         remove_tree(context.folder.scratch)
         remove_tree(context.folder.private)
         remove_tree(context.folder.git_logins)
-    _say_outcome(context)
+    _log_outcome(context)
     queue_hooks = context.attempt.queue.hooks
     if queue_hooks.after and context.progress.setups:
-        with _logged(context, "hooks.after"):
+        with _logging_errors(context, "hooks.after"):
             _run_after_hook(context)
     if queue_hooks.before or queue_hooks.after:
-        _kill_remains_of_hooks(context)
-    # Not saved: a successor learns it from the dispatcher, and if that never heard, the GPUs are still ours.
+        _kill_hook_processes(context)
+    # Not saved: the next worker learns it from the dispatcher. If that never heard, the GPUs are still leased.
     context.record.update(released_at=context.clock.wall())
 
 
 def sync(context: AttemptContext) -> None:
-    """Lists what the task wrote, deletes what it was only given, and gets the rest onto the disk. Safe to repeat."""
+    """List what the task wrote, delete what it left untouched, and flush the rest to disk. Safe to repeat."""
     folder, spec = context.folder, context.spec
     found = outputs.Outputs(kept=True)
-    with _logged(context, "listing its files"):
+    with _logging_errors(context, "listing its files"):
         found = outputs.collect(spec, folder, context.paths, context.progress)
-    _doubt_unsynced_success(context)
+    _withdraw_success_if_rebooted(context)
     assert context.progress.outcome
-    with _logged(context, "writing its last words"):
-        for words in closing.advice(context.progress.outcome, spec, folder):
-            _closing_log(context).say(words)
+    with _logging_errors(context, "writing its closing log"):
+        for line in closing.advice(context.progress.outcome, spec, folder):
+            _closing_log(context).say(line)
     if context.progress.launched_at:
         _sync_files(context)
     files = [os.fsencode(file).decode(errors="replace") for file in found.files]
@@ -75,11 +74,10 @@ def sync(context: AttemptContext) -> None:
 
 
 def _sync_files(context: AttemptContext) -> None:
-    spec = context.spec
-    in_place = [spec.code.path] if isinstance(spec.code, InPlace) else []
-    syncing = context.in_background(lambda: sync_disks([context.folder.path, *map(Path, (*in_place, *spec.linked))]))
+    """Flush the task's files to disk. If that fails or is stopped, the attempt does not count as a success."""
+    syncing = context.in_background(lambda: sync_disks([context.folder.path, *map(Path, context.spec.host_paths)]))
     earlier_stop = context.attempt.stop
-    while not context.wait_for(syncing, PATIENCE_S):
+    while not context.wait_for(syncing, HUNG_AFTER_S):
         context.show_waiting("its files are being written to disk")
         if context.attempt.stop != earlier_stop:  # the way out if a file server is gone
             return _withdraw_success(context, "it was stopped while its files were being written to disk")
@@ -91,41 +89,44 @@ def _sync_files(context: AttemptContext) -> None:
         _withdraw_success(context, f"its files could not be written to disk: {error.strerror}")
 
 
-def _doubt_unsynced_success(context: AttemptContext) -> None:
-    """A success whose files may have been lost with the machine's memory is none."""
-    if context.progress.files_in_boot not in ("", context.clock.boot_id()):
+def _withdraw_success_if_rebooted(context: AttemptContext) -> None:
+    """Withdraw a success whose files may have been only in memory when the machine went down."""
+    boot_id = context.progress.files_in_boot
+    if boot_id and boot_id != context.clock.boot_id():
         _withdraw_success(context, "the machine went down before its files were known to be on disk")
 
 
 def _withdraw_success(context: AttemptContext, why: str) -> None:
+    """Change a successful outcome to `interrupted`."""
     outcome = context.progress.outcome
     if outcome and outcome.reason is Reason.SUCCESS:
         outcome = replace(outcome, reason=Reason.INTERRUPTED, message=f"it exited with 0, but {why}")
         context.record.save_if_possible(outcome=outcome)
-        if context.progress.released_at:  # otherwise the clean-up is about to say it
-            _say_outcome(context)
+        if context.progress.released_at:  # otherwise the clean-up is about to log it
+            _log_outcome(context)
 
 
 def _destroy(context: AttemptContext) -> None:
-    """Waits for an engine that is away. A backend that fails or hangs is given up on: its `sweep` takes the rest."""
-    for pause_s in growing_pauses():
+    """Call `destroy`, and retry while the backend is unavailable. If it fails or hangs, leave the rest to `sweep`."""
+    backoff = context.backoff()
+    while True:
         destroying = context.in_background(lambda: context.backend.destroy(context.attempt.id))
-        if not context.wait_for(destroying, PATIENCE_S):
+        if not context.wait_for(destroying, HUNG_AFTER_S):
             context.show_waiting("its backend is still cleaning up")
-            context.wait_for(destroying, DESTROY_PATIENCE_S)
+            context.wait_for(destroying, DESTROY_TIMEOUT_S)
         try:
             return destroying.result(timeout=0)
         except BackendUnavailable as error:
             context.show_waiting(error.message)
-            context.pause(pause_s)
+            backoff.wait()
         except Exception as error:
             return context.log_error("its backend's clean-up", error)
 
 
-def _say_outcome(context: AttemptContext) -> None:
+def _log_outcome(context: AttemptContext) -> None:
     outcome = context.progress.outcome
     assert outcome
-    with _logged(context, "writing its last words"):
+    with _logging_errors(context, "writing its closing log"):
         if outcome.reason is not Reason.SUCCESS:
             _closing_log(context).say(f"{outcome.state} ({outcome.reason}): {outcome.message}")
         elif outcome.message:
@@ -137,13 +138,13 @@ def _closing_log(context: AttemptContext) -> Setup:
 
 
 def _run_after_hook(context: AttemptContext) -> None:
-    """It ends at `setup_timeout`, or at a stop that comes while it runs."""
+    """Run `hooks.after`. Cancel it at `setup_timeout`, or at a stop request that comes while it runs."""
     attempt, folder, outcome = context.attempt, context.folder, context.progress.outcome
     assert outcome
     kill_attempt_processes(folder.path)  # the same hook, if a worker died while it ran
-    for closed in (folder.tree, folder.workspace, folder.code):
-        if os.path.lexists(closed):
-            restore_access(closed)
+    for path in (folder.tree, folder.workspace, folder.code):
+        if os.path.lexists(path):
+            restore_access(path)
     cwd = Path(context.progress.workdir or code_root(context.spec, folder))
     setup = make_setup(attempt, context.paths, part=Part.CLOSING)
     hook = context.in_background(
@@ -151,26 +152,27 @@ def _run_after_hook(context: AttemptContext) -> None:
     )
     deadline = context.clock.uptime() + attempt.queue.setup_timeout_s
     while not hook.done() and context.attempt.stop == attempt.stop and context.clock.uptime() < deadline:
-        context.pause(deadline - context.clock.uptime())
+        context.sleep(deadline - context.clock.uptime())
     setup.cancel()
-    context.wait_for(hook, PATIENCE_S)
+    context.wait_for(hook, HUNG_AFTER_S)
     hook.result(timeout=0)
 
 
-def _kill_remains_of_hooks(context: AttemptContext) -> None:
-    """What they left running may be on the GPUs, which therefore stay leased until it is gone."""
-    for pause_s in growing_pauses():
+def _kill_hook_processes(context: AttemptContext) -> None:
+    """Kill what the hooks left running, and wait until it is gone, since it may be using the GPUs."""
+    backoff = context.backoff()
+    while True:
         try:
             return kill_attempt_processes(context.folder.path)
         except BackendUnavailable as error:
             context.show_waiting(error.message)
-            context.pause(pause_s)
+            backoff.wait()
 
 
 @contextmanager
-def _logged(context: AttemptContext, doing: str) -> Iterator[None]:
-    """For a step whose failure must not keep the attempt from ending."""
+def _logging_errors(context: AttemptContext, action: str) -> Iterator[None]:
+    """Log and swallow the errors of a step whose failure must not keep the attempt from ending."""
     try:
         yield
     except Exception as error:
-        context.log_error(doing, error)
+        context.log_error(action, error)

@@ -1,4 +1,4 @@
-"""Names the task in each line that the daemon logs on its behalf, whichever module or plugin writes the line."""
+"""Naming the attempt in each line of the daemon's log, whichever module or plugin writes the line."""
 
 import logging
 from contextvars import ContextVar
@@ -6,16 +6,16 @@ from typing import Any
 
 from task_agent.model.attempt import Attempt
 
-_subject: ContextVar[str] = ContextVar("subject", default="")
+_prefix: ContextVar[str] = ContextVar("prefix", default="")
 
 
-def log_as(attempt: Attempt) -> None:
-    """Applies to this thread, and to those that it starts through `in_background`."""
-    _subject.set(f"task {attempt.task}, attempt {attempt.number}: ")
+def prefix_log_lines(attempt: Attempt) -> None:
+    """Name the attempt in what this thread logs, and any thread that it starts through `in_background`."""
+    _prefix.set(f"task {attempt.task}, attempt {attempt.number}: ")
     logging.setLogRecordFactory(_make_record)
 
 
 def _make_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
     record = logging.LogRecord(*args, **kwargs)
-    record.msg = f"{_subject.get()}{record.msg}"
+    record.msg = f"{_prefix.get()}{record.msg}"
     return record

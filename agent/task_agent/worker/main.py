@@ -22,8 +22,9 @@ log = logging.getLogger(__name__)
 
 
 def run_worker(paths: Paths, name: str) -> None:
+    """Run the worker of this name until the process is killed."""
     with (paths.internal / f"worker {name}.lock").open("a") as lock:
-        fcntl.lockf(lock, fcntl.LOCK_EX)  # two of one name would both launch its attempts
+        fcntl.lockf(lock, fcntl.LOCK_EX)  # two workers of one name would launch each attempt twice
         sysconfig.get_config_vars()  # before Python 3.12, a second thread could see them half loaded
         raise_file_limit()
         loop, socket = Loop(), _connect(paths, name)

@@ -1,4 +1,4 @@
-"""What a task wrote: listing it, and deleting only what it was given and left untouched."""
+"""Listing the files that a task wrote, and deleting only what it was given and left untouched."""
 
 import os
 import stat
@@ -17,16 +17,16 @@ from task_agent.node.paths import Paths
 
 class Outputs(NamedTuple):
     files: tuple[str, ...] = ()
-    kept: bool = False  # something of the task's is left, if only in its environment or its `.git`
+    kept: bool = False  # some of the task's files are left on disk, if only in its environment or its `.git`
 
 
 def take_inventory(spec: TaskSpec, folder: AttemptFolder, paths: Paths) -> None:
-    """Notes the files that the task is given. Call it last before the launch."""
-    Inventory.take([folder.tree, folder.layer, *_in_other_trees(spec, folder, paths)]).save(folder)
+    """Record the files that the task is given. Call it last before the launch."""
+    Inventory.take([folder.tree, folder.layer, *_paths_in_other_tasks(spec, folder, paths)]).save(folder)
 
 
 def collect(spec: TaskSpec, folder: AttemptFolder, paths: Paths, progress: Progress) -> Outputs:
-    """Lists the files that the task wrote. Deletes its checkout and its layer, if it wrote nothing there."""
+    """List the files that the task wrote. Delete its checkout and its environment, each if it wrote nothing there."""
     if not progress.launched_at:
         _delete([folder.code, folder.layer] if progress.setups else [], folder)
         return Outputs()
@@ -34,38 +34,38 @@ def collect(spec: TaskSpec, folder: AttemptFolder, paths: Paths, progress: Progr
     # All attempts share the output folder, so what earlier ones left there is listed too.
     in_output = list(Inventory({}).written(folder.output))
     written = list(inventory.written(folder.tree, skip=[folder.output, *format_1_records(folder)]))
-    written += [path for root in _in_other_trees(spec, folder, paths) for path in inventory.written(root)]
+    written += [path for root in _paths_in_other_tasks(spec, folder, paths) for path in inventory.written(root)]
     in_layer = list(inventory.written(folder.layer))
     untouched = [
-        given
-        for given in (folder.code, folder.layer)
-        if inventory.exact and not _reaches(given, [*in_output, *written, *in_layer])
+        root
+        for root in (folder.code, folder.layer)
+        if inventory.exact and not _is_needed_by(root, [*in_output, *written, *in_layer])
     ]
     _delete(untouched, folder)
     written = [path for path in written if "/.git/" not in path.removeprefix(str(paths.tasks))]
     files = (*sorted(in_output), *sorted(written, key=lambda path: (path.count("/"), path)))
     if paths.tasks.stat().st_mode & stat.S_IRGRP:
-        _share(files, folder.tree)
+        _make_group_readable(files, folder.tree)
     return Outputs(files, kept=bool(files) or any(map(os.path.lexists, (folder.code, folder.layer))))
 
 
-def _in_other_trees(spec: TaskSpec, folder: AttemptFolder, paths: Paths) -> list[Path]:
-    """Where the task's links, or the folder that it runs in, lead into the files of other tasks."""
+def _paths_in_other_tasks(spec: TaskSpec, folder: AttemptFolder, paths: Paths) -> list[Path]:
+    """Return the places in other tasks' folders that this task links to or runs in."""
     places = [*spec.linked, *([spec.code.path] if isinstance(spec.code, InPlace) else [])]
     real = {Path(os.path.realpath(place)) for place in places}
     return sorted(path for path in real if paths.tasks in path.parents and not path.is_relative_to(folder.tree))
 
 
-def _reaches(given: Path, written: list[str]) -> bool:
-    """Whether one of the written files is in the folder, or is a link into it."""
-    prefix = f"{given}/"
+def _is_needed_by(root: Path, written: list[str]) -> bool:
+    """Return whether one of the written files is below `root`, or is a link to something there."""
+    prefix = f"{root}/"
     if any(f"{path}/".startswith(prefix) for path in written):
         return True
     return any(f"{os.path.realpath(path)}/".startswith(prefix) for path in written if os.path.islink(path))
 
 
 def _delete(untouched: list[Path], folder: AttemptFolder) -> None:
-    """At once, so that the sync that follows does not first write them to disk."""
+    """Delete these now, not through the trash, so that the sync that follows does not first write them to disk."""
     for path in untouched:
         remove_tree(path)
     for path in (folder.output, folder.workspace):
@@ -73,8 +73,8 @@ def _delete(untouched: list[Path], folder: AttemptFolder) -> None:
             path.rmdir()  # only if it is empty
 
 
-def _share(files: tuple[str, ...], top: Path) -> None:
-    """Where submitters are other users than the daemon's. Checkpoints that are written atomically have mode 600."""
+def _make_group_readable(files: tuple[str, ...], top: Path) -> None:
+    """Let submitters who are not the daemon's user read the files. Checkpoints written atomically have mode 600."""
     folders = {parent for file in files for parent in Path(file).parents if parent.is_relative_to(top)}
     for path in (*folders, *map(Path, files)):
         with suppress(OSError):

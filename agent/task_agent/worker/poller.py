@@ -1,4 +1,4 @@
-"""Asks a backend about all its attempts in one call, and hands each attempt its own answer."""
+"""Polling a backend for the status of all its attempts in one call."""
 
 import threading
 from collections.abc import Callable
@@ -16,127 +16,132 @@ from task_agent.node.paths import Paths
 from task_agent.threads import in_background
 from task_agent.worker.semaphore import FairSemaphore
 
-PATIENCE_S = 10.0  # after this a call of the backend counts as hung, and others are made beside it
-MAX_POLL_S = 2.0
+HUNG_AFTER_S = 10.0  # after this a call of the backend counts as hung, and others are made beside it
+MAX_POLL_INTERVAL_S = 2.0
 RETRY_S = 1.0
 
 
 @dataclass(eq=False)
 class Subscription:
-    """One attempt's subscription. `notify` is called whenever `answer` has changed."""
+    """One attempt's subscription to its status. `notify` is called whenever `answer` has changed."""
 
     handle: Handle
     notify: Callable[[], None]
     answer: Status | Exception | None = None
-    alone: bool = False  # a call that it was part of failed, so it is asked about by itself
-    call: Future[list[Status]] | None = None  # the latest that it is part of, until that returns
-    due: float = 0.0  # when that call counts as hung; or, after a failure, when to ask again
-    patience_s: float = PATIENCE_S
+    isolated: bool = False  # a call that included it failed, so it gets a call of its own
+    call: Future[list[Status]] | None = None  # the latest call that includes it, until that returns
+    due: float = 0.0  # when that call counts as hung; or, after a failure, when to call again
+    timeout_s: float = HUNG_AFTER_S
 
 
 class StatusPoller:
-    """If a call raises or hangs, each of its attempts is asked about alone, until it gets an answer.
+    """Calls a backend's `inspect` on a thread of its own, and gives each subscriber its answer.
 
-    So an attempt that the backend cannot cope with costs the others one delay, and no result.
+    If a call raises or hangs, each attempt in it is polled separately until it gets an answer. So an attempt that
+    the backend cannot cope with delays the others once, and costs them no result.
     """
 
     def __init__(self, queue: QueueSettings, paths: Paths, clock: Clock) -> None:
-        self._bell = threading.Event()
-        self.backend: Backend[Any, Any] = make_backend(queue, paths, self._ask_soon)
+        self._wakeup = threading.Event()
+        self.backend: Backend[Any, Any] = make_backend(queue, paths, self._poll_soon)
         self._clock = clock
-        self._turns = FairSemaphore(1, clock, PATIENCE_S)
+        self._backend_calls = FairSemaphore(1, clock, HUNG_AFTER_S)
         self._lock = threading.RLock()
-        self._watches: list[Subscription] = []
+        self._subscribers: list[Subscription] = []
         self._poll_due = 0.0
-        threading.Thread(target=self._keep_asking, daemon=True).start()
+        threading.Thread(target=self._run, daemon=True).start()
 
-    def add(self, handle: Handle, notify: Callable[[], None]) -> Subscription:
+    def subscribe(self, handle: Handle, notify: Callable[[], None]) -> Subscription:
+        subscriber = Subscription(handle, notify)
         with self._lock:
-            self._watches.append(watch := Subscription(handle, notify))
-        self._ask_soon()
-        return watch
+            self._subscribers.append(subscriber)
+        self._poll_soon()
+        return subscriber
 
-    def remove(self, watch: Subscription) -> None:
+    def unsubscribe(self, subscriber: Subscription) -> None:
         with self._lock:
-            if watch in self._watches:
-                self._watches.remove(watch)
+            if subscriber in self._subscribers:
+                self._subscribers.remove(subscriber)
 
     def stop(self, handle: Handle, grace_s: float) -> None:
-        """Calls the backend's `stop`, once no other `stop` or `inspect` is under way."""
-        with self._turns.take():
+        """Call the backend's `stop`, once no other `stop` or `inspect` is under way."""
+        with self._backend_calls.acquire():
             self.backend.stop(handle, grace_s)
-        self._ask_soon()
+        self._poll_soon()
 
-    def _ask_soon(self) -> None:
+    def _poll_soon(self) -> None:
         self._poll_due = 0.0
-        self._bell.set()
+        self._wakeup.set()
 
-    def _keep_asking(self) -> None:
+    def _run(self) -> None:
         while True:
-            self._bell.clear()
+            self._wakeup.clear()
             with self._lock:
-                wait_s = self._ask_what_is_due()
+                wait_s = self._start_due_calls()
             if wait_s is None:
-                self._bell.wait()
+                self._wakeup.wait()
             else:
-                self._clock.wait(self._bell, wait_s)
+                self._clock.wait(self._wakeup, wait_s)
 
-    def _ask_what_is_due(self) -> float | None:
-        """Returns the seconds until something more is due, or None if no attempt is watched."""
+    def _start_due_calls(self) -> float | None:
+        """Start the calls that are due. Return the seconds until the next is, or None if nobody subscribes."""
         now = self._clock.uptime()
-        for watch in self._watches:
-            if watch.call and now >= watch.due:
-                self._fail(watch, TimeoutError(f"it has not returned within {watch.patience_s:g} s"), retry_s=0)
-                watch.patience_s *= 2
-            if watch.alone and not watch.call and now >= watch.due:
-                self._ask([watch])
-        together = [watch for watch in self._watches if not watch.alone]
-        if together and now >= self._poll_due and not any(watch.call for watch in together):
-            self._poll_due = now + min(self.backend.poll_s, MAX_POLL_S)
-            self._ask(together)
-        dues = [watch.due for watch in self._watches if watch.call or watch.alone]
-        if together and not any(watch.call for watch in together):
-            dues.append(self._poll_due)
-        return max(min(dues) - now, 0) if dues else None
+        for subscriber in self._subscribers:
+            if subscriber.call and now >= subscriber.due:
+                error = TimeoutError(f"it has not returned within {subscriber.timeout_s:g} s")
+                self._isolate(subscriber, error, retry_s=0)
+                subscriber.timeout_s *= 2
+            if subscriber.isolated and not subscriber.call and now >= subscriber.due:
+                self._start_call([subscriber])
+        batch = [subscriber for subscriber in self._subscribers if not subscriber.isolated]
+        if batch and now >= self._poll_due and not any(subscriber.call for subscriber in batch):
+            self._poll_due = now + min(self.backend.poll_s, MAX_POLL_INTERVAL_S)
+            self._start_call(batch)
+        deadlines = [subscriber.due for subscriber in self._subscribers if subscriber.call or subscriber.isolated]
+        if batch and not any(subscriber.call for subscriber in batch):
+            deadlines.append(self._poll_due)
+        return max(min(deadlines) - now, 0) if deadlines else None
 
-    def _ask(self, watches: list[Subscription]) -> None:
-        call = in_background(partial(self._inspect, [watch.handle for watch in watches]))
-        for watch in watches:
-            watch.call, watch.due = call, self._clock.uptime() + watch.patience_s
-        call.add_done_callback(partial(self._deliver, watches))
+    def _start_call(self, subscribers: list[Subscription]) -> None:
+        call = in_background(partial(self._inspect, [subscriber.handle for subscriber in subscribers]))
+        for subscriber in subscribers:
+            subscriber.call, subscriber.due = call, self._clock.uptime() + subscriber.timeout_s
+        call.add_done_callback(partial(self._deliver, subscribers))
 
     def _inspect(self, handles: list[Handle]) -> list[Status]:
-        with self._turns.take():
+        with self._backend_calls.acquire():
             statuses = list(self.backend.inspect(handles))
         if len(statuses) != len(handles) or not all(isinstance(status, Status) for status in statuses):
             raise TypeError(f"it answered {statuses!r} about {len(handles)} attempts")
         return statuses
 
-    def _deliver(self, watches: list[Subscription], call: Future[list[Status]]) -> None:
+    def _deliver(self, subscribers: list[Subscription], call: Future[list[Status]]) -> None:
+        """Hand out the result of a call. A late answer still counts, but a late error does not."""
         error = call.exception()
         with self._lock:
-            for index, watch in enumerate(watches):
-                if isinstance(watch.answer, Exited | Lost) or (error and watch.call is not call):
+            for index, subscriber in enumerate(subscribers):
+                if isinstance(subscriber.answer, Exited | Lost) or (error and subscriber.call is not call):
                     continue
                 if isinstance(error, BackendUnavailable):  # which says nothing about any one attempt
                     self._poll_due = self._clock.uptime() + RETRY_S
-                    self._answer(watch, error)
+                    self._set_answer(subscriber, error)
                 elif isinstance(error, Exception):
-                    self._fail(watch, error, retry_s=RETRY_S if len(watches) == 1 else 0)
+                    self._isolate(subscriber, error, retry_s=RETRY_S if len(subscribers) == 1 else 0)
                 else:
-                    self._answer(watch, call.result()[index])
-        self._bell.set()
+                    self._set_answer(subscriber, call.result()[index])
+        self._wakeup.set()
 
-    def _answer(self, watch: Subscription, answer: Status | BackendUnavailable) -> None:
-        watch.call, watch.alone, watch.patience_s = None, False, PATIENCE_S
+    def _set_answer(self, subscriber: Subscription, answer: Status | BackendUnavailable) -> None:
+        subscriber.call, subscriber.isolated, subscriber.timeout_s = None, False, HUNG_AFTER_S
         if isinstance(answer, Exited | Lost):
-            self.remove(watch)
-        if answer != watch.answer:
-            watch.answer = answer
-            watch.notify()
+            self.unsubscribe(subscriber)
+        if answer != subscriber.answer:
+            subscriber.answer = answer
+            subscriber.notify()
 
-    def _fail(self, watch: Subscription, error: Exception, retry_s: float) -> None:
-        if watch.alone:  # otherwise the error may be another attempt's
-            watch.answer = error
-            watch.notify()
-        watch.call, watch.alone, watch.due = None, True, self._clock.uptime() + retry_s
+    def _isolate(self, subscriber: Subscription, error: Exception, retry_s: float) -> None:
+        """Poll this attempt separately from now on, first in `retry_s`."""
+        if subscriber.isolated:  # otherwise the error may be another attempt's
+            subscriber.answer = error
+            subscriber.notify()
+        subscriber.call, subscriber.isolated, subscriber.due = None, True, self._clock.uptime() + retry_s

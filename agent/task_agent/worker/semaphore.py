@@ -1,6 +1,5 @@
 """A semaphore that one hung holder cannot block for good."""
 
-import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -12,23 +11,23 @@ _RECHECK_S = 0.25
 
 
 class FairSemaphore:
-    """Lets `limit` threads in at once, first come first served. One that stays past `patience_s` no longer counts."""
+    """Admits `limit` threads at once, in order of arrival. A holder no longer counts after `hung_after_s`."""
 
-    def __init__(self, limit: int, clock: Clock, patience_s: float = math.inf) -> None:
+    def __init__(self, limit: int, clock: Clock, hung_after_s: float | None = None) -> None:
         self.limit = limit
-        self._clock, self._patience_s = clock, patience_s
+        self._clock, self._hung_after_s = clock, hung_after_s
         self._lock = threading.Lock()
-        self._line: deque[threading.Event] = deque()
+        self._waiters: deque[threading.Event] = deque()
         self._entered_at: dict[threading.Event, float] = {}
 
     @contextmanager
-    def take(self, while_waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
-        """Waits for a turn. `while_waiting` is called a few times a second meanwhile, and may raise to give up."""
+    def acquire(self, while_waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """Hold the semaphore. Until then, `while_waiting` is called a few times a second, and may raise to give up."""
         ticket = threading.Event()
         with self._lock:
-            self._line.append(ticket)
+            self._waiters.append(ticket)
         try:
-            while not self._enter(ticket):
+            while not self._try_enter(ticket):
                 while_waiting()
                 self._clock.wait(ticket, _RECHECK_S)
                 ticket.clear()
@@ -36,20 +35,22 @@ class FairSemaphore:
         finally:
             with self._lock:
                 if self._entered_at.pop(ticket, None) is None:
-                    self._line.remove(ticket)
-                self._call_next()
+                    self._waiters.remove(ticket)
+                self._wake_next()
 
-    def _enter(self, ticket: threading.Event) -> bool:
+    def _try_enter(self, ticket: threading.Event) -> bool:
         with self._lock:
-            if self._line[0] is not ticket:
+            if self._waiters[0] is not ticket:
                 return False
             now = self._clock.uptime()
-            if sum(now - since < self._patience_s for since in self._entered_at.values()) >= self.limit:
+            held_for_s = (now - since for since in self._entered_at.values())
+            holders = sum(self._hung_after_s is None or each_s < self._hung_after_s for each_s in held_for_s)
+            if holders >= self.limit:
                 return False
-            self._entered_at[self._line.popleft()] = now
-            self._call_next()
+            self._entered_at[self._waiters.popleft()] = now
+            self._wake_next()
             return True
 
-    def _call_next(self) -> None:
-        if self._line:
-            self._line[0].set()
+    def _wake_next(self) -> None:
+        if self._waiters:
+            self._waiters[0].set()

@@ -1,4 +1,4 @@
-"""The state machine of one attempt. It has a thread of its own, and no error or hang of it reaches another."""
+"""The state machine of one attempt. It runs on a thread of its own, so its errors and hangs affect no other."""
 
 import threading
 from collections.abc import Callable
@@ -9,10 +9,10 @@ from task_agent.model.attempt import Progress
 from task_agent.model.errors import Cancelled
 from task_agent.node.attempts import live_attempts
 from task_agent.worker import finishing
-from task_agent.worker.context import AttemptContext, growing_pauses
+from task_agent.worker.context import AttemptContext
 from task_agent.worker.launching import Launcher
 from task_agent.worker.limits import Limits
-from task_agent.worker.log_context import log_as
+from task_agent.worker.log_context import prefix_log_lines
 from task_agent.worker.monitoring import Monitor
 
 
@@ -39,7 +39,7 @@ class AttemptStage(Enum):
 
 
 class AttemptMachine:
-    """A stage that raises is begun again, as it would be by a successor of this worker."""
+    """Runs one attempt's stages in order. A stage that raises is begun again, as it would be after a restart."""
 
     def __init__(self, context: AttemptContext, limits: Limits, restart_worker: Callable[[], None]) -> None:
         self._context, self._limits, self._restart_worker = context, limits, restart_worker
@@ -51,21 +51,22 @@ class AttemptMachine:
 
     def _run(self) -> None:
         context = self._context
-        log_as(context.attempt)
+        prefix_log_lines(context.attempt)
         with self._held:
-            self._repeat_until_done("reading its record", self._take_over)
+            self._retry_forever("reading its record", self._load_record)
             while (stage := AttemptStage.of(context.progress)) is not AttemptStage.ENDED:
-                self._repeat_until_done(f"its {stage.name.lower()} stage", self._run_stage)
+                self._retry_forever(f"its {stage.name.lower()} stage", self._run_stage)
 
-    def _repeat_until_done(self, doing: str, step: Callable[[], None]) -> None:
-        for pause_s in growing_pauses():
+    def _retry_forever(self, action: str, step: Callable[[], None]) -> None:
+        backoff = self._context.backoff(max_s=2)
+        while True:
             try:
                 return step()
             except Exception as error:
-                self._context.show_error(doing, error)
-                self._context.pause(min(pause_s, 2))
+                self._context.show_error(action, error)
+                backoff.wait()
 
-    def _take_over(self) -> None:
+    def _load_record(self) -> None:
         context = self._context
         context.record.load()
         if context.progress.stop:  # a timeout, which only this record knows of
@@ -87,16 +88,14 @@ class AttemptMachine:
                 finishing.sync(self._context)
 
     def _wait_for_admission(self) -> None:
-        """Keeps the worker within its limit on open files. An attempt that may be running already cannot wait."""
+        """Wait until the worker has open files to spare. An attempt that may be running already does not wait."""
         context, attempts = self._context, self._limits.attempts
 
         def while_waiting() -> None:
             context.show_waiting(f"its worker has open files for {attempts.limit} tasks at once; raise `ulimit -n`")
-            context.pause(0)
-            if context.progress.stop:
-                raise Cancelled("the attempt was told to stop")
+            context.raise_if_stopped()
 
         if not (self._admitted or context.progress.launched_at or context.record.damaged):
             with suppress(Cancelled):  # the launcher then ends it
-                self._held.enter_context(attempts.take(while_waiting))
+                self._held.enter_context(attempts.acquire(while_waiting))
                 self._admitted = True

@@ -9,8 +9,9 @@ from task_agent.model.logs import Cursor, Part
 from task_agent.model.secrets import mask_secrets, secrets_in
 from task_agent.node.attempts.folder import AttemptFolder
 from task_agent.node.disk.files import append
-from task_agent.node.logs.reading import read_log, trim_log
+from task_agent.node.logs.reading import read_log
 from task_agent.node.logs.secret_list import add_secrets
+from task_agent.node.logs.trimming import trim_log
 
 
 def drain(folder, cursor, ended, max_bytes=1 << 20):

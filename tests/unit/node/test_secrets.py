@@ -19,8 +19,9 @@ from task_agent.model.secrets import mask_secrets, secrets_in
 from task_agent.node.attempts.folder import AttemptFolder
 from task_agent.node.disk.files import append
 from task_agent.node.logs.daemon_log import MaskingFormatter
-from task_agent.node.logs.reading import read_log, trim_log
+from task_agent.node.logs.reading import read_log
 from task_agent.node.logs.secret_list import add_secrets
+from task_agent.node.logs.trimming import trim_log
 from task_agent.node.paths import Paths
 from task_agent.worker.closing import outcome_of
 

@@ -168,12 +168,12 @@ def test_an_attempt_that_cannot_be_searched_for_is_not_run_again_and_can_be_abor
 
 @pytest.mark.parametrize("how", ["raises", "hangs"])
 def test_a_check_that_fails_is_a_problem_of_the_queue_until_it_passes(bench, how, monkeypatch):
-    monkeypatch.setattr("task_agent.worker.core.PROBE_PATIENCE_S", 0.1)
+    monkeypatch.setattr("task_agent.worker.backend_pool.PROBE_TIMEOUT_S", 0.1)
     misbehave(bench, "probe", None, how)
     bench.introduce()
-    bench.until(lambda: "is unavailable" in bench.problems.get("q", ""))
+    bench.until(lambda: "is unavailable" in (bench.problems.get("q") or ""))
     bench.engine.faults.clear()
-    bench.until(lambda: bench.introduce() or bench.problems == {"q": ""}, step_s=1)
+    bench.until(lambda: bench.introduce() or bench.problems == {"q": None}, step_s=1)
 
 
 def test_a_backend_that_no_longer_loads_fails_new_attempts_and_lets_old_ones_be_aborted(bench):

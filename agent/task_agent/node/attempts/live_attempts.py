@@ -5,6 +5,7 @@ import logging
 from msgspec import MsgspecError, json
 
 from task_agent.model.attempt import Attempt
+from task_agent.node.attempts.folder import AttemptFolder
 from task_agent.node.paths import Paths
 
 log = logging.getLogger(__name__)
@@ -19,6 +20,11 @@ def register(paths: Paths, attempt: Attempt) -> None:
 
 def unregister(paths: Paths, attempt_id: str) -> None:
     (paths.live / attempt_id).unlink(missing_ok=True)
+
+
+def is_live(paths: Paths, attempt_id: str) -> bool:
+    """Return whether the attempt has been assigned, to any worker, and has not ended."""
+    return (paths.live / attempt_id).exists() or AttemptFolder.of(paths, attempt_id).private.exists()
 
 
 def registered(paths: Paths) -> list[Attempt]:

@@ -25,7 +25,7 @@ def folder_low_on_space(paths: Paths, needed: DiskSettings) -> Path | None:
     return None
 
 
-def storage_problem(paths: Paths) -> str:
+def storage_problem(paths: Paths) -> str | None:
     """Why no attempt can be set up just now, through no fault of its own. It tries a write to find out."""
     try:
         restore_access(paths.tasks)
@@ -36,4 +36,4 @@ def storage_problem(paths: Paths) -> str:
                 file.write(b"?")
     except OSError as error:
         return f"the agent's folders cannot be written: {error}"
-    return ""
+    return None

@@ -2,14 +2,13 @@
 
 import os
 import re
-import subprocess
 from contextlib import suppress
 
 from task_agent.model.logs import Chunk, Cursor, Part
 from task_agent.node.attempts.folder import AttemptFolder
-from task_agent.node.disk.files import write_atomically
 from task_agent.node.logs.masking import Masker, masker_for
 from task_agent.node.logs.secret_list import stored_secrets
+from task_agent.node.logs.trimming import read_gap
 
 MAX_CHUNK_BYTES = 1 << 20
 _MIN_ZEROS = 32  # fewer NUL bytes in a row are the task's own, as from `find -print0`
@@ -58,7 +57,7 @@ def _read_part(
         end = min(offset + max_bytes, begin + len(window) - (0 if whole else masker.unfinished(window)))
 
         # Looked at after reading: the gap is recorded before it is cut, so its zeros are never taken for output.
-        if part is Part.TASK and (gap := _read_gap(folder)):
+        if part is Part.TASK and (gap := read_gap(folder)):
             first, last = max(0, gap[0] - masker.longest), gap[1] + masker.longest  # a secret that the cut split
             if first <= offset < last:
                 return _left_out(offset, last, "the log is over max_log_size")
@@ -98,24 +97,3 @@ def _end_of_zeros(descriptor: int, offset: int) -> int:
         offset += len(block) - len(rest)
         if rest or not block:
             return offset
-
-
-def _read_gap(folder: AttemptFolder) -> tuple[int, int] | None:
-    """Return where the task's log was cut, or None if it was not or the record is damaged."""
-    try:
-        first, last = map(int, folder.log_gap.read_bytes().split())
-    except (OSError, ValueError):
-        return None
-    return (first, last) if first < last else None
-
-
-def trim_log(folder: AttemptFolder, max_bytes: int) -> None:
-    """Frees the middle of a log that is over its limit. The task keeps appending, and offsets stay as they are."""
-    log = folder.log(Part.TASK)
-    with suppress(FileNotFoundError):
-        size = log.stat().st_size
-        first, last = max_bytes // 2, size - max_bytes // 2
-        if size > max_bytes and (first, last) != _read_gap(folder):
-            write_atomically(folder.log_gap, f"{first} {last}".encode())
-            punch = ["fallocate", "--punch-hole", f"--offset={first}", f"--length={last - first}", str(log)]
-            subprocess.run(punch, check=False)  # a file system without holes keeps the bytes; readers skip them
