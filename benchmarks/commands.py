@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from benchmarks.harness import main, runs, table, timed
-from task_agent.dispatcher.ledger import Ledger
+from task_agent.dispatcher.lifecycle import Ledger
 from task_agent.dispatcher.scheduling.scheduler import Group
 from task_agent.dispatcher.store import Store, Submission
 from task_agent.node.clock import Clock

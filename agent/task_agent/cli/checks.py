@@ -18,11 +18,11 @@ from task_agent import __version__
 from task_agent.backend import Check
 from task_agent.backend.loading import make_backend
 from task_agent.config.loading import load_settings
-from task_agent.dispatcher.configuration import Profiles
-from task_agent.dispatcher.recovery import recovery_reports
-from task_agent.dispatcher.scheduling.gpu_watch import survey
+from task_agent.dispatcher.active_settings import Profiles
+from task_agent.dispatcher.recovery.database import recovery_reports
+from task_agent.dispatcher.scheduling.gpus import survey
 from task_agent.dispatcher.scheduling.placement import Machine, Placement, place_all
-from task_agent.dispatcher.state_folder import read_only_disk
+from task_agent.dispatcher.recovery.state_folder import read_only_disk
 from task_agent.dispatcher.store import Store
 from task_agent.model.errors import TaskAgentError
 from task_agent.model.settings import AgentSettings, MetricsSettings, QueueSettings

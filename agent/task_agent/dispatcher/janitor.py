@@ -11,8 +11,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from task_agent.dispatcher import task_files
-from task_agent.dispatcher.core import Dispatcher
-from task_agent.dispatcher.jobs import IDLE, Job
+from task_agent.dispatcher.dispatcher import Dispatcher
+from task_agent.dispatcher.coroutines import IDLE, Job
 from task_agent.dispatcher.store import StoreFailed, TaskRow
 from task_agent.envs import flush
 from task_agent.model.attempt import Moment

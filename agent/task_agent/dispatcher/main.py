@@ -4,11 +4,11 @@ import fcntl
 import os
 import signal
 
-from task_agent.dispatcher.circus_control import CircusControl
-from task_agent.dispatcher.core import Dispatcher
+from task_agent.dispatcher.circus_client import CircusControl
+from task_agent.dispatcher.dispatcher import Dispatcher
 from task_agent.dispatcher.janitor import Janitor
 from task_agent.dispatcher.requests.control import Control
-from task_agent.dispatcher.state_folder import repair_state_folder
+from task_agent.dispatcher.recovery.state_folder import repair_state_folder
 from task_agent.node.clock import Clock
 from task_agent.node.paths import Paths
 from task_agent.protocol.loop import Loop

@@ -12,7 +12,7 @@ from setproctitle import getproctitle
 from tornado.ioloop import IOLoop
 
 from task_agent.config.loading import load_settings
-from task_agent.dispatcher.state_folder import repair_state_folder
+from task_agent.dispatcher.recovery.state_folder import repair_state_folder
 from task_agent.dispatcher.store.files import DatabaseFiles
 from task_agent.model.errors import TaskAgentError
 from task_agent.node.paths import Paths

@@ -1,6 +1,6 @@
 import pytest
 
-from task_agent.dispatcher import configuration
+from task_agent.dispatcher import active_settings as configuration
 from task_agent.plugins import load_plugin, plugin_names
 from tests.unit.dispatcher.rig import Rig, ScriptedSource
 

@@ -11,11 +11,11 @@ import msgspec
 import zmq
 from msgspec.structs import replace
 
-from task_agent.dispatcher.core import Dispatcher
+from task_agent.dispatcher.dispatcher import Dispatcher
 from task_agent.dispatcher.janitor import Janitor
 from task_agent.dispatcher.requests.control import Control
 from task_agent.dispatcher.sources.contract import Offer, Source
-from task_agent.dispatcher.state_folder import repair_state_folder
+from task_agent.dispatcher.recovery.state_folder import repair_state_folder
 from task_agent.model.attempt import Handle, Outcome, Reason
 from task_agent.model.errors import TaskAgentError
 from task_agent.model.task import Command, TaskSpec

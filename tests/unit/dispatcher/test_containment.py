@@ -6,7 +6,7 @@ import stat
 import pytest
 
 from task_agent.dispatcher.profile_marks import Mark, live_marks, write_mark
-from task_agent.dispatcher.sources import link as source_link
+from task_agent.dispatcher.sources import context as source_link
 from task_agent.model.settings import QueueSettings
 from task_agent.protocol import messages as m
 from task_agent.protocol import restarts

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from task_agent.dispatcher.jobs import CHUNK
+from task_agent.dispatcher.coroutines import CHUNK
 from task_agent.model.attempt import Reason
 from task_agent.model.errors import TaskAgentError
 from task_agent.protocol import messages as m

@@ -3,7 +3,7 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from task_agent.dispatcher.scheduling.gpu_watch import ForeignUse
+from task_agent.dispatcher.scheduling.gpus import ForeignUse
 from task_agent.dispatcher.scheduling.placement import Machine, place_all
 from task_agent.dispatcher.scheduling.scheduler import Demand, Group, Lease, schedule
 from task_agent.model.attempt import Gpu

@@ -37,7 +37,7 @@ def one_queue(name: str, flags: Mapping[str, Any], paths: Paths, **clearml: Any)
 
 
 def _machine_gpus(paths: Paths) -> list[str]:
-    from task_agent.dispatcher.scheduling.gpu_watch import survey
+    from task_agent.dispatcher.scheduling.gpus import survey
 
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # it is still set only if --gpus all overrules it
     machine = survey(load_agent_file(paths.config)[0].gpus)

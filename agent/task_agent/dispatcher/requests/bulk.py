@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from functools import partial
 
-from task_agent.dispatcher.core import Dispatcher
+from task_agent.dispatcher.dispatcher import Dispatcher
 from task_agent.dispatcher.janitor import REMOVED_SECRETS, Janitor
-from task_agent.dispatcher.jobs import IDLE, Job, chunks, in_chunks
+from task_agent.dispatcher.coroutines import IDLE, Job, chunks, in_chunks
 from task_agent.dispatcher.requests.history import History
 from task_agent.dispatcher.store import Store, StoreDamaged, StoreFailed, TaskRow
 from task_agent.model.errors import InvalidSpec

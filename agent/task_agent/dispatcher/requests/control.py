@@ -9,9 +9,9 @@ import msgspec
 import zmq
 from msgspec.structs import replace
 
-from task_agent.dispatcher.core import Dispatcher
+from task_agent.dispatcher.dispatcher import Dispatcher
 from task_agent.dispatcher.janitor import Janitor
-from task_agent.dispatcher.jobs import CHUNK, IDLE, Job
+from task_agent.dispatcher.coroutines import CHUNK, IDLE, Job
 from task_agent.dispatcher.requests import bulk, overview, submitting
 from task_agent.dispatcher.requests.deleted_tasks import DeletedTaskSurvey
 from task_agent.dispatcher.requests.history import History, in_order

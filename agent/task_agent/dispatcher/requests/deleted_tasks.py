@@ -4,8 +4,8 @@ from contextlib import suppress
 from functools import partial
 
 from task_agent.dispatcher import task_files
-from task_agent.dispatcher.core import Dispatcher
-from task_agent.dispatcher.jobs import CHUNK, Job
+from task_agent.dispatcher.dispatcher import Dispatcher
+from task_agent.dispatcher.coroutines import CHUNK, Job
 from task_agent.dispatcher.sources.contract import EndedTask
 from task_agent.dispatcher.store import TaskRow
 from task_agent.model.views import DeletedTasks

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from task_agent.dispatcher.jobs import CHUNK
+from task_agent.dispatcher.coroutines import CHUNK
 from task_agent.dispatcher.store import Store, TaskRow
 from task_agent.model.attempt import Attempt, Reason, State
 from task_agent.model.errors import InvalidSpec

@@ -3,8 +3,8 @@
 import os
 
 from task_agent import __version__
-from task_agent.dispatcher.core import Dispatcher
-from task_agent.dispatcher.recovery import recovery_reports
+from task_agent.dispatcher.dispatcher import Dispatcher
+from task_agent.dispatcher.recovery.database import recovery_reports
 from task_agent.dispatcher.scheduling.scheduler import overlap
 from task_agent.dispatcher.store import TaskRow
 from task_agent.model.attempt import Attempt

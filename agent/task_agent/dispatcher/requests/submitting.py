@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from functools import partial
 
 from task_agent.code.snapshot_store import receive_snapshot
-from task_agent.dispatcher.core import Dispatcher
+from task_agent.dispatcher.dispatcher import Dispatcher
 from task_agent.dispatcher.janitor import Janitor
-from task_agent.dispatcher.jobs import Job
+from task_agent.dispatcher.coroutines import Job
 from task_agent.dispatcher.requests.bulk import look_up
 from task_agent.dispatcher.requests.sweeps import sweep_size
 from task_agent.dispatcher.scheduling.placement import Placement

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from msgspec import json
 from msgspec.structs import replace
 
-from task_agent.dispatcher.jobs import CHUNK
+from task_agent.dispatcher.coroutines import CHUNK
 from task_agent.dispatcher.store import NewTask, Sweep
 from task_agent.model.errors import InvalidSpec
 from task_agent.model.secrets import without_secrets_in_name

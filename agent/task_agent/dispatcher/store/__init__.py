@@ -3,6 +3,6 @@
 from task_agent.dispatcher.store.errors import StoreDamaged, StoreFailed
 from task_agent.dispatcher.store.migrations import FORMAT_VERSION
 from task_agent.dispatcher.store.rows import NewTask, Submission, Sweep, TaskRow
-from task_agent.dispatcher.store.store import Store
+from task_agent.dispatcher.store.queries import Store
 
 __all__ = ["FORMAT_VERSION", "NewTask", "Store", "StoreDamaged", "StoreFailed", "Submission", "Sweep", "TaskRow"]

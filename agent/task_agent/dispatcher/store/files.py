@@ -12,7 +12,7 @@ from typing import NamedTuple
 from task_agent.dispatcher.store.errors import StoreDamaged, is_environmental
 from task_agent.dispatcher.store.migrations import FORMAT_VERSION, format_of
 from task_agent.dispatcher.store.rows import Counters, pack, unpack
-from task_agent.dispatcher.store.salvage import connect, has_schema
+from task_agent.dispatcher.store.readable_rows import connect, has_schema
 from task_agent.model.errors import TaskAgentError
 from task_agent.node.disk.files import fsync_path, remove_tree
 from task_agent.node.paths import Paths

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import json
 
-from task_agent.dispatcher.store.database import Database
+from task_agent.dispatcher.store.connection import Database
 
 # A condition on a column. Its one parameter is a list of any length, as `listed` gives it.
 AMONG = "IN (SELECT value FROM json_each(?))"

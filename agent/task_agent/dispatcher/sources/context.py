@@ -8,7 +8,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from msgspec.structs import replace
 
-from task_agent.dispatcher.ledger import Ledger
+from task_agent.dispatcher.lifecycle import Ledger
 from task_agent.dispatcher.sources.contract import Offer
 from task_agent.dispatcher.store import StoreFailed
 from task_agent.model.attempt import Outcome, Reason, Stop

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from task_agent.dispatcher.store.database import Database
+from task_agent.dispatcher.store.connection import Database
 from task_agent.dispatcher.store.errors import StoreDamaged
 from task_agent.dispatcher.store.relations import AMONG, Dependencies, FileUses, listed
 from task_agent.dispatcher.store.rows import (

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 from msgspec.structs import replace
 
-from task_agent.dispatcher.ledger import MAX_REQUEUES, Ledger
+from task_agent.dispatcher.lifecycle import MAX_REQUEUES, Ledger
 from task_agent.dispatcher.scheduling.scheduler import Group
 from task_agent.dispatcher.store import Store, Submission
 from task_agent.model.attempt import Handle, Outcome, Reason, State

@@ -12,8 +12,8 @@ from task_agent.dispatcher.store.errors import StoreDamaged, StoreFailed, is_cor
 from task_agent.dispatcher.store.files import MISSING, OLDER_COPY, DatabaseFiles
 from task_agent.dispatcher.store.migrations import FORMAT_VERSION, empty_database, format_of, migrate
 from task_agent.dispatcher.store.rows import Counters, pack, unpack
-from task_agent.dispatcher.store.salvage import Salvaged, drop_unreadable, salvage
-from task_agent.model.base import Value
+from task_agent.dispatcher.store.readable_rows import Salvaged, drop_unreadable, salvage
+from task_agent.model.task import Value
 from task_agent.node.paths import Paths
 
 T = TypeVar("T")

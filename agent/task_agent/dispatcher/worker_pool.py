@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import msgspec
 import zmq
 
-from task_agent.dispatcher.circus_control import Child, CircusControl
+from task_agent.dispatcher.circus_client import Child, CircusControl
 from task_agent.dispatcher.scheduling.placement import Placement
 from task_agent.model.attempt import Attempt, Gpu, Progress, Stop
 from task_agent.model.settings import QueueSettings

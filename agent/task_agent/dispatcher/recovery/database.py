@@ -11,10 +11,10 @@ from pathlib import Path
 
 from msgspec import MsgspecError, json
 
-from task_agent.dispatcher.ledger import Ledger
-from task_agent.dispatcher.reconciling import Findings, Reconciler
+from task_agent.dispatcher.lifecycle import Ledger
+from task_agent.dispatcher.recovery.from_folders import Findings, Reconciler
 from task_agent.dispatcher.store import StoreFailed
-from task_agent.dispatcher.store.database import Rebuild
+from task_agent.dispatcher.store.connection import Rebuild
 from task_agent.dispatcher.store.files import MISSING, OLDER_COPY
 from task_agent.model.base import Value
 from task_agent.model.units import format_list

@@ -7,22 +7,24 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import lru_cache
 
-from task_agent.dispatcher import queue_changes, state_folder, task_files
-from task_agent.dispatcher.circus_control import CircusControl
-from task_agent.dispatcher.configuration import Configuration
-from task_agent.dispatcher.jobs import Job, Jobs
-from task_agent.dispatcher.ledger import Ledger
-from task_agent.dispatcher.recovery import Recovery
-from task_agent.dispatcher.scheduling.gpu_watch import Detection, GpuWatch, detect, survey
+from task_agent.dispatcher import queues as queue_changes
+from task_agent.dispatcher.recovery import state_folder
+from task_agent.dispatcher import task_files
+from task_agent.dispatcher.circus_client import CircusControl
+from task_agent.dispatcher.active_settings import Configuration
+from task_agent.dispatcher.coroutines import Job, Jobs
+from task_agent.dispatcher.lifecycle import Ledger
+from task_agent.dispatcher.recovery.database import Recovery
+from task_agent.dispatcher.scheduling.gpus import Detection, GpuWatch, detect, survey
 from task_agent.dispatcher.scheduling.placement import Machine, Placement, place_all
 from task_agent.dispatcher.scheduling.scheduler import Demand, Group, Lease, schedule
 from task_agent.dispatcher.sources.contract import WorkerInfo
-from task_agent.dispatcher.sources.guard import Sources
-from task_agent.dispatcher.sources.link import SourceLink
+from task_agent.dispatcher.sources.manager import Sources
+from task_agent.dispatcher.sources.context import SourceLink
 from task_agent.dispatcher.statistics import count
 from task_agent.dispatcher.store import Store, StoreDamaged, StoreFailed, Sweep
 from task_agent.dispatcher.store.files import OLDER_COPY
-from task_agent.dispatcher.workers import Workers
+from task_agent.dispatcher.worker_pool import Workers
 from task_agent.model.attempt import Attempt, Gpu, Progress, Reason, State, Stop
 from task_agent.model.errors import InvalidSpec, TaskAgentError
 from task_agent.model.settings import QueueSettings

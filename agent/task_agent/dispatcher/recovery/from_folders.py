@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec import MsgspecError, json
 from msgspec.structs import astuple, replace
 
-from task_agent.dispatcher.ledger import Ledger, as_number
+from task_agent.dispatcher.lifecycle import Ledger, as_number
 from task_agent.dispatcher.store import NewTask, Submission, TaskRow
 from task_agent.dispatcher.store.rows import Counters
 from task_agent.model.attempt import Attempt, Outcome, Progress, Reason, State

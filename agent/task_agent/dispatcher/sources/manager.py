@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
 
-from task_agent.dispatcher.ledger import Ledger
+from task_agent.dispatcher.lifecycle import Ledger
 from task_agent.dispatcher.sources.contract import Offer, Source, WorkerInfo
-from task_agent.dispatcher.sources.link import SourceLink
+from task_agent.dispatcher.sources.context import SourceLink
 from task_agent.dispatcher.store import StoreFailed
 from task_agent.model.attempt import Attempt, Outcome, Reason
 from task_agent.model.errors import TaskAgentError
