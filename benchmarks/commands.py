@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from benchmarks.harness import main, runs, table, timed
-from task_agent.dispatcher.lifecycle import Ledger
+from task_agent.dispatcher.lifecycle import Lifecycle
 from task_agent.dispatcher.scheduling.scheduler import Group
 from task_agent.dispatcher.store import Store, Submission
 from task_agent.node.clock import Clock
@@ -47,13 +47,13 @@ def store_finished(agent: Agent) -> None:
     agent("daemon", "--stop")
     paths = Paths(agent.config, agent.state, agent.state / "cache")
     store = Store(paths)
-    ledger, spec, model = Ledger(store, paths, Clock()), store.spec("1"), store.attempt("1", 1)
+    lifecycle, spec, model = Lifecycle(store, paths, Clock()), store.spec("1"), store.attempt("1", 1)
     with store.transaction():
-        for task in ledger.submit([spec] * STORED, Submission("local", model.queue.name, model.created_at), ()):
-            attempt = ledger.lease(task, model.queue, Group("cpu"))
-            ledger.claimed(attempt.id, spec)
-            ledger.advance(attempt.id, replace(model.progress))
-            ledger.reported(attempt.id)
+        for task in lifecycle.submit([spec] * STORED, Submission("local", model.queue.name, model.created_at), ()):
+            attempt = lifecycle.lease(task, model.queue, Group("cpu"))
+            lifecycle.claimed(attempt.id, spec)
+            lifecycle.advance(attempt.id, replace(model.progress))
+            lifecycle.reported(attempt.id)
     store.close()
     agent("daemon", "--detached")
 

@@ -120,7 +120,7 @@ def _uses_gpus(queue: QueueSettings) -> bool:
 def _local_task(task: str, engine: str, flags: dict[str, Any], paths: Paths) -> tuple[TaskSpec, QueueSettings]:
     """With its own queue's settings. Those of the engine may come from another queue, which uses that engine."""
     store = Store(paths, read_only=True)
-    name, spec = store.despite_damage(lambda: (store.task(task).queue, store.spec(task)))
+    name, spec = store.retry_after_rebuild(lambda: (store.task(task).queue, store.spec(task)))
     assert spec
     queues = load_settings(paths.config).queues
     backend = engine or "venv"

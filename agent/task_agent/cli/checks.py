@@ -19,10 +19,10 @@ from task_agent.backend import Check
 from task_agent.backend.loading import make_backend
 from task_agent.config.loading import load_settings
 from task_agent.dispatcher.active_settings import Profiles
-from task_agent.dispatcher.recovery.database import recovery_reports
-from task_agent.dispatcher.scheduling.gpus import survey
-from task_agent.dispatcher.scheduling.placement import Machine, Placement, place_all
+from task_agent.dispatcher.recovery.reports import recovery_reports
 from task_agent.dispatcher.recovery.state_folder import read_only_disk
+from task_agent.dispatcher.scheduling.gpus import gpu_inventory
+from task_agent.dispatcher.scheduling.placement import GpuInventory, Placement, place_all
 from task_agent.dispatcher.store import Store
 from task_agent.model.errors import TaskAgentError
 from task_agent.model.settings import AgentSettings, MetricsSettings, QueueSettings
@@ -63,14 +63,14 @@ def examine(paths: Paths) -> Iterator[Check]:
     try:
         settings = load_settings(paths.config)
         store = Store(paths, read_only=True)
-        profiles = store.despite_damage(lambda: store.recall("profiles", Profiles)) or {}
+        profiles = store.retry_after_rebuild(lambda: store.recall("profiles", Profiles)) or {}
     except TaskAgentError as error:
         yield Check("configuration", False, error.message, error.hint or "correct that, then: task-agent config check")
         return
     queues = [*settings.queues.values(), *(queue for profile in profiles.values() for queue in profile)]
     yield Check("configuration", True, f"{paths.config}, with the queues {', '.join(q.name for q in queues)}")
     yield _disk(paths, settings.agent)
-    yield _gpus(machine := survey(settings.agent.gpus))
+    yield _gpus(machine := gpu_inventory(settings.agent.gpus))
     explained: set[str] = set()  # queues that have had their failure, so that one cause makes one line
     for check, names in _probe_plugins(paths, queues).items():
         explained.update(() if check.ok else names)
@@ -152,13 +152,13 @@ def _disk(paths: Paths, agent: AgentSettings) -> Check:
 
 
 def _database(paths: Paths, store: Store) -> Iterator[Check]:
-    if damage := store.despite_damage(store.db.doubt) or store.db.files.find_damage(commits=0):
+    if damage := store.retry_after_rebuild(store.db.doubt) or store.db.files.find_damage(commits=0):
         yield Check("database", False, f"it needs repair: {damage}", f"a start does that: {paths.start_command}")
     for report in recovery_reports(paths):
         yield Check("database", not report.lost_something, report.text, "see to those tasks, then delete that folder")
 
 
-def _gpus(machine: Machine) -> Check:
+def _gpus(machine: GpuInventory) -> Check:
     if machine.expects_gpus:
         return Check("GPUs", False, f"there is an NVIDIA card, but {machine.no_gpus}", _DRIVER_FIX)
     found = ", ".join(f"{gpu.id} ({gpu.name or 'declared, not detected'})" for gpu in machine.gpus)
@@ -166,7 +166,7 @@ def _gpus(machine: Machine) -> Check:
     return Check("GPUs", True, (found or "none; tasks run on the CPU") + driver)
 
 
-def _lacks_gpus(placement: Placement, machine: Machine) -> str:
+def _lacks_gpus(placement: Placement, machine: GpuInventory) -> str:
     """The daemon makes do with the groups that are there, which would hide a typing error in another."""
     groups = () if placement.cluster or placement.queue.gpu_groups == "auto" else placement.queue.gpu_groups
     missing = [name for group in groups for name in group.split(",") if not machine.find(name)]

@@ -80,9 +80,9 @@ def _offline_answers(paths: Paths, why: str) -> Callable[[Any], Any]:
     def answer(request: Any) -> Any:
         nonlocal has_warned
         try:
-            return store.despite_damage(lambda: history.answer(request))
+            return store.retry_after_rebuild(lambda: history.answer(request))
         finally:
-            if not has_warned and (doubt := store.despite_damage(store.db.doubt)):
+            if not has_warned and (doubt := store.retry_after_rebuild(store.db.doubt)):
                 has_warned = True
                 say(f"the database needs repair ({doubt}), which the daemon's next start does; tasks may be missing")
 

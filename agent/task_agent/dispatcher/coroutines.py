@@ -1,7 +1,8 @@
-"""Work that is too long for one turn of the loop, or that waits for something.
+"""Generator-based coroutines, for work that waits or that is too long for one turn of the loop.
 
-A job is a generator that runs on the dispatcher's thread. It yields between transactions, never within one, and what it
-yields is the longest that it may be left alone: 0 if it has more to do, IDLE if only a message can change anything.
+A coroutine runs on the dispatcher's thread. It yields between transactions, never within one. It is resumed after the
+next event of any kind, and at the latest after the number of seconds that it yields: 0 if it has more to do now, and
+IDLE if only an event can change anything.
 """
 
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -11,36 +12,39 @@ from typing import TypeVar
 from task_agent.protocol.loop import Loop
 
 T = TypeVar("T")
-Job = Generator[float, None, T]
+Coroutine = Generator[float, None, T]
 IDLE = 60.0
 CHUNK = 1000  # tasks that are read or written in one step
 
 
-class Jobs:
+class Coroutines:
+    """The coroutines that are running."""
+
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
-        self._running: dict[object, Job[None]] = {}
+        self._running: dict[object, Coroutine[None]] = {}
 
-    def start(self, job: Job[None], name: str = "") -> None:
-        """Does nothing while another job of this name is under way."""
-        self._running.setdefault(name or job, job)
+    def start(self, coroutine: Coroutine[None], name: str | None = None) -> None:
+        """Run the coroutine from the next step on, unless another of this name is still running."""
+        self._running.setdefault(name or coroutine, coroutine)
 
     def step(self) -> float:
-        """Gives each job one step, and returns the seconds until any needs another."""
+        """Resume each coroutine once, and return the seconds until any needs to be resumed again."""
         waits = [IDLE]
 
-        def advance(key: object) -> None:
-            job = self._running.pop(key)
-            if (wait_s := next(job, None)) is not None:
-                self._running[key] = job
+        def resume(key: object) -> None:
+            coroutine = self._running.pop(key)  # one that raises is thus dropped
+            wait_s = next(coroutine, None)
+            if wait_s is not None:
+                self._running[key] = coroutine
                 waits.append(wait_s)
 
         for key in list(self._running):
-            self._loop.guarded(advance, key)
+            self._loop.run_guarded(resume, key)
         return min(waits)
 
-    def on_thread(self, work: Callable[[], T]) -> Job[T]:
-        """Waits for work that may block."""
+    def on_thread(self, work: Callable[[], T]) -> Coroutine[T]:
+        """Run blocking work on a thread of its own, and return its result."""
         done: list[Future[T]] = []
         self._loop.background(work, done.append)
         while not done:
@@ -52,8 +56,8 @@ def chunks(items: Sequence[T]) -> Iterator[Sequence[T]]:
     return (items[start : start + CHUNK] for start in range(0, len(items), CHUNK))
 
 
-def in_chunks(items: Sequence[T], handle: Callable[[Sequence[T]], object]) -> Job[None]:
-    """Lets the loop turn between chunks. A single chunk takes no turn."""
+def in_chunks(items: Sequence[T], handle: Callable[[Sequence[T]], object]) -> Coroutine[None]:
+    """Call `handle` for each chunk of the items, and yield between chunks."""
     for index, chunk in enumerate(chunks(items)):
         if index:
             yield 0

@@ -1,6 +1,7 @@
-"""Which command line each profile came from, and whether the command that holds one is still alive.
+"""Marks: one small file for each profile, which says who added it and whether that command is still alive.
 
-A command that stays in the foreground keeps its mark locked. However it dies, the dispatcher then drops its profile.
+A profile is a named set of queues that a command line has added to the daemon. A command that stays in the foreground
+keeps its mark locked. However it dies, the lock is released, and the dispatcher then drops the profile.
 """
 
 import fcntl
@@ -23,13 +24,13 @@ class Mark(msgspec.Struct, frozen=True):
     profile: str
     worker: str = ""  # its id on the ClearML server
     queues: tuple[str, ...] = ()
-    held: bool = True
+    held: bool = True  # the profile lasts only while the mark is locked
     supervisor: str = ""  # the run of the daemon in which it was added
 
 
 @contextmanager
 def changing_marks(paths: Paths) -> Iterator[None]:
-    """Commands that start at one moment, as they do at boot, choose their names in turn."""
+    """Lock all marks, so that commands that start together, as at boot, choose their names in turn."""
     _folder(paths).mkdir(mode=0o700, exist_ok=True)
     descriptor = os.open(_folder(paths), os.O_RDONLY)
     try:
@@ -40,7 +41,7 @@ def changing_marks(paths: Paths) -> Iterator[None]:
 
 
 def write_mark(paths: Paths, mark: Mark) -> int:
-    """Returns a descriptor that holds the mark. It has no links left once the mark was replaced or removed."""
+    """Write the mark, and return a descriptor that locks it. Its link count is 0 once it is replaced or removed."""
     draft = _file(paths, mark.profile).with_suffix(".new")
     write_atomically(draft, msgspec.json.encode(mark), durable=False)
     draft.chmod(0o644)  # the daemon may be another user's
@@ -51,7 +52,7 @@ def write_mark(paths: Paths, mark: Mark) -> int:
 
 
 def abandon(paths: Paths, profile: str) -> None:
-    """Ends a profile, also one that a stopped daemon has stored."""
+    """Leave the profile's mark unlocked, so that it is dropped, even by a daemon that is not running now."""
     os.close(write_mark(paths, Mark(profile)))
 
 
@@ -60,6 +61,7 @@ def remove_mark(paths: Paths, profile: str) -> None:
 
 
 def is_abandoned(paths: Paths, profile: str) -> bool:
+    """Return whether the command that held the profile has ended."""
     try:
         return _live_mark(_file(paths, profile)) is None
     except _UNREADABLE:  # nothing says that its command has ended

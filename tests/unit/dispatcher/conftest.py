@@ -1,6 +1,6 @@
 import pytest
 
-from task_agent.dispatcher import active_settings as configuration
+from task_agent.dispatcher import active_settings
 from task_agent.plugins import load_plugin, plugin_names
 from tests.unit.dispatcher.rig import Rig, ScriptedSource
 
@@ -9,7 +9,7 @@ from tests.unit.dispatcher.rig import Rig, ScriptedSource
 def rig(tmp_path, monkeypatch):
     """Not started yet. Each start counts as that of a new daemon."""
     rig = Rig(tmp_path)
-    monkeypatch.setattr(configuration, "_supervisor", lambda: str(rig.starts))
+    monkeypatch.setattr(active_settings, "_supervisor_id", lambda: str(rig.starts))
     yield rig
     rig.stop()
 

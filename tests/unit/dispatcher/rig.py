@@ -13,9 +13,9 @@ from msgspec.structs import replace
 
 from task_agent.dispatcher.dispatcher import Dispatcher
 from task_agent.dispatcher.janitor import Janitor
+from task_agent.dispatcher.recovery.state_folder import repair_state_folder
 from task_agent.dispatcher.requests.control import Control
 from task_agent.dispatcher.sources.contract import Offer, Source
-from task_agent.dispatcher.recovery.state_folder import repair_state_folder
 from task_agent.model.attempt import Handle, Outcome, Reason
 from task_agent.model.errors import TaskAgentError
 from task_agent.model.task import Command, TaskSpec
@@ -140,7 +140,7 @@ class Rig:
 
     # What circus does
 
-    def keep(self, children):
+    def set_children(self, children):
         for _, name in children:
             if name not in self.workers:
                 self.workers[name] = ScriptedWorker(self, name)
@@ -173,7 +173,7 @@ class Rig:
         self.dispatcher, self.workers = None, {}
 
     def turn(self, wait_s=0.002):
-        self.loop.turn(min(self.dispatcher.work(), wait_s))
+        self.loop.turn(min(self.dispatcher.step(), wait_s))
         for worker in list(self.workers.values()):
             worker.listen()
 

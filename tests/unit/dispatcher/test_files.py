@@ -75,7 +75,7 @@ def test_a_removed_tasks_secret_is_in_none_of_the_databases_files(rig):
         for _ in range(1500):
             secret = chance.randbytes(10).hex()
             task = spec("x" * chance.randrange(600), environment={"HF_TOKEN": secret})
-            [id] = rig.dispatcher.ledger.submit([task], Submission("local", "default", 0), ())
+            [id] = rig.dispatcher.lifecycle.submit([task], Submission("local", "default", 0), ())
             secrets[id] = secret.encode()
     order = chance.sample(list(secrets), len(secrets))
     for start in range(0, len(order), 100):

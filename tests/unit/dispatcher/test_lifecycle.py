@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 from msgspec.structs import replace
 
-from task_agent.dispatcher.lifecycle import MAX_REQUEUES, Ledger
+from task_agent.dispatcher.lifecycle import MAX_REQUEUES, Lifecycle
 from task_agent.dispatcher.scheduling.scheduler import Group
 from task_agent.dispatcher.store import Store, Submission
 from task_agent.model.attempt import Handle, Outcome, Reason, State
@@ -39,7 +39,7 @@ class Machine(RuleBasedStateMachine):
         paths = Paths(*(Path(self.folder.name, name) for name in ("config", "state", "cache")))
         paths.create()
         self.store = Store(paths)
-        self.ledger = Ledger(self.store, paths, Clock())
+        self.lifecycle = Lifecycle(self.store, paths, Clock())
 
     def needs(self, task):
         return self.store.named(self.store.dependencies.of(self.store.task(task).batch))
@@ -47,7 +47,7 @@ class Machine(RuleBasedStateMachine):
     @rule(data=st.data(), count=st.integers(1, 2))
     def submit(self, data, count):
         after = data.draw(st.lists(st.sampled_from(self.accepted), max_size=2)) if self.accepted else []
-        self.accepted += self.ledger.submit([SPEC] * count, Submission("local", "q", 0), after)
+        self.accepted += self.lifecycle.submit([SPEC] * count, Submission("local", "q", 0), after)
 
     @precondition(lambda self: self.store.heads("q"))
     @rule()
@@ -55,27 +55,29 @@ class Machine(RuleBasedStateMachine):
         [(task, _)] = self.store.heads("q")
         assert task not in self.aborted
         assert all(needed.state is State.COMPLETED for needed in self.needs(task))
-        self.ledger.claimed(self.ledger.lease(task, QUEUE, Group("cpu")).id, SPEC)
+        self.lifecycle.claimed(self.lifecycle.lease(task, QUEUE, Group("cpu")).id, SPEC)
 
-    @precondition(lambda self: self.ledger.live())
+    @precondition(lambda self: self.store.live_attempts())
     @rule(data=st.data(), reason=ENDS, started=st.booleans())
     def end(self, data, reason, started):
-        attempt = data.draw(st.sampled_from(self.ledger.live()))
+        attempt = data.draw(st.sampled_from(self.store.live_attempts()))
         started |= reason is not Reason.INTERRUPTED
         self.runs[attempt.task] = self.runs.get(attempt.task, 0) + started
         handle = Handle("venv", attempt.id) if started else None
-        self.ledger.advance(attempt.id, replace(attempt.progress, handle=handle, outcome=Outcome(reason), ended_at=1.0))
-        self.ledger.advance(attempt.id, attempt.progress)  # a stale report changes nothing
+        self.lifecycle.advance(
+            attempt.id, replace(attempt.progress, handle=handle, outcome=Outcome(reason), ended_at=1.0)
+        )
+        self.lifecycle.advance(attempt.id, attempt.progress)  # a stale report changes nothing
         if not started and attempt.task not in self.aborted:
             assert self.store.task(attempt.task).state in (State.QUEUED, State.FAILED)
-        self.ledger.reported(attempt.id)
+        self.lifecycle.reported(attempt.id)
 
     @precondition(lambda self: self.accepted)
     @rule(data=st.data(), verb=st.sampled_from(["abort", "retry", "remove"]))
     def command(self, data, verb):
         task = data.draw(st.sampled_from(self.accepted))
         with suppress(InvalidSpec):
-            getattr(self.ledger, verb)(task if verb == "retry" else [task])
+            getattr(self.lifecycle, verb)(task if verb == "retry" else [task])
             if verb == "abort":
                 self.aborted.add(task)
             else:
@@ -87,7 +89,7 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def every_task_is_accounted_for(self):
-        live = [attempt.task for attempt in self.ledger.live()]
+        live = [attempt.task for attempt in self.store.live_attempts()]
         for task in self.accepted:
             row = self.store.task(task)
             assert live.count(task) == (row.state in (State.PREPARING, State.RUNNING))
@@ -101,5 +103,5 @@ class Machine(RuleBasedStateMachine):
                 assert row.blocked == any(state is not State.COMPLETED for state in needed)
 
 
-TestLedger = Machine.TestCase
-TestLedger.settings = settings(max_examples=60, stateful_step_count=60)
+TestLifecycle = Machine.TestCase
+TestLifecycle.settings = settings(max_examples=60, stateful_step_count=60)

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from task_agent.dispatcher.scheduling.gpus import ForeignUse
-from task_agent.dispatcher.scheduling.placement import Machine, place_all
+from task_agent.dispatcher.scheduling.placement import GpuInventory, place_all
 from task_agent.dispatcher.scheduling.scheduler import Demand, Group, Lease, schedule
 from task_agent.model.attempt import Gpu
 from task_agent.model.settings import GpuSettings, QueueSettings
@@ -73,14 +73,14 @@ def test_a_gpu_is_one_gpu_by_index_and_by_uuid():
         QueueSettings(name="uuid", gpu_groups=("GPU-0abc-def,GPU-1abc", "7")),
         QueueSettings(name="split", gpus_per_task=2),
     ]
-    placed = place_all(queues, Machine(gpus, gpus))
+    placed = place_all(queues, GpuInventory(gpus, gpus))
     workers = {name: [group.worker for group in placement.groups] for name, placement in placed.items()}
     assert workers == {"index": ["gpu0,1"], "uuid": ["gpu0,1"], "split": ["gpu0,1", "gpu2,3"]}
 
 
 def test_an_auto_queue_waits_for_a_late_driver_and_does_not_take_the_cpu():
     auto = QueueSettings(name="default", gpu_groups="auto")
-    placement = place_all([auto], Machine(no_gpus="no driver", expects_gpus=True))["default"]
+    placement = place_all([auto], GpuInventory(no_gpus="no driver", expects_gpus=True))["default"]
     assert placement.problem == "waiting for the GPUs: no driver"
     assert schedule([placement.demand("task", None)], []) is None
     assert schedule([placement.demand("task", 0)], [])[1].worker == "cpu"
@@ -107,6 +107,6 @@ def test_a_gpu_that_was_leased_by_its_uuid_is_not_leased_again_by_its_index():
 
 def test_a_higher_priority_keeps_its_gpu_while_its_worker_starts():
     first = Group.of(WHOLE[:1])
-    urgent = Demand("urgent", "1", priority=10, groups=(first,), starting=(first.worker,))
+    urgent = Demand("urgent", "1", priority=10, groups=(first,), awaited_workers=(first.worker,))
     other = Demand("other", "2", pool=WHOLE[:2], fewest=1, most=1)
     assert schedule([urgent, other], []) == (other, Group.of(WHOLE[1:2]))

@@ -37,10 +37,10 @@ def one_queue(name: str, flags: Mapping[str, Any], paths: Paths, **clearml: Any)
 
 
 def _machine_gpus(paths: Paths) -> list[str]:
-    from task_agent.dispatcher.scheduling.gpus import survey
+    from task_agent.dispatcher.scheduling.gpus import gpu_inventory
 
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # it is still set only if --gpus all overrules it
-    machine = survey(load_agent_file(paths.config)[0].gpus)
+    machine = gpu_inventory(load_agent_file(paths.config)[0].gpus)
     if machine.expects_gpus:
         raise InvalidConfig(f"the GPUs cannot be listed: {machine.no_gpus}", "or give --gpus 0,1 or --cpu-only")
     return [gpu.id for gpu in machine.offered]

@@ -1,4 +1,4 @@
-"""Undoing what a task, or an accident, has done to the daemon's own folders and small files."""
+"""Repairing what a task or an accident has done to the daemon's own folders and small files."""
 
 import errno
 import logging
@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from task_agent.backend.loading import agent_id
-from task_agent.dispatcher.store import Store
+from task_agent.dispatcher.store import Store, StoreDamaged, StoreFailed
 from task_agent.node.disk.files import remove_tree
 from task_agent.node.paths import Paths
 
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 class FolderModes:
-    """A task runs as the daemon's user, so it can close the folders above its own, which every other task needs."""
+    """Keeps the shared folders open. A task runs as the daemon's user, so it can `chmod` those above its own."""
 
     def __init__(self, paths: Paths) -> None:
         # Each comes after the one that holds it.
@@ -27,7 +27,7 @@ class FolderModes:
         self._last_good: dict[Path, int] = {}
 
     def restore(self) -> None:
-        """Gives each that its owner cannot use the mode that it had before, which says who else may enter."""
+        """Give each folder that its owner cannot use its last good mode, which also says who else may enter."""
         for folder in self._folders:
             with suppress(OSError):  # it is yet to be made, or its disk is read-only
                 mode = stat.S_IMODE(os.stat(folder).st_mode)
@@ -39,14 +39,25 @@ class FolderModes:
 
 
 def repair_state_folder(paths: Paths) -> None:
-    """For a start."""
+    """Make the state folder usable, before the daemon starts."""
     FolderModes(paths).restore()
     paths.create()
-    repair_files(paths)
+    _repair_files(paths)
 
 
-def repair_files(paths: Paths) -> None:
-    """Removes what has taken the place of a lock, a socket or a mark, and reopens files that were closed."""
+def repair_files_and_agent_id(paths: Paths, store: Store) -> None:
+    """Repair what can go wrong while the daemon runs. Raises StoreDamaged."""
+    _repair_files(paths)
+    try:
+        _restore_agent_id(paths, store)
+    except StoreDamaged:
+        raise
+    except (StoreFailed, OSError):  # the disk is full or read-only, which `status` reports
+        return
+
+
+def _repair_files(paths: Paths) -> None:
+    """Remove whatever has taken the place of a lock, a socket or a marker file, and restore their owner's access."""
     expected: list[tuple[Path, str, Callable[[int], bool]]] = [
         (paths.run, "supervisor.pid", stat.S_ISREG),
         (paths.run, "*.restarts", stat.S_ISREG),
@@ -73,11 +84,12 @@ def repair_files(paths: Paths) -> None:
                     path.chmod(stat.S_IMODE(mode) | needed)
 
 
-def keep_agent_id(paths: Paths, store: Store) -> None:
-    """Containers, pods and jobs are found by the agent's id, so its link is restored from a copy in the database."""
+def _restore_agent_id(paths: Paths, store: Store) -> None:
+    """Restore the link that holds the agent's id from its copy in the database. Backends find attempts by that id."""
     link, remembered = paths.internal / "agent-id", store.recall("agent id", str)
-    current = os.readlink(link) if link.is_symlink() else ""
-    if not re.fullmatch("[0-9a-f]{10}", current) or (remembered and current != remembered):
+    current = os.readlink(link) if link.is_symlink() else None
+    is_well_formed = current and re.fullmatch("[0-9a-f]{10}", current)
+    if not is_well_formed or (remembered and current != remembered):
         if os.path.lexists(link):
             remove_tree(link)
         if remembered:
@@ -86,12 +98,12 @@ def keep_agent_id(paths: Paths, store: Store) -> None:
         store.remember("agent id", agent_id(paths))
 
 
-def read_only_disk(paths: Paths) -> str:
-    """Says so if the disk of one of the daemon's folders takes no writes."""
+def read_only_disk(paths: Paths) -> str | None:
+    """Return a message if the disk of one of the daemon's folders takes no writes."""
     for folder in (paths.internal, paths.tasks, paths.cache):
         try:
             os.utime(folder)  # a file system that has given up after an error may still be listed as writable
         except OSError as error:
             if error.errno in (errno.EROFS, errno.EIO):
                 return f"the disk that holds {folder} is read-only or has failed; `dmesg` says why"
-    return ""
+    return None

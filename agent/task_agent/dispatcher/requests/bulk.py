@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from functools import partial
 
+from task_agent.dispatcher.coroutines import IDLE, Coroutine, chunks, in_chunks
 from task_agent.dispatcher.dispatcher import Dispatcher
 from task_agent.dispatcher.janitor import REMOVED_SECRETS, Janitor
-from task_agent.dispatcher.coroutines import IDLE, Job, chunks, in_chunks
 from task_agent.dispatcher.requests.history import History
 from task_agent.dispatcher.store import Store, StoreDamaged, StoreFailed, TaskRow
 from task_agent.model.errors import InvalidSpec
@@ -14,7 +14,7 @@ from task_agent.model.views import TaskView
 from task_agent.protocol.messages import Abort, Remove
 
 
-def look_up(store: Store, ids: Sequence[str], missing_ok: bool = False) -> Job[list[TaskRow]]:
+def look_up(store: Store, ids: Sequence[str], missing_ok: bool = False) -> Coroutine[list[TaskRow]]:
     """The task for each id or prefix, in the same order."""
     rows: list[TaskRow] = []
     yield from in_chunks(ids, lambda chunk: rows.extend(store.named(chunk, missing_ok)))
@@ -27,31 +27,31 @@ def _newest_first(rows: Sequence[TaskRow]) -> list[TaskRow]:
     return [by_seq[seq] for seq in sorted(by_seq, reverse=True)]
 
 
-def abort(dispatcher: Dispatcher, request: Abort) -> Job[None]:
-    with dispatcher.withholding_starts():
+def abort(dispatcher: Dispatcher, request: Abort) -> Coroutine[None]:
+    with dispatcher.gate.paused():
         rows = yield from look_up(dispatcher.store, request.tasks)
-        live = {attempt.task for attempt in dispatcher.ledger.live()}
+        live = {attempt.task for attempt in dispatcher.store.live_attempts()}
         # Those that run come first, since stopping them needs no room on the disk.
         ids = sorted((row.id for row in _newest_first(rows)), key=lambda id: id not in live)
-        yield from in_chunks(ids, partial(dispatcher.ledger.abort, grace_s=request.grace_s))
+        yield from in_chunks(ids, partial(dispatcher.lifecycle.abort, grace_s=request.grace_s))
 
 
-def remove(dispatcher: Dispatcher, janitor: Janitor, request: Remove) -> Job[None]:
+def remove(dispatcher: Dispatcher, janitor: Janitor, request: Remove) -> Coroutine[None]:
     """Removes all of the tasks, or refuses before it has touched any."""
-    store, ledger, key = dispatcher.store, dispatcher.ledger, f"request/{request.token}"
+    store, lifecycle, key = dispatcher.store, dispatcher.lifecycle, f"request/{request.token}"
 
     def remove_rows(chunk: Sequence[TaskRow]) -> None:
         with store.transaction():
             if not store.recall(REMOVED_SECRETS, bool) and any(map(janitor.has_secrets, chunk)):
                 store.remember(REMOVED_SECRETS, True)
-            ledger.remove([row.id for row in chunk])
+            lifecycle.remove([row.id for row in chunk])
             store.remember(key, True)
 
-    with dispatcher.withholding_starts():
+    with dispatcher.gate.paused():
         # A client that lost its reply sends the request again, when some of the tasks are gone already.
         rows = _newest_first((yield from look_up(store, request.tasks, missing_ok=bool(store.recall(key, bool)))))
         ids = {row.id for row in rows}
-        ledger.check_removable(ids)
+        lifecycle.check_removable(ids)
         if not request.force:
             yield from in_chunks(rows, partial(_refuse_if_used, store, ids))
         for chunk in chunks(rows):
@@ -79,7 +79,7 @@ def _refuse_if_used(store: Store, removed: set[str], rows: Sequence[TaskRow]) ->
         )
 
 
-def wait(store: Store, history: History, ids: Sequence[str]) -> Job[list[TaskView]]:
+def wait(store: Store, history: History, ids: Sequence[str]) -> Coroutine[list[TaskView]]:
     rows = yield from look_up(store, ids)
     views: list[TaskView] = []
     for index, chunk in enumerate(chunks(rows)):

@@ -9,9 +9,9 @@ import msgspec
 import zmq
 from msgspec.structs import replace
 
+from task_agent.dispatcher.coroutines import CHUNK, IDLE, Coroutine
 from task_agent.dispatcher.dispatcher import Dispatcher
 from task_agent.dispatcher.janitor import Janitor
-from task_agent.dispatcher.coroutines import CHUNK, IDLE, Job
 from task_agent.dispatcher.requests import bulk, overview, submitting
 from task_agent.dispatcher.requests.deleted_tasks import DeletedTaskSurvey
 from task_agent.dispatcher.requests.history import History, in_order
@@ -38,7 +38,7 @@ class Control:
     def __init__(self, dispatcher: Dispatcher, janitor: Janitor) -> None:
         self._dispatcher = dispatcher
         self._janitor = janitor
-        self._store, self._ledger = dispatcher.store, dispatcher.ledger
+        self._store, self._lifecycle = dispatcher.store, dispatcher.lifecycle
         why_queued, why_stalled = partial(overview.why_queued, dispatcher), partial(overview.why_stalled, dispatcher)
         self._history = History(dispatcher.paths, self._store, why_queued, why_stalled)
         self._deleted = DeletedTaskSurvey(dispatcher)
@@ -54,11 +54,11 @@ class Control:
             address, protocol, request_id, body = frames
             # libzmq has this from the kernel, as "localhost:UID:GID:PID".
             uid = int(str(body.get("Peer-Address")).split(":")[-3])
-            self._dispatcher.jobs.start(
+            self._dispatcher.coroutines.start(
                 self._respond(Caller(address.bytes, request_id.bytes, uid), protocol.bytes, body.bytes)
             )
 
-    def _respond(self, caller: Caller, protocol: bytes, body: bytes) -> Job[None]:
+    def _respond(self, caller: Caller, protocol: bytes, body: bytes) -> Coroutine[None]:
         try:
             kind, reply = b"ok", (yield from self._handle_despite_damage(_decode(protocol, body), caller))
         except TaskAgentError as error:
@@ -72,7 +72,7 @@ class Control:
             [caller.address, m.PROTOCOL, caller.request_id, kind, msgspec.msgpack.encode(reply)]
         )
 
-    def _handle_despite_damage(self, request: m.Request[Any], caller: Caller) -> Job[Any]:
+    def _handle_despite_damage(self, request: m.Request[Any], caller: Caller) -> Coroutine[Any]:
         """Every request is safe to repeat, so one that meets damage begins again after the repair."""
         has_reopened = False
         while True:
@@ -87,7 +87,7 @@ class Control:
                 if not self._dispatcher.recovery.repair():
                     raise
 
-    def _handle(self, request: m.Request[Any], caller: Caller) -> Job[Any]:
+    def _handle(self, request: m.Request[Any], caller: Caller) -> Coroutine[Any]:
         dispatcher = self._dispatcher
         match request:
             case m.Submit():
@@ -111,34 +111,36 @@ class Control:
             case m.FindDeletedTasks():
                 return (yield from self._deleted.survey())
             case m.GetStatistics():
-                return dispatcher.statistics
+                return dispatcher.progress.statistics
             case m.Reload():
-                return dispatcher.reload()
+                return dispatcher.queues.reload()
             case m.SetProfile():
                 return dispatcher.config.set_profile(request.name, request.queues)
             case m.Drain():
-                dispatcher.set_draining(request.draining)
-                while request.wait and self._ledger.live():
+                dispatcher.gate.set_draining(request.draining)
+                while request.wait and self._store.live_attempts():
                     yield IDLE
             case m.Interrupt():
-                stopping = dispatcher.interrupt()
-                while any(each.id in stopping for each in self._ledger.live()):
+                stopping = dispatcher.gate.shut_down()
+                while any(each.id in stopping for each in self._store.live_attempts()):
                     yield IDLE
             case m.ListCache():
-                return (yield from dispatcher.jobs.on_thread(lambda: usage(dispatcher.paths.cache)))
+                return (yield from dispatcher.coroutines.on_thread(lambda: usage(dispatcher.paths.cache)))
             case m.PruneCache():
-                return (yield from dispatcher.jobs.on_thread(lambda: prune(dispatcher.paths.cache, request.max_bytes)))
+                return (
+                    yield from dispatcher.coroutines.on_thread(lambda: prune(dispatcher.paths.cache, request.max_bytes))
+                )
         return None
 
     def _retry(self, request: m.Retry) -> int:
         """A client that lost its reply sends the request again, and must get the same one."""
         with self._store.transaction():
             if (number := self._store.recall(f"request/{request.token}", int)) is None:
-                number = self._ledger.retry(request.task)
+                number = self._lifecycle.retry(request.task)
                 self._store.remember(f"request/{request.token}", number)
         return number
 
-    def _list(self, request: m.ListTasks) -> Job[list[TaskView]]:
+    def _list(self, request: m.ListTasks) -> Coroutine[list[TaskView]]:
         views: dict[int, TaskView] = {}
         for page in self._history.pages(request):
             views.update(page)
@@ -146,7 +148,7 @@ class Control:
                 yield 0
         return in_order(views)
 
-    def _follow(self, request: m.ReadLog) -> Job[Chunk]:
+    def _follow(self, request: m.ReadLog) -> Coroutine[Chunk]:
         began = time.monotonic()
         while True:
             chunk: Chunk = self._history.answer(request)

@@ -4,8 +4,8 @@ from contextlib import suppress
 from functools import partial
 
 from task_agent.dispatcher import task_files
+from task_agent.dispatcher.coroutines import CHUNK, Coroutine
 from task_agent.dispatcher.dispatcher import Dispatcher
-from task_agent.dispatcher.coroutines import CHUNK, Job
 from task_agent.dispatcher.sources.contract import EndedTask
 from task_agent.dispatcher.store import TaskRow
 from task_agent.model.views import DeletedTasks
@@ -28,10 +28,10 @@ class DeletedTaskSurvey:
         left = set(self._store.existing([row.id for row in self._bytes])) if self._bytes else set()
         return DeletedTasks(len(left), sum(size for row, size in self._bytes.items() if row.id in left))
 
-    def survey(self) -> Job[list[str]]:
+    def survey(self) -> Coroutine[list[str]]:
         """Asks the sources now, and returns the ids of the deleted tasks."""
         deleted: list[TaskRow] = []
-        asked, on_thread = 0, self._dispatcher.jobs.on_thread
+        asked, on_thread = 0, self._dispatcher.coroutines.on_thread
         for kind, source in list(self._dispatcher.sources.by_kind.items()):
             rows = {} if source.takes_submissions else (yield from self._ended(kind))
             if rows:
@@ -43,14 +43,14 @@ class DeletedTaskSurvey:
         return [row.id for row in deleted]
 
     def _survey_if_due(self) -> None:
-        def job() -> Job[None]:
+        def job() -> Coroutine[None]:
             yield from self.survey()
 
         if self._dispatcher.clock.uptime() >= self._due:
             self._due = self._dispatcher.clock.uptime() + SURVEY_S  # also if a source raises
-            self._dispatcher.jobs.start(job(), "deleted tasks")
+            self._dispatcher.coroutines.start(job(), "deleted tasks")
 
-    def _ended(self, source: str) -> Job[dict[str, TaskRow]]:
+    def _ended(self, source: str) -> Coroutine[dict[str, TaskRow]]:
         """The source's tasks that have ended and been reported, by id."""
         rows: dict[str, TaskRow] = {}
         last_seq = 0

@@ -22,6 +22,8 @@ class Group:
 
 @dataclass(frozen=True)
 class Lease:
+    """What a live attempt holds. `slots` is its queue's limit of attempts on one group."""
+
     queue: str
     worker: str
     gpus: tuple[Gpu, ...]
@@ -35,45 +37,47 @@ class Demand:
     queue: str
     task: str
     priority: int = 0
-    turn: int = 0  # when its kind was last served; among equals, the longest ago goes first
+    turn: int = 0  # when a task like it last started; among equal priorities, the lowest goes first
     slots: int = 1
     groups: tuple[Group, ...] = ()
     pool: tuple[Gpu, ...] = ()
     fewest: int = 0
     most: int = 0
-    starting: tuple[str, ...] = ()  # workers that cannot take it yet, and are waited for
+    awaited_workers: tuple[str, ...] = ()  # these cannot take it yet, but their GPUs are held back for it
 
 
 def overlap(some: Iterable[Gpu], others: Sequence[Gpu]) -> bool:
+    """Return whether any of `some` shares hardware with any of `others`."""
     return any(_contains(a, b) or _contains(b, a) for a in some for b in others)
 
 
 def _contains(gpu: Gpu, part: Gpu) -> bool:
-    """A GPU holds its MIG instances. One that was declared by UUID gets its index only once the driver is up."""
+    """Return whether `part` is this GPU or one of its MIG instances."""
+    # One that was declared by UUID gets its index only once the driver is up.
     return f"{part.id}:".startswith(f"{gpu.id}:") or bool(gpu.uuid and part.uuid.startswith(gpu.uuid))
 
 
 def schedule(
     demands: Sequence[Demand], leases: Sequence[Lease], unusable: Sequence[Gpu] = ()
 ) -> tuple[Demand, Group] | None:
-    """The next start. `unusable` GPUs are someone else's for now.
+    """Return the demand to start next and its group, or None if nothing fits. `unusable` GPUs are left alone.
 
     A demand that must wait holds back the GPUs that it is nearest to having from all who come after it. Without that,
     single-GPU tasks would take each GPU as it came free, and a pair would never start.
     """
     held_back: list[Gpu] = []
     for demand in sorted(demands, key=lambda demand: (-demand.priority, demand.turn)):
-        groups = list(_groups(demand, leases, [*unusable, *held_back]))
-        groups.sort(key=lambda group: (-len(group.gpus) if demand.pool else 0, len(_in_the_way(group, leases))))
+        groups = list(_candidate_groups(demand, leases, [*unusable, *held_back]))
+        groups.sort(key=lambda group: (-len(group.gpus) if demand.pool else 0, len(_competing_leases(group, leases))))
         for group in groups:
-            if group.worker not in demand.starting and _fits(demand, group, leases):
+            if group.worker not in demand.awaited_workers and _fits(demand, group, leases):
                 return demand, group
         if groups:
-            held_back += min(groups, key=lambda group: len(_in_the_way(group, leases))).gpus
+            held_back += min(groups, key=lambda group: len(_competing_leases(group, leases))).gpus
     return None
 
 
-def _groups(demand: Demand, leases: Sequence[Lease], excluded: Sequence[Gpu]) -> Iterator[Group]:
+def _candidate_groups(demand: Demand, leases: Sequence[Lease], excluded: Sequence[Gpu]) -> Iterator[Group]:
     yield from (group for group in demand.groups if not overlap(group.gpus, excluded))
     pool = [gpu for gpu in demand.pool if not overlap([gpu], excluded)]
     if not pool or len(pool) < demand.fewest:
@@ -87,12 +91,12 @@ def _groups(demand: Demand, leases: Sequence[Lease], excluded: Sequence[Gpu]) ->
             yield Group.of(lease.gpus)
 
 
-def _in_the_way(group: Group, leases: Sequence[Lease]) -> list[Lease]:
+def _competing_leases(group: Group, leases: Sequence[Lease]) -> list[Lease]:
     return [lease for lease in leases if lease.worker == group.worker or overlap(lease.gpus, group.gpus)]
 
 
 def _fits(demand: Demand, group: Group, leases: Sequence[Lease]) -> bool:
-    others = _in_the_way(group, leases)
+    others = _competing_leases(group, leases)
     if not group.gpus:
         return len(others) < group.capacity and sum(lease.queue == demand.queue for lease in others) < demand.slots
     # GPUs are shared only within one group, and only as far as every queue that is on it allows.

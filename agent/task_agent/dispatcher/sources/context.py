@@ -1,4 +1,4 @@
-"""What the dispatcher does for its sources: `SourceContext`, carried out on the dispatcher's thread."""
+"""The dispatcher's implementation of `SourceContext`. The contract documents each method."""
 
 import time
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from msgspec.structs import replace
 
-from task_agent.dispatcher.lifecycle import Ledger
+from task_agent.dispatcher.lifecycle import Lifecycle
 from task_agent.dispatcher.sources.contract import Offer
 from task_agent.dispatcher.store import StoreFailed
 from task_agent.model.attempt import Outcome, Reason, Stop
@@ -25,9 +25,13 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def _on_loop(method: Callable[Concatenate["SourceLink", P], T]) -> Callable[Concatenate["SourceLink", P], T]:
+def _on_loop(
+    method: Callable[Concatenate["DispatcherContext", P], T],
+) -> Callable[Concatenate["DispatcherContext", P], T]:
+    """Make a method run on the dispatcher's thread, whichever thread calls it."""
+
     @wraps(method)
-    def call(self: "SourceLink", /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def call(self: "DispatcherContext", /, *args: P.args, **kwargs: P.kwargs) -> T:
         try:
             return self.loop.call(lambda: method(self, *args, **kwargs))
         except OSError as error:
@@ -36,12 +40,12 @@ def _on_loop(method: Callable[Concatenate["SourceLink", P], T]) -> Callable[Conc
     return call
 
 
-class SourceLink:
-    def __init__(self, paths: Paths, loop: Loop, ledger: Ledger) -> None:
+class DispatcherContext:
+    def __init__(self, paths: Paths, loop: Loop, lifecycle: Lifecycle) -> None:
         self.paths = paths
         self.loop = loop
-        self._ledger = ledger
-        self._store = ledger.store
+        self._lifecycle = lifecycle
+        self._store = lifecycle.store
 
     def wake(self) -> None:
         self.loop.soon(lambda: None)
@@ -65,7 +69,7 @@ class SourceLink:
             return self.refused(attempt, spec.name, Outcome(Reason.SETUP_FAILED, problem))
         folder.create()
         add_secrets(folder, known_secrets(spec, queue))
-        self._ledger.claimed(attempt, spec)
+        self._lifecycle.claimed(attempt, spec)
 
     @_on_loop
     def refused(self, attempt: str, name: str, outcome: Outcome) -> None:
@@ -75,8 +79,8 @@ class SourceLink:
         append(folder.log(Part.CLOSING), f"task-agent: {outcome.message}\n".encode(errors="replace"))
         remove_tree(folder.private)
         with self._store.transaction():
-            self._store.change(record.task, name=name)
-            self._ledger.advance(attempt, replace(record.progress, outcome=outcome, ended_at=time.time()))
+            self._store.update_task(record.task, name=name)
+            self._lifecycle.advance(attempt, replace(record.progress, outcome=outcome, ended_at=time.time()))
 
     @_on_loop
     def unclaimed(self, attempt: str) -> None:
@@ -86,15 +90,15 @@ class SourceLink:
             # Nothing ran there. Only empty folders go, since earlier attempts and other tasks may have written here.
             for made in (folder.workspace, folder.path.parent, folder.output, folder.tree):
                 made.rmdir()
-        self._ledger.unclaimed(attempt)
+        self._lifecycle.unclaimed(attempt)
 
     @_on_loop
     def stop(self, attempt: str, stop: Stop) -> None:
-        self._ledger.stop(attempt, stop)
+        self._lifecycle.stop(attempt, stop)
 
     @_on_loop
     def reported(self, attempt: str, outcome: Outcome | None = None) -> None:
-        self._ledger.reported(attempt, outcome)
+        self._lifecycle.reported(attempt, outcome)
 
     @_on_loop
     def remember(self, key: str, value: Any) -> None:

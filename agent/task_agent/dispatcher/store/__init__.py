@@ -2,7 +2,7 @@
 
 from task_agent.dispatcher.store.errors import StoreDamaged, StoreFailed
 from task_agent.dispatcher.store.migrations import FORMAT_VERSION
-from task_agent.dispatcher.store.rows import NewTask, Submission, Sweep, TaskRow
 from task_agent.dispatcher.store.queries import Store
+from task_agent.dispatcher.store.rows import NewTask, Submission, Sweep, TaskRow
 
 __all__ = ["FORMAT_VERSION", "NewTask", "Store", "StoreDamaged", "StoreFailed", "Submission", "Sweep", "TaskRow"]

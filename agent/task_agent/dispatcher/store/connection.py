@@ -1,9 +1,9 @@
-"""The connection: transactions, and rebuilding the file when it is of an older format, damaged or gone."""
+"""The SQLite connection: statements, transactions, and rebuilding a file that is outdated, damaged or gone."""
 
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, NoReturn, TypeVar
+from typing import Any, Literal, NoReturn, TypeVar
 
 from msgspec import MsgspecError, convert
 from msgspec.structs import replace
@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from task_agent.dispatcher.store.errors import StoreDamaged, StoreFailed, is_corruption, is_environmental
 from task_agent.dispatcher.store.files import MISSING, OLDER_COPY, DatabaseFiles
 from task_agent.dispatcher.store.migrations import FORMAT_VERSION, empty_database, format_of, migrate
+from task_agent.dispatcher.store.readable_rows import ReadableRows, copy_readable_rows, drop_undecodable_rows
 from task_agent.dispatcher.store.rows import Counters, pack, unpack
-from task_agent.dispatcher.store.readable_rows import Salvaged, drop_unreadable, salvage
-from task_agent.model.task import Value
+from task_agent.model.base import Value
 from task_agent.node.paths import Paths
 
 T = TypeVar("T")
@@ -21,23 +21,23 @@ _ERRORS = (sqlite3.DatabaseError, UnicodeDecodeError)
 
 
 class Rebuild(Value, frozen=True):
-    """Remembered under "rebuild", until the rows have been held against the attempts' folders."""
+    """Why the file was rebuilt. Remembered under "rebuild" until the rows have been restored from the folders."""
 
     damage: str
     damaged_tables: frozenset[str] = frozenset()
-    kept_in: str = ""  # the folder with the damaged files
+    kept_in: str | None = None  # the folder with the damaged files
 
 
 class Database:
-    """A reader changes no file. It gets a copy in memory of one that would have to be migrated or rebuilt."""
+    """With `read_only` no file is changed: one that needs a migration or a rebuild is copied into memory instead."""
 
     def __init__(self, paths: Paths, read_only: bool) -> None:
         self.files = DatabaseFiles(paths)
         self.revision = 0  # goes up with every write
         self.rebuilds = 0
-        self.damage = ""  # found, and yet to be repaired
+        self.damage: str | None = None  # found, and yet to be repaired
         self.needs_check = True  # its pages have not been checked since it was opened, or written by somebody else
-        self.write_failure = ""  # why the last write failed, if it did
+        self.write_failure: str | None = None  # why the last write failed, if it did
         self.format_on_disk = FORMAT_VERSION
         self._paths, self._read_only = paths, read_only
         with self._reporting_file_errors():
@@ -45,15 +45,15 @@ class Database:
                 self.files.install_replacement()  # after a crash in the middle of a rebuild
             try:
                 self._db, version = self.files.open()
-                self._prepare(version)
+                self._configure_or_migrate(version)
             except StoreDamaged as error:
-                self._rebuild(error.damage, None)
+                self._rebuild(error.damage)
             except sqlite3.OperationalError:
                 if not read_only:
                     raise
-                self._rebuild("", None)  # on a disk that is read-only or full, only a copy can be opened
+                self._rebuild()  # on a disk that is read-only or full, only a copy can be opened
 
-    def _prepare(self, version: int) -> None:
+    def _configure_or_migrate(self, version: int) -> None:
         try:
             if version == FORMAT_VERSION:
                 return self._configure()
@@ -61,35 +61,36 @@ class Database:
             self._db.close()
             raise
         self._db.close()
-        self._rebuild("", None)
+        self._rebuild()
 
     def _configure(self) -> None:
         if self._read_only:
             self.run("PRAGMA query_only = ON")
         else:
-            self.rows("PRAGMA journal_mode = WAL")
-            self.rows("PRAGMA secure_delete = ON")  # a removed task's variables may hold secrets
+            self.run("PRAGMA journal_mode = WAL")
+            self.run("PRAGMA secure_delete = ON")  # a removed task's variables may hold secrets
         self.counters = self.recall("counters", Counters) or Counters()
-        self._stamps = self.files.stamps()
-        self.damage = ""
+        self._file_versions = self.files.versions()
+        self.damage = None
 
     def rebuild(self, damage: str) -> None:
-        """Replaces the file by one with every row that can be read, from it or through the open connection."""
+        """Replace the file by one with every row that can be read, from it or through the open connection."""
         with self._reporting_file_errors():
             self._rebuild(damage, self._db)
         self.revision += 1
         self.rebuilds += 1
 
-    def _rebuild(self, damage: str, still_open: sqlite3.Connection | None) -> None:
-        has_files = still_open or any(stamp.inode for stamp in self.files.stamps())
-        found = (
-            salvage(self.files.path, still_open) if has_files else Salvaged(empty_database(FORMAT_VERSION), 0, set())
-        )
+    def _rebuild(self, damage: str | None = None, still_open: sqlite3.Connection | None = None) -> None:
+        has_files = still_open or any(self.files.versions())
+        if has_files:
+            found = copy_readable_rows(self.files.path, still_open)
+        else:
+            found = ReadableRows(empty_database(FORMAT_VERSION), 0, set())
         db, stored_format = found.db, format_of(found.db)
         migrate(db, None if self._read_only else self._paths)
-        damaged_tables = frozenset(found.damaged_tables | drop_unreadable(db))
+        damaged_tables = frozenset(found.damaged_tables | drop_undecodable_rows(db))
         if damage or damaged_tables:
-            kept_in = str(self.files.keep_copy()) if has_files and not self._read_only else ""
+            kept_in = str(self.files.keep_copy()) if has_files and not self._read_only else None
             rebuild = Rebuild(damage or "some rows could not be read", damaged_tables, kept_in)
             db.execute("INSERT OR REPLACE INTO memory VALUES ('rebuild', ?, 0)", (pack(rebuild),))
         if self._read_only:
@@ -114,30 +115,28 @@ class Database:
     def close(self) -> None:
         self._db.close()
 
-    def look_at_files(self) -> None:
-        """Sets `needs_check` if somebody else has written them, and `damage` if they were deleted, replaced or cut."""
-        before, self._stamps = self._stamps, self.files.stamps()
-        for old, new in zip(before, self._stamps, strict=True):
-            if old.inode not in (0, new.inode):
-                self.damage = self.damage or ("it was replaced" if new.inode else MISSING)
-        if self._stamps[0].size < before[0].size:
-            self.damage = self.damage or "it was cut short"
-        self.needs_check |= before != self._stamps
+    def check_files(self) -> None:
+        """Set `needs_check` if somebody else has written the files, and `damage` if they are gone, replaced or cut."""
+        before, now = self._file_versions, self.files.versions()
+        self._file_versions = now
+        self.damage = self.damage or now.damage_since(before)
+        self.needs_check |= before != now
 
-    def doubt(self) -> str:
-        """For a reader: why tasks may be missing or out of date, if there is a reason."""
+    def doubt(self) -> str | None:
+        """Return why a reader may find tasks missing or out of date, if there is a reason."""
         rebuild, seen = self.recall("rebuild", Rebuild), self.files.read_counters()
         if rebuild and (seen or rebuild.damage != MISSING):  # with no counters either, no daemon has run yet
             return rebuild.damage
-        return OLDER_COPY if seen and seen.commits > (self.recall("counters", Counters) or Counters()).commits else ""
+        stored = self.recall("counters", Counters) or Counters()
+        return OLDER_COPY if seen and seen.commits > stored.commits else None
 
-    def report_damage(self, damage: str) -> NoReturn:
-        """For a caller that has found the rows to be wrong."""
+    def raise_damage(self, damage: str) -> NoReturn:
+        """Note that the rows are wrong, so that the database gets rebuilt, and raise StoreDamaged."""
         self.damage = self.damage or damage
         raise StoreDamaged(damage)
 
     def checkpoint(self) -> bool:
-        """Moves the log into the file and empties it. False if a reader is in the way, for which it does not wait."""
+        """Move the write-ahead log into the file and empty it. Return False at once if a reader is in the way."""
         self.run("PRAGMA busy_timeout = 0")
         try:
             with self._own_write():
@@ -146,19 +145,20 @@ class Database:
             self.run("PRAGMA busy_timeout = 30000")
 
     def vacuum(self) -> None:
-        """Writes every page anew. Zeroing a deleted row misses the copies that SQLite left when it moved the row."""
+        """Rewrite every page. Zeroing a deleted row misses the copies that SQLite left when it moved the row."""
         with self._own_write():
             self.run("VACUUM")
 
     @contextmanager
     def _own_write(self) -> Iterator[None]:
-        self.look_at_files()
+        """Keep the block's changes to the files from being taken for somebody else's."""
+        self.check_files()
         if self.damage:  # what is written now would be lost with the file
             raise StoreDamaged(self.damage)
         try:
             yield
         finally:
-            self._stamps = self.files.stamps()
+            self._file_versions = self.files.versions()
 
     @property
     def in_transaction(self) -> bool:
@@ -166,7 +166,7 @@ class Database:
 
     @contextmanager
     def transaction(self, durable: bool = True) -> Iterator[None]:
-        """All or nothing. Without `durable`, a power loss may undo it, but never half of it."""
+        """Make the block atomic. Without `durable`, a power loss may undo it, but never half of it."""
         before = self.counters
         with self._own_write():
             try:
@@ -176,7 +176,7 @@ class Database:
                 yield
                 has_written = changes != self._db.total_changes or before != self.counters
                 if durable and has_written:
-                    self.count(commits=1)
+                    self.advance_counter("commits")
                     self.remember("counters", self.counters)
                 self.run("COMMIT")
             except BaseException as error:
@@ -187,52 +187,46 @@ class Database:
                 raise
         if has_written:
             self.revision += 1
-            self.write_failure = ""
+            self.write_failure = None
         if self.counters != before:
             self.files.write_counters(self.counters)
 
-    def count(self, **amounts: int) -> None:
-        """Adds to the counters of these names, within a durable transaction."""
-        self.counters = replace(
-            self.counters, **{name: getattr(self.counters, name) + n for name, n in amounts.items()}
-        )
+    def advance_counter(self, name: Literal["last_seq", "last_sweep", "commits", "withdrawals"], by: int = 1) -> None:
+        """Add to a counter. Call it within a durable transaction, which stores the counters."""
+        self.counters = replace(self.counters, **{name: getattr(self.counters, name) + by})
 
     @contextmanager
-    def reading(self) -> Iterator[None]:
-        """Notes the damage that decoding rows finds."""
+    def noting_damage(self) -> Iterator[None]:
+        """Set `damage` if the block, which decodes rows, raises StoreDamaged."""
         try:
             yield
         except StoreDamaged as error:
             self.damage = self.damage or error.damage
             raise
 
-    def _raise_ours(self, error: Exception) -> NoReturn:
-        """Raises StoreFailed or StoreDamaged for an error of SQLite's, unless the statement itself was wrong."""
+    def _raise_translated(self, error: Exception) -> NoReturn:
+        """Raise StoreFailed or StoreDamaged for an error of SQLite's, unless the statement itself was wrong."""
         if is_environmental(error):
             hint = "check that the disk is writable; `task-agent cache prune` frees space"
             raise StoreFailed(f"the database cannot be written: {error}", hint) from error
         if is_corruption(error):
-            self.report_damage(str(error))
+            self.raise_damage(str(error))
         raise error
 
-    def run(self, statement: str, *parameters: Any) -> int:
-        """Returns the number of rows that were changed."""
-        try:
-            return self._db.execute(statement, parameters).rowcount
-        except _ERRORS as error:
-            self._raise_ours(error)
+    def run(self, statement: str, *parameters: Any) -> None:
+        self.rows(statement, *parameters)
 
     def run_many(self, statement: str, parameters: Iterable[Sequence[Any]]) -> None:
         try:
             self._db.executemany(statement, parameters)
         except _ERRORS as error:
-            self._raise_ours(error)
+            self._raise_translated(error)
 
     def rows(self, query: str, *parameters: Any) -> list[Any]:
         try:
             return self._db.execute(query, parameters).fetchall()
         except _ERRORS as error:
-            self._raise_ours(error)
+            self._raise_translated(error)
 
     def column(self, query: str, *parameters: Any) -> list[Any]:
         return [row[0] for row in self.rows(query, *parameters)]
@@ -241,12 +235,12 @@ class Database:
         return next(iter(self.column(query, *parameters)), None)
 
     def records(self, kind: type[T], query: str, *parameters: Any) -> list[T]:
-        """The packed values in the query's first column."""
-        with self.reading():
+        """Return the decoded values of the query's first column."""
+        with self.noting_damage():
             return [unpack(stored, kind) for stored in self.column(query, *parameters)]
 
     def recall(self, key: str, kind: type[T]) -> T | None:
-        """None also if the value is of another type, as one of an earlier release may be."""
+        """Return a remembered value. None if there is none, or if it has another type, as in an earlier release."""
         for value in self.records(object, "SELECT value FROM memory WHERE key = ?", key):
             with suppress(MsgspecError):
                 return convert(value, kind, str_keys=True)

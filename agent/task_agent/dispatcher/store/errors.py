@@ -29,11 +29,12 @@ class StoreDamaged(StoreFailed):
 
 
 def is_environmental(error: Exception) -> bool:
-    """Whether the disk or another process is to blame, and not the file's content."""
+    """Return whether the disk or another process is to blame, and not the file's content."""
     return getattr(error, "sqlite_errorcode", 0) & 0xFF in _ENVIRONMENTAL
 
 
 def is_corruption(error: Exception) -> bool:
-    """Whether the file's content is to blame, and not the statement. SQLite's message may quote damaged bytes."""
+    """Return whether the file's content is to blame, and not the statement."""
     code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    # SQLite's message may quote damaged bytes, and then cannot be decoded.
     return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB) or isinstance(error, UnicodeDecodeError)

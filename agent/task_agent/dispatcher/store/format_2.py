@@ -1,4 +1,4 @@
-"""Stored format 2, and the way there from format 1. Every BLOB is written by `rows.pack`."""
+"""Stored format 2, and the migration from format 1. Every BLOB is written by `rows.pack`."""
 
 import os
 import sqlite3
@@ -109,7 +109,7 @@ def convert_tables(db: sqlite3.Connection) -> None:
 
 
 def convert_folders(db: sqlite3.Connection, paths: Paths) -> None:
-    """Gives each attempt its place in the agent's tree, and notes what format 1 did not about tasks' files."""
+    """Link each attempt into the agent's tree, and record which tasks have files and whose files they use."""
     specs = dict(_readable(db, "SELECT task, spec FROM specs", TaskSpec))
     attempts = _readable(db, "SELECT task, record FROM attempts", Attempt)
     for task, attempt in attempts:
@@ -119,15 +119,14 @@ def convert_folders(db: sqlite3.Connection, paths: Paths) -> None:
         if attempt.spec:
             specs[task] = attempt.spec
     for task, spec in specs.items():
-        db.executemany(
-            "INSERT INTO file_uses VALUES (?, ?)", [(task, used) for used in tasks_used_by(spec, paths) - {task}]
-        )
+        for used in tasks_used_by(spec, paths) - {task}:
+            db.execute("INSERT INTO file_uses VALUES (?, ?)", (task, used))
     if attempts:
         os.sync()  # the links must be on disk before a database that counts on them
 
 
 def _readable(db: sqlite3.Connection, query: str, kind: type[Any]) -> list[tuple[str, Any]]:
-    """Damaged records are left for the check that follows every migration."""
+    """Return each task and record that decodes. Damaged ones are left to the check that follows a migration."""
     found = []
     for task, stored in db.execute(query):
         try:
@@ -142,5 +141,5 @@ def _with_checksum(stored: Any) -> Any:
 
 
 def _resources(gpus: Any) -> bytes:
-    """Format 1 wrote -1 for "as the queue says"."""
+    """Convert format 1's number of GPUs, in which -1 meant "as the queue says"."""
     return pack(ResourceRequest(gpus if isinstance(gpus, int) and gpus >= 0 else None))

@@ -1,7 +1,7 @@
-"""The steps from each stored format to the next.
+"""The migrations from each stored format to the next.
 
 They run on a copy in memory, which then replaces the file in one rename. A crash before that leaves the old file as it
-was, and the steps run again, so what a step does to folders must be safe to repeat.
+was, and they run again, so what a migration does to folders must be safe to repeat.
 """
 
 import sqlite3
@@ -12,14 +12,14 @@ from task_agent.dispatcher.store import format_1, format_2
 from task_agent.node.paths import Paths
 
 
-class Step(NamedTuple):
+class Migration(NamedTuple):
     tables: Callable[[sqlite3.Connection], None]
     folders: Callable[[sqlite3.Connection, Paths], None] | None = None
 
 
-# The Nth gives format N. A step that has been released never changes.
-STEPS = (Step(format_1.create), Step(format_2.convert_tables, format_2.convert_folders))
-FORMAT_VERSION = len(STEPS)
+# The Nth gives format N. One that has been released never changes.
+MIGRATIONS = (Migration(format_1.create), Migration(format_2.convert_tables, format_2.convert_folders))
+FORMAT_VERSION = len(MIGRATIONS)
 
 
 def format_of(db: sqlite3.Connection) -> int:
@@ -27,17 +27,17 @@ def format_of(db: sqlite3.Connection) -> int:
 
 
 def migrate(db: sqlite3.Connection, paths: Paths | None, up_to: int = FORMAT_VERSION) -> None:
-    """Runs the steps that `db` lacks. Without `paths`, as for a reader, no folder is touched."""
+    """Run the migrations that `db` lacks. Without `paths`, as for a reader, no folder is touched."""
     for version in range(format_of(db) + 1, up_to + 1):
-        step = STEPS[version - 1]
-        step.tables(db)
-        if step.folders and paths:
-            step.folders(db, paths)
+        migration = MIGRATIONS[version - 1]
+        migration.tables(db)
+        if migration.folders and paths:
+            migration.folders(db, paths)
         db.execute(f"PRAGMA user_version = {version}")
 
 
 def empty_database(version: int) -> sqlite3.Connection:
-    """A database in memory, laid out like a new file of that format."""
+    """Return a database in memory, laid out like a new file of that format."""
     db = sqlite3.connect(":memory:", isolation_level=None)
     migrate(db, None, version)
     if version > 1:  # such files are written by VACUUM INTO, which drops sqlite_sequence and has its own order of pages

@@ -20,7 +20,7 @@ _PAGE_COUNT_OFFSET = 28  # in the file's header
 _MAX_ROWS_A_PAGE = 512
 
 
-class Salvaged(NamedTuple):
+class ReadableRows(NamedTuple):
     db: sqlite3.Connection
     rows: int
     damaged_tables: set[str]
@@ -42,18 +42,21 @@ def _expected_schema(version: int) -> set[str]:
         return schema_of(model)
 
 
-def salvage(path: Path, still_open: sqlite3.Connection | None = None) -> Salvaged:
-    """Returns the best reading of the file, in the file's own format. `still_open` may outlive a deleted file."""
-    readings = []
-    with closing(_readings(path, still_open)) as candidates:
-        for reading in candidates:
-            if not reading.damaged_tables:
-                return reading
-            readings.append(reading)
-    return max(readings, key=lambda reading: reading.rows)
+def copy_readable_rows(path: Path, still_open: sqlite3.Connection | None = None) -> ReadableRows:
+    """Try several ways to read the file, and return the copy with the most rows, in the file's own format.
+
+    `still_open` is a connection to it, through which even a deleted file can be read.
+    """
+    copies = []
+    with closing(_copies(path, still_open)) as candidates:
+        for copy in candidates:
+            if not copy.damaged_tables:
+                return copy
+            copies.append(copy)
+    return max(copies, key=lambda copy: copy.rows)
 
 
-def _readings(path: Path, still_open: sqlite3.Connection | None) -> Generator[Salvaged, None, None]:
+def _copies(path: Path, still_open: sqlite3.Connection | None) -> Generator[ReadableRows, None, None]:
     if still_open:
         yield _copy_rows(still_open, FORMAT_VERSION)
     with _scratch_copy(path) as copy, closing(connect(copy)) as db:
@@ -72,13 +75,13 @@ def _readings(path: Path, still_open: sqlite3.Connection | None) -> Generator[Sa
             _restore_schema(copy, version)
             with closing(connect(copy)) as db:
                 db.execute("PRAGMA writable_schema = ON")
-                reading = _copy_rows(db, version)
-        yield reading._replace(damaged_tables=reading.damaged_tables | {"sqlite_master"})
+                found = _copy_rows(db, version)
+        yield found._replace(damaged_tables=found.damaged_tables | {"sqlite_master"})
 
 
 @contextmanager
 def _scratch_copy(path: Path) -> Iterator[Path]:
-    """Opening a database may change it and delete its log, so the original is never opened."""
+    """Yield a temporary copy of the file and its log, since opening a database may change it and delete its log."""
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, path.name)
         copy.touch()
@@ -89,7 +92,7 @@ def _scratch_copy(path: Path) -> Iterator[Path]:
 
 
 def _restore_schema(path: Path, version: int) -> None:
-    """Overwrites the header and the schema with a new database's. A format's tables always begin on the same pages."""
+    """Overwrite the header and the schema with a new database's. A format's tables always begin on the same pages."""
     with closing(empty_database(version)) as model:
         roots = {page for (page,) in model.execute("SELECT rootpage FROM sqlite_master")}
         image = model.serialize()
@@ -102,7 +105,7 @@ def _restore_schema(path: Path, version: int) -> None:
         file.write(bytes(4))  # zero means "go by the size of the file"
 
 
-def _copy_rows(source: sqlite3.Connection, version: int) -> Salvaged:
+def _copy_rows(source: sqlite3.Connection, version: int) -> ReadableRows:
     target, copied, damaged = empty_database(version), 0, set()
     target.execute("BEGIN")
     for (table,) in target.execute("SELECT name FROM sqlite_master WHERE type = 'table' ORDER BY name").fetchall():
@@ -118,11 +121,11 @@ def _copy_rows(source: sqlite3.Connection, version: int) -> Salvaged:
             except sqlite3.IntegrityError:
                 damaged.add(table)
     target.commit()
-    return Salvaged(target, copied, damaged)
+    return ReadableRows(target, copied, damaged)
 
 
 def _readable_rows(db: sqlite3.Connection, table: str, columns: list[str]) -> Iterator[tuple[Any, ...] | None]:
-    """Yields the table's rows, and None wherever some cannot be read."""
+    """Yield the table's rows, and None wherever some cannot be read."""
     select = f"SELECT rowid, {', '.join(columns)} FROM {table} NOT INDEXED"
     last, misses = 0, 0
     while last < 1 << 62:
@@ -149,11 +152,11 @@ def _readable_rows(db: sqlite3.Connection, table: str, columns: list[str]) -> It
             misses += 1
 
 
-def drop_unreadable(db: sqlite3.Connection) -> set[str]:
-    """Deletes the rows of a database in the current format that do not decode. Returns the tables that had some."""
+def drop_undecodable_rows(db: sqlite3.Connection) -> set[str]:
+    """Delete the rows that do not decode from a database in the current format. Return the tables that had some."""
     damaged = set()
     # A task's outcome is also in its last attempt, so it alone need not take the row with it.
-    for rowid in _failing(db, "SELECT rowid, outcome FROM tasks WHERE outcome IS NOT NULL", _blob_of(Outcome)):
+    for rowid in _failing_rowids(db, "SELECT rowid, outcome FROM tasks WHERE outcome IS NOT NULL", _blob_of(Outcome)):
         db.execute("UPDATE tasks SET outcome = NULL WHERE rowid = ?", (rowid,))
         damaged.add("tasks")
     checks = {
@@ -164,13 +167,13 @@ def drop_unreadable(db: sqlite3.Connection) -> set[str]:
         "memory": ("value", _blob_of(object)),
     }
     for table, (columns, check) in checks.items():
-        for rowid in _failing(db, f"SELECT rowid, {columns} FROM {table}", check):
+        for rowid in _failing_rowids(db, f"SELECT rowid, {columns} FROM {table}", check):
             db.execute(f"DELETE FROM {table} WHERE rowid = ?", (rowid,))
             damaged.add(table)
     return damaged
 
 
-def _failing(db: sqlite3.Connection, query: str, check: Callable[[tuple[Any, ...]], object]) -> list[int]:
+def _failing_rowids(db: sqlite3.Connection, query: str, check: Callable[[tuple[Any, ...]], object]) -> list[int]:
     found = []
     for row in db.execute(query):
         try:

@@ -1,8 +1,8 @@
-"""The values that the database holds, and how each is written and checked."""
+"""The types of the database's rows, and the checksummed encoding of its BLOBs."""
 
 import zlib
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypedDict, TypeVar
 
 import msgspec
 from msgspec import json
@@ -18,6 +18,8 @@ _CHECKSUM_BYTES = 9
 
 
 class TaskRow(NamedTuple):
+    """A row of the table `tasks`. `format_2.SCHEMA` explains the columns."""
+
     seq: int
     id: str
     name: str
@@ -39,6 +41,19 @@ class TaskRow(NamedTuple):
 TASK_COLUMNS = ", ".join(TaskRow._fields)
 
 
+class TaskChanges(TypedDict, total=False):
+    name: str
+    queue: str
+    state: State
+    outcome: Outcome | None
+    attempts: int
+    failures: int
+    interrupts: int
+    blocked: bool
+    ended_at: float | None
+    has_files: bool
+
+
 class Submission(Value, frozen=True):
     """What the tasks of one submit have in common."""
 
@@ -58,7 +73,7 @@ class NewTask(NamedTuple):
 
 
 class Sweep(Value, frozen=True):
-    """Its tasks have the numbers from `first_seq` on, in the order of the grid."""
+    """A template and a grid of values. Its tasks have the numbers from `first_seq` on, in the order of the grid."""
 
     id: int
     first_seq: int
@@ -69,7 +84,7 @@ class Sweep(Value, frozen=True):
 
 
 class Counters(Value, frozen=True):
-    """These only grow, so a database with lower ones than were seen before is an older copy."""
+    """Numbers that only grow. A database whose counters are lower than those seen before is an older copy."""
 
     last_seq: int = 0
     last_sweep: int = 0
@@ -77,8 +92,13 @@ class Counters(Value, frozen=True):
     withdrawals: int = 0  # aborts of queued tasks, and removals: nothing outside the database shows them
 
 
+def local_number(task: str) -> int | None:
+    """Return the id as a number, if a local task could have it."""
+    return int(task) if task.isascii() and task.isdecimal() and len(task) < 19 and task[0] != "0" else None
+
+
 def pack(value: Any) -> bytes:
-    """JSON, and a line with its checksum. SQLite has none, and a spec with one changed digit would still run."""
+    """Encode as JSON plus a checksum. SQLite has none, and a spec with one changed digit would still run."""
     return add_checksum(json.encode(value))
 
 
@@ -87,11 +107,11 @@ def add_checksum(text: bytes) -> bytes:
 
 
 def unpack(stored: Any, kind: type[T]) -> T:
-    """Raises StoreDamaged unless `stored` came from `pack`."""
-    if not isinstance(stored, bytes) or stored != add_checksum(text := stored[:-_CHECKSUM_BYTES]):
+    """Decode what `pack` returned. Raises StoreDamaged for anything else."""
+    if not isinstance(stored, bytes) or stored != add_checksum(stored[:-_CHECKSUM_BYTES]):
         raise StoreDamaged("a record does not match its checksum")
     try:
-        return json.decode(text, type=kind)
+        return json.decode(stored[:-_CHECKSUM_BYTES], type=kind)
     except (msgspec.MsgspecError, UnicodeDecodeError) as error:
         raise StoreDamaged(f"a record cannot be read: {error}") from error
 
@@ -102,7 +122,7 @@ def read_resources(stored: Any) -> ResourceRequest:
 
 
 def read_task(columns: tuple[Any, ...]) -> TaskRow:
-    """From the values of TASK_COLUMNS. Raises StoreDamaged if they are not a task's."""
+    """Decode the values of TASK_COLUMNS. Raises StoreDamaged if they are not a task's."""
     raw = TaskRow._make(columns)
     outcome = None if raw.outcome is None else unpack(raw.outcome, Outcome)
     unchecked = tuple(raw._replace(outcome=outcome, resources=read_resources(raw.resources)))
