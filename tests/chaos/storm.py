@@ -327,7 +327,7 @@ class Storm:
             for report, log in zip(reports, pool.map(self._log, reports), strict=True):
                 report.log = log
         for method, *ids in map(str.split, (self.notebook / "backend-errors").read_text().splitlines()):
-            if method in ("prepare", "start", "find"):
+            if method in ("prepare", "start", "find", "destroy"):  # a setup that is done again begins with `destroy`
                 self.evidence.failed_setups.update(ids)
         survivors = [f"process {each.pid} outlived its task" for each in self.agent.processes("python -u ")]
         return self._findings + broken_promises(reports, self.evidence) + survivors

@@ -145,7 +145,7 @@ def damage_snapshot_store(storm):
     run(storm)
     packs = (storm.agent.state / "internal/snapshots").glob("*/objects/pack/*.pack")
     storm.damage_file(max(packs, key=lambda pack: pack.stat().st_size), "zeroed")
-    run(storm)
+    storm.submit_now("single")
 
 
 def damage_cached_package(storm):
@@ -254,7 +254,7 @@ GUARDS = {
         import task_agent.code.seal as m; m.Seal.is_intact = lambda self: self.path.exists()
         import task_agent.code.snapshot_store as m; m._mend = lambda *_: None
         """,
-        ["t002.*setup-failed"],
+        ["t002.*(setup-failed|its submit was refused)"],
     ),
     "healing of the cache": Guard(
         damage_cached_package,
