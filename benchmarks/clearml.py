@@ -16,7 +16,7 @@ from typing import NamedTuple
 import psutil
 
 from benchmarks.harness import PACKAGES, make_repository, report, runs, stamp, wheelhouse, workspace
-from task_agent.clearml.source.link import STARTED_S
+from task_agent.clearml.source.poller import STARTED_S
 from task_agent.node.disk.files import remove_tree
 from tests.rigs.clearml import REAL_CONFIG, isolated_server, stock_agent
 from tests.support.agent import Agent

@@ -16,7 +16,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 from task_agent.clearml.config.server import Server
-from task_agent.clearml.source.api import Api
+from task_agent.clearml.source.api import ClearmlApi
 from tests.rigs.clearml_server import KEY, SECRET, StandIn
 from tests.support.gates import SCRIPT
 from tests.support.netns import Namespace, entered
@@ -47,7 +47,7 @@ class Clearml:
             from pyhocon import ConfigFactory
 
             self.config = {"api": json.loads(json.dumps(ConfigFactory.parse_file(REAL_CONFIG)["api"]))}
-            self.call = Api(Server.of(self.config)).call
+            self.call = ClearmlApi(Server.of(self.config)).call
         self.queue_name = f"test-{uuid.uuid4().hex[:8]}"
         self.queue = self.create_queue(self.queue_name)
 
@@ -109,7 +109,7 @@ class Clearml:
     def download(self, url):
         if self.server:
             return self.server.files[unquote(urlsplit(url).path).lstrip("/")]
-        return Api(Server.of(self.config)).download(url, 1 << 20)
+        return ClearmlApi(Server.of(self.config)).download(url, 1 << 20)
 
     def workers(self):
         """Those that serve this queue, by id."""

@@ -21,7 +21,7 @@ from task_agent.backend import Job
 from task_agent.backend.loading import make_backend
 from task_agent.clearml.commands.flags import queue_flags
 from task_agent.clearml.commands.parsing import CompatCommand
-from task_agent.clearml.commands.queues import one_queue
+from task_agent.clearml.commands.queues import single_task_queue
 from task_agent.config.loading import load_agent_file, load_settings
 from task_agent.config.queues import make_queue
 from task_agent.dispatcher.store import Store
@@ -86,7 +86,7 @@ def build(
         else:
             from task_agent.clearml.source.exporting import exported_spec
 
-            queue = one_queue("build", flags, paths)
+            queue = single_task_queue("build", flags, paths)
             spec = exported_spec(task, queue, folder.path / "tools", entry_point)
         if isinstance(spec.code, InPlace):
             raise InvalidSpec(f"task {task} runs in place, so it has no code to copy", "submit it without --in-place")

@@ -5,10 +5,10 @@ import os
 import click
 import msgspec
 
+from task_agent.clearml.commands.config_import import import_config
 from task_agent.clearml.commands.flags import config_flags
-from task_agent.clearml.commands.importing import import_config
 from task_agent.clearml.config.conf import read_conf
-from task_agent.clearml.config.translate import warn_of_stray_keys
+from task_agent.clearml.config.translate import warn_of_unknown_keys
 from task_agent.clearml.config.tree import leaves, masked
 from task_agent.cli.output import json_option, print_json
 from task_agent.config.loading import load_settings
@@ -31,7 +31,7 @@ def config(context: click.Context, config_file: str | None, as_json: bool) -> No
         queue.update(queue.pop("sections"))
         del queue["inherited"]
     conf = read_conf(config_file, os.environ)
-    warn_of_stray_keys(conf)
+    warn_of_unknown_keys(conf)
     clearml = masked(conf.tree) if conf.files or conf.value("api.api_server") else {}
     if as_json:
         return print_json({**settings["agent"], "queues": settings["queues"], "clearml": clearml})

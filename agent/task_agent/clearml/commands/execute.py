@@ -10,9 +10,9 @@ from typing import Any, BinaryIO
 import click
 
 from task_agent.clearml.commands.flags import queue_flags, switch
-from task_agent.clearml.commands.holding import end_profile
+from task_agent.clearml.commands.foreground import end_profile
 from task_agent.clearml.commands.parsing import CompatCommand
-from task_agent.clearml.commands.queues import one_queue
+from task_agent.clearml.commands.queues import single_task_queue
 from task_agent.cli.connection import starting_client
 from task_agent.cli.following import follow_to_the_end
 from task_agent.cli.output import say
@@ -41,7 +41,7 @@ def execute(
     task: str, clone: bool, require_queue: bool, disable_monitoring: bool, log_file: BinaryIO | None, **flags: Any
 ) -> None:
     """Run one ClearML task now, whatever its status, and exit with its code."""
-    from task_agent.clearml.source.api import Api
+    from task_agent.clearml.source.api import ClearmlApi
     from task_agent.clearml.source.queues import server_of
 
     name, shared = f"execute-{os.urandom(4).hex()}", Paths.find()
@@ -49,8 +49,8 @@ def execute(
     # A cluster's job has its GPUs already, and takes all of its processes with it when it ends.
     paths = _own_folder(shared, name) if rank or "SLURM_JOB_ID" in os.environ else shared
     report = not disable_monitoring and rank in (None, "0")
-    queue = one_queue(name, flags, paths, task=task, require_queue=require_queue and not clone, report=report)
-    api = Api(server_of(queue))
+    queue = single_task_queue(name, flags, paths, task=task, require_queue=require_queue and not clone, report=report)
+    api = ClearmlApi(server_of(queue))
     if not (found := api.task(task, "name", "status")):
         raise InvalidSpec(f"there is no task {task!r} on {api.server.api}", "copy its id from the web UI")
     if require_queue and found["status"] != "queued":

@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 
 import click
 
-from task_agent.clearml.commands.parsing import Words
+from task_agent.clearml.commands.parsing import MultiWordOption
 from task_agent.model.errors import InvalidConfig
 from task_agent.node.process_title import set_title
 
 F = TypeVar("F", bound=Callable[..., Any])
-words = partial(click.option, cls=Words)
+words = partial(click.option, cls=MultiWordOption)
 switch = partial(click.option, is_flag=True)
 
 

@@ -59,7 +59,7 @@ def init(config_file: str | None) -> None:
 
 
 def _ask_server() -> Tree:
-    from task_agent.clearml.source.api import Api
+    from task_agent.clearml.source.api import ClearmlApi
 
     api = _pasted()
     while True:
@@ -71,7 +71,7 @@ def _ask_server() -> Tree:
             usual = web.replace(":8080", port).replace("//app.", prefix)
             api[key] = click.prompt(f"{name} URL", default=get(api, key, usual), value_proc=_url)
         try:
-            Api(Server.of({"api": api})).call("queues.get_all", only_fields=["id"], page=0, page_size=1)
+            ClearmlApi(Server.of({"api": api})).call("queues.get_all", only_fields=["id"], page=0, page_size=1)
         except TaskAgentError as error:
             click.echo(f"That did not work: {error.message}", err=True)
             if "verify_certificate" in error.hint and (bundle := _ask("File of its CA certificate, or nothing")):

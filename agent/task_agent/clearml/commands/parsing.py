@@ -39,7 +39,7 @@ def _from_file(path: Path) -> list[str]:
         raise InvalidSpec(f"cannot read the arguments of @FILE: {getattr(error, 'strerror', error)}", hint) from error
 
 
-class Words(click.Option):
+class MultiWordOption(click.Option):
     """Takes every word up to the next flag. Its value is a list, or None if the flag is absent."""
 
     def __init__(self, names: Sequence[str], open_ended: bool = False, **options: Any) -> None:
@@ -70,7 +70,7 @@ class CompatCommand(click.Command):
             name = full_name(arg)
             option = options.get(name or "")
             _, joined, value = arg.partition("=")
-            if isinstance(option, Words):
+            if isinstance(option, MultiWordOption):
                 words = [value] if joined else []
                 while rest and not full_name(rest[0]):
                     if rest[0].startswith("-") and " " not in rest[0] and not (option.open_ended and words):

@@ -10,10 +10,10 @@ from typing import Any
 import click
 import msgspec
 
-from task_agent.clearml.commands.holding import end_profile, hold, in_systemd_unit, start_daemon_apart
+from task_agent.clearml.commands.foreground import end_profile, hold, in_systemd_unit, start_daemon_outside_unit
 from task_agent.clearml.commands.queues import make_queues, read_command_line
 from task_agent.clearml.config.command_line import CommandLine
-from task_agent.clearml.source.api import Api
+from task_agent.clearml.source.api import ClearmlApi
 from task_agent.clearml.source.queues import find_queue, options_of, server_of
 from task_agent.cli.output import say
 from task_agent.dispatcher.profile_marks import Mark, changing_marks, live_marks, remove_mark, write_mark
@@ -47,15 +47,15 @@ def print_schedule(flags: Mapping[str, Any], paths: Paths) -> None:
     click.echo(f"running: {'; '.join(running) or 'no'}")
     spans = "; ".join(options.uptime or options.downtime) or "always"
     click.echo(f"{'downtime' if options.downtime else 'uptime'}: {spans}")
-    click.echo(f"now: {'up' if options.on_duty(now.weekday(), now.hour) else 'down'}, by the schedule")
+    click.echo(f"now: {'up' if options.takes_tasks_at(now.weekday(), now.hour) else 'down'}, by the schedule")
 
 
 def _add(line: CommandLine, paths: Paths, held: bool) -> tuple[Mark, list[str], int]:
     """Returns its mark, the names of its queues, and the descriptor that holds the mark."""
     # Checked before anything is started, so that a wrong command line leaves nothing behind.
-    drafts = make_queues(line, line.own_keys("cpu"), paths)
+    drafts = make_queues(line, line.queue_keys("cpu"), paths)
     _find_on_server(drafts)
-    client = Client(paths, lambda: start_daemon_apart(paths))
+    client = Client(paths, lambda: start_daemon_outside_unit(paths))
     supervisor = f"{boot_id()} {client.call(GetStatus()).supervisor.pid}"
     with changing_marks(paths):
         marks = live_marks(paths)
@@ -108,7 +108,7 @@ def _no_such_worker(name: str, paths: Paths) -> TaskAgentError:
 
 def _find_on_server(queues: Sequence[QueueSettings]) -> None:
     """A queue that does not exist is an error. A server that is down is not: this may be its machine's boot too."""
-    api = Api(server_of(queues[0]))
+    api = ClearmlApi(server_of(queues[0]))
     try:
         for queue in queues:
             find_queue(api, options_of(queue), queue.name)

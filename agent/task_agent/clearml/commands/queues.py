@@ -29,10 +29,10 @@ def make_queues(line: CommandLine, own: Mapping[str, Mapping[str, Any]], paths: 
     return tuple(replace(queue, inherited=None if paths.packaged else line.inherited()) for queue in queues)
 
 
-def one_queue(name: str, flags: Mapping[str, Any], paths: Paths, **clearml: Any) -> QueueSettings:
+def single_task_queue(name: str, flags: Mapping[str, Any], paths: Paths, **clearml: Any) -> QueueSettings:
     """For a command with `queue_flags` that works on one task. `clearml` holds further keys of that section."""
     line = read_command_line(flags, paths)
-    keys = merge(line.own_keys(cpu_worker=f"cpu:{name}")["default"], {"retries": 0, "on_interrupt": "fail"})
+    keys = merge(line.queue_keys(cpu_worker=f"cpu:{name}")["default"], {"retries": 0, "on_interrupt": "fail"})
     return make_queues(line, {name: {**keys, "clearml": {"uptime": [], "downtime": [], **clearml}}}, paths)[0]
 
 

@@ -18,10 +18,10 @@ from task_agent.cli.output import json_option, print_json, print_table
 @json_option
 def list_workers(config_file: str | None, as_json: bool) -> None:
     """List the ClearML server's workers."""
-    from task_agent.clearml.source.api import Api
+    from task_agent.clearml.source.api import ClearmlApi
 
     conf = read_conf(config_file, os.environ)
-    api = Api(Server.of(sdk_config(conf), conf.environment))
+    api = ClearmlApi(Server.of(sdk_config(conf), conf.environment))
     workers = sorted(api.call("workers.get_all", last_seen=0)["workers"], key=lambda worker: worker["id"])
     if as_json:
         return print_json(workers)

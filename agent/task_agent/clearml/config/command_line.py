@@ -6,7 +6,7 @@ import socket
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from task_agent.clearml.config.conf import Conf, holds_value, read_conf
+from task_agent.clearml.config.conf import Conf, is_flag_with_value, read_conf
 from task_agent.clearml.config.translate import translate
 from task_agent.clearml.config.tree import Tree, put
 from task_agent.config.hocon import merge
@@ -72,7 +72,7 @@ class CommandLine:
             return f"{host}:dgpu{self.flags.gpus or ','.join(self.gpus)}"
         return f"{host}:gpu{','.join(self.gpus)}"
 
-    def own_keys(self, cpu_worker: str) -> dict[str, Tree]:
+    def queue_keys(self, cpu_worker: str) -> dict[str, Tree]:
         """For each queue of the server, the keys that say how it is served."""
         queues = {}
         for position, (name, (least, most)) in enumerate(self._wanted.items()):
@@ -140,7 +140,7 @@ class CommandLine:
 def _with_flags(conf: Conf, flags: Flags) -> Conf:
     """Flags outrank the keys that say the same."""
     image, *arguments = flags.docker or flags.podman or [""]  # the first word may hold arguments too
-    arguments = [word if holds_value(word) else shlex.quote(word) for word in arguments]
+    arguments = [word if is_flag_with_value(word) else shlex.quote(word) for word in arguments]
     overrides = {
         "agent.git_user": flags.git_user,
         "agent.git_pass": flags.git_pass,

@@ -93,7 +93,9 @@ class Conf:
         try:
             if isinstance(text := self.value(key), str):
                 return shlex.split(text)
-            return [word for item in self.items(key) for word in (shlex.split(item) if holds_value(item) else [item])]
+            return [
+                word for item in self.items(key) for word in (shlex.split(item) if is_flag_with_value(item) else [item])
+            ]
         except ValueError as error:
             raise self.invalid(key, str(error).lower(), "close each quote") from error
 
@@ -131,7 +133,7 @@ class Conf:
         return InvalidConfig(f"{where}: {problem}", hint)
 
 
-def holds_value(argument: str) -> bool:
+def is_flag_with_value(argument: str) -> bool:
     """Whether it is a flag and its value in one piece, like "--env A=1"."""
     return bool(re.match(r"\s*-[\w-]+\s", argument))
 

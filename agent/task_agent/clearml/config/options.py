@@ -42,7 +42,7 @@ class ClearmlOptions(Section, frozen=True):
             raise ValueError("give uptime or downtime, not both")
         weekly_hours(self.uptime or self.downtime)
 
-    def on_duty(self, weekday: int, hour: int) -> bool:
+    def takes_tasks_at(self, weekday: int, hour: int) -> bool:
         """Whether the schedule allows taking a task. `weekday` is 0 on Monday, as in `datetime`."""
         listed = (weekday, hour) in weekly_hours(self.uptime or self.downtime)
         return listed if self.uptime else not listed

@@ -8,7 +8,7 @@ from functools import cache, reduce
 from task_agent.clearml.config.conf import SWITCHES, Conf, read_conf
 from task_agent.clearml.config.containers import ENGINES, container_keys
 from task_agent.clearml.config.git import git_keys
-from task_agent.clearml.config.keys import stray_keys
+from task_agent.clearml.config.known_keys import unknown_key_warnings
 from task_agent.clearml.config.options import ClearmlOptions
 from task_agent.clearml.config.packages import manager, package_keys
 from task_agent.clearml.config.server import Server
@@ -36,7 +36,7 @@ def queue_defaults(options: ClearmlOptions, backend: str | None = None) -> Tree:
 
 
 def translate(conf: Conf, backend: str | None) -> Tree:
-    warn_of_stray_keys(conf)
+    warn_of_unknown_keys(conf)
     for name, instead in _REFUSED.items():
         if SWITCHES.get(conf.text(name, "0").lower()) is not False:
             raise conf.invalid(name, "this is not supported", f"unset it, and {instead}")
@@ -57,8 +57,8 @@ def translate(conf: Conf, backend: str | None) -> Tree:
     return reduce(merge, (keys, git_keys(conf), packages, own, {"backend": backend} if backend else {}))
 
 
-def warn_of_stray_keys(conf: Conf) -> None:
-    for warning in stray_keys(conf.tree):
+def warn_of_unknown_keys(conf: Conf) -> None:
+    for warning in unknown_key_warnings(conf.tree):
         _warn_once(f"warning: {conf.origin}: {warning}")
 
 

@@ -41,11 +41,13 @@ def _with_leaves(tree: Mapping[str, Any], change: Callable[[str, Any], Any]) -> 
     }
 
 
-def spelled_out(tree: Mapping[str, Any]) -> Tree:
+def durations_as_text(tree: Mapping[str, Any]) -> Tree:
     """With each unquoted duration as text that reads back the same."""
     return _with_leaves(tree, lambda _, value: f"{value.total_seconds()}s" if isinstance(value, timedelta) else value)
 
 
 def masked(tree: Mapping[str, Any]) -> Tree:
     """Fit to show. What a `files` section holds is secret too, whatever it looks like."""
-    return _with_leaves(spelled_out(mask_secrets(tree)), lambda name, value: MASK if name == "contents" else value)
+    return _with_leaves(
+        durations_as_text(mask_secrets(tree)), lambda name, value: MASK if name == "contents" else value
+    )

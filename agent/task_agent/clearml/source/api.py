@@ -69,7 +69,7 @@ def backoff_s(failures: int) -> float:
     return min(0.1 * 2.0 ** min(failures, 10), MAX_BACKOFF_S) * random.uniform(0.5, 1)
 
 
-class Api:
+class ClearmlApi:
     """Safe to share between threads."""
 
     def __init__(self, server: Server) -> None:

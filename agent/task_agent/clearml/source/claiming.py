@@ -10,21 +10,21 @@ import time
 from contextlib import suppress
 
 from task_agent.clearml.config.options import ClearmlOptions
-from task_agent.clearml.source.api import Api, Json, NotSent, Rejected, ServerError, backoff_s
-from task_agent.clearml.source.queues import Turn, is_waiting
+from task_agent.clearml.source.api import ClearmlApi, Json, NotSent, Rejected, ServerError, backoff_s
+from task_agent.clearml.source.queues import PopTurn, is_in_queue
 from task_agent.clearml.source.status import read_status
 from task_agent.model.errors import InvalidSpec
 
 log = logging.getLogger(__name__)
 
 
-class InDoubt(Exception):
+class ClaimUncertain(Exception):
     def __init__(self, task: str, cause: object) -> None:
         super().__init__(f"task {task} is not run, since it may be another agent's: {cause}")
         self.task = task
 
 
-def take(api: Api, turn: Turn, task: str, claim: str, worker: str, timeout_s: float) -> bool:
+def take(api: ClearmlApi, turn: PopTurn, task: str, claim: str, worker: str, timeout_s: float) -> bool:
     """Pops the task and marks it started. False: it is not ours to run. Raises InDoubt if nobody can tell."""
     try:
         with turn.taken():
@@ -33,16 +33,16 @@ def take(api: Api, turn: Turn, task: str, claim: str, worker: str, timeout_s: fl
     except (NotSent, Rejected):
         return False
     except Exception as error:
-        raise InDoubt(task, error) from error
+        raise ClaimUncertain(task, error) from error
     if entry and entry["task"] != task:
-        raise InDoubt(entry["task"], "this server knows no conditional pop")
+        raise ClaimUncertain(entry["task"], "this server knows no conditional pop")
     try:
         return entry is not None and _start(api, entry, claim, worker, deadline)
     except Exception as error:
-        raise InDoubt(task, error) from error
+        raise ClaimUncertain(task, error) from error
 
 
-def _start(api: Api, entry: Json, claim: str, worker: str, deadline: float) -> bool:
+def _start(api: ClearmlApi, entry: Json, claim: str, worker: str, deadline: float) -> bool:
     task = entry["task"]
     for failures in itertools.count():
         try:
@@ -54,7 +54,7 @@ def _start(api: Api, entry: Json, claim: str, worker: str, deadline: float) -> b
             if status.name != "queued" and (changed or status.name != "created"):  # queues.add_task leaves a draft
                 log.info("task %s was in a ClearML queue but is %s, so it is not run", task, status.name)
                 return False
-            if changed and is_waiting(api, task, status.queue):  # enqueued anew since our pop
+            if changed and is_in_queue(api, task, status.queue):  # enqueued anew since our pop
                 return False
             if time.monotonic() > deadline:
                 raise ServerError("the server was too slow")
@@ -67,7 +67,7 @@ def _start(api: Api, entry: Json, claim: str, worker: str, deadline: float) -> b
     return True
 
 
-def start_pinned(api: Api, options: ClearmlOptions, claim: str, worker: str) -> None:
+def start_pinned(api: ClearmlApi, options: ClearmlOptions, claim: str, worker: str) -> None:
     status = read_status(api, task := options.task)
     if status.name == "deleted":
         raise InvalidSpec(f"the ClearML server {api.server.api} has no task {task}", "check the id")
@@ -82,13 +82,13 @@ def start_pinned(api: Api, options: ClearmlOptions, claim: str, worker: str) -> 
         api.call("tasks.started", task=task, force=True)
 
 
-def requeue(api: Api, task: str, queue: str, why: str, force: bool, front: bool) -> None:
+def requeue(api: ClearmlApi, task: str, queue: str, why: str, force: bool, front: bool) -> None:
     """A task that the server will not take back fails, with the server's words."""
     try:
         api.call("tasks.enqueue", task=task, queue=queue, force=force, status_message=why)
     except Rejected as refusal:
         status = read_status(api, task)
-        if status.name == ("in_progress" if force else "queued") and not is_waiting(api, task, status.queue):
+        if status.name == ("in_progress" if force else "queued") and not is_in_queue(api, task, status.queue):
             message = f"{why}; it could not be enqueued again: {refusal.message}"
             api.call("tasks.failed", task=task, force=True, status_reason="interrupted", status_message=message)
         return

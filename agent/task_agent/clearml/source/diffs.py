@@ -10,7 +10,7 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
-from task_agent.clearml.source.api import Api, Json
+from task_agent.clearml.source.api import ClearmlApi, Json
 from task_agent.clearml.source.documents import DIFF_ARTIFACT, OVERSIZED
 from task_agent.model.errors import InvalidSpec
 
@@ -20,7 +20,7 @@ _FIELDS = (*_SAME_SCRIPT, "execution.artifacts", "started")
 _BASE_TASK, _PIPELINE = "hyperparams.General.opt/base_task_id.value", "configuration.Pipeline.value"
 
 
-def with_inherited_diff(api: Api, task: Json) -> Json:
+def with_inherited_diff(api: ClearmlApi, task: Json) -> Json:
     """Return the task with its original's diff artifact, if it needs one and that can be found."""
     if not str(_get(task, "script.diff")).startswith(OVERSIZED) or _diff_artifact(task):
         return task
@@ -46,7 +46,7 @@ def _was_there(when: datetime, task: Json, artifact: Json) -> bool:
     return artifact.get("timestamp", 0) <= when.timestamp() or bool(started and datetime.fromisoformat(started) <= when)
 
 
-def _relatives(api: Api, task: Json) -> Iterator[Json]:
+def _relatives(api: ClearmlApi, task: Json) -> Iterator[Json]:
     """Yield every task that this one may have been cloned from."""
     ancestors: set[str] = set()
     ids = _sources(task)

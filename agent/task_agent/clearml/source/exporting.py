@@ -4,11 +4,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from task_agent.clearml.source.api import Api
+from task_agent.clearml.source.api import ClearmlApi
 from task_agent.clearml.source.diffs import with_inherited_diff
 from task_agent.clearml.source.documents import read_document
 from task_agent.clearml.source.queues import options_of, server_of
-from task_agent.clearml.source.sdk import LAUNCHER, LOG_LEVEL, copy_inside
+from task_agent.clearml.source.sdk_config import LAUNCHER, LOG_LEVEL, copy_in_task_file
 from task_agent.model.settings import QueueSettings
 from task_agent.model.task import Command, TaskSpec
 
@@ -16,14 +16,16 @@ from task_agent.model.task import Command, TaskSpec
 def exported_spec(task: str, queue: QueueSettings, tools: Path, entry_point: str | None) -> TaskSpec:
     """The programs that its command names are put into `tools`."""
     options, server = options_of(queue), server_of(queue)
-    api = Api(server)
+    api = ClearmlApi(server)
     document = with_inherited_diff(api, api.call("tasks.get_by_id", task=task)["task"])
     spec = read_document(document, options, tools / LAUNCHER, api.download)
     spec = replace(spec, secrets=tuple(filter(None, (server.secret_key, server.token, api.token))))
     if spec.command.launcher:
-        copy_inside(LAUNCHER, tools)
+        copy_in_task_file(LAUNCHER, tools)
     if not entry_point:
         return spec
     hosts = {"CLEARML_API_HOST": server.api, "CLEARML_WEB_HOST": server.web, "CLEARML_FILES_HOST": server.files}
-    command = Command("python", (copy_inside("report.py", tools), entry_point, task, *spec.command.argv("python3")))
+    command = Command(
+        "python", (copy_in_task_file("report.py", tools), entry_point, task, *spec.command.argv("python3"))
+    )
     return replace(spec, command=command, environment={"CLEARML_LOG_LEVEL": LOG_LEVEL, **spec.environment, **hosts})

@@ -11,10 +11,10 @@ _OPTION = re.compile(rf"(?<![\w-])({'|'.join(FIELDS)})(?![\w=-])")
 _AGENT_MESSAGE = re.compile(r"task-agent: .*(\nhint: .*)?")
 
 
-def reword(message: str) -> str:
+def reword_hint(message: str) -> str:
     return _OPTION.sub(lambda option: FIELDS[option[0]], message)
 
 
 def reword_log(text: str) -> str:
     """Reword the agent's messages. What tools and the task have printed stays as it is."""
-    return _AGENT_MESSAGE.sub(lambda message: reword(message[0]), text)
+    return _AGENT_MESSAGE.sub(lambda message: reword_hint(message[0]), text)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from task_agent.clearml.source.api import Api, Json, NotSent, Rejected, ServerError
+from task_agent.clearml.source.api import ClearmlApi, Json, NotSent, Rejected, ServerError
 from task_agent.clearml.source.hints import reword_log
 from task_agent.model.attempt import Attempt
 from task_agent.model.logs import Cursor, Part
@@ -21,7 +21,7 @@ HOLD_BAR_S = 5.0  # between two snapshots of a progress bar
 SETTLE_S = 1.0  # for a request whose reply was lost to come to its end
 
 
-def cut(data: bytes, max_bytes: int, flush: bool, collapse: bool = True) -> Iterator[tuple[str, int]]:
+def split_messages(data: bytes, max_bytes: int, flush: bool, collapse: bool = True) -> Iterator[tuple[str, int]]:
     """Messages, each with the offset up to which it stands for `data`. An empty one stands for redrawn text.
 
     Unless `flush`, an unfinished last line is left out, to be read again.
@@ -72,7 +72,7 @@ class LogShipper:
         self._held_since: float | None = None
         self._batch_bytes = MAX_CHUNK_BYTES
 
-    def ship(self, api: Api, ended: bool) -> bool:
+    def ship(self, api: ClearmlApi, ended: bool) -> bool:
         """Sends one batch, if there is anything to send."""
         if self._unsure:
             self._catch_up(api)
@@ -103,7 +103,7 @@ class LogShipper:
         flush = overdue or after.done or after.next.part != chunk.next.part
         self.behind = ended or len(chunk.data) >= self._batch_bytes or after.next.part != chunk.next.part
         events, end = [], 0
-        for text, end in cut(chunk.data, min(MAX_EVENT_BYTES, self._batch_bytes), flush, self._collapse):
+        for text, end in split_messages(chunk.data, min(MAX_EVENT_BYTES, self._batch_bytes), flush, self._collapse):
             self._cursor = replace(chunk.next, offset=chunk.next.offset - (len(chunk.data) - end))
             if text:
                 self._timestamp = max(self._timestamp + 1, int(time.time() * 1000))
@@ -115,7 +115,7 @@ class LogShipper:
             self._held_since = time.monotonic()
         return events
 
-    def _catch_up(self, api: Api) -> None:
+    def _catch_up(self, api: ClearmlApi) -> None:
         time.sleep(SETTLE_S)
         if self._pending:
             stored = {event["key"] for event in self._stored(api, self._pending[0]["timestamp"])}
@@ -125,7 +125,7 @@ class LogShipper:
             self._cursor, self._timestamp = Cursor(0, Part(int(part)), int(offset)), newest["timestamp"]
         self._unsure = False
 
-    def _stored(self, api: Api, since: int) -> Iterator[Json]:
+    def _stored(self, api: ClearmlApi, since: int) -> Iterator[Json]:
         """Our events, newest first. The SDK's own lie between them."""
         query: Json = {"task": self._common["task"], "navigate_earlier": True, "batch_size": 100}
         while page := api.call("events.get_task_log", **query)["events"]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from task_agent.clearml.source.api import Api, Json
+from task_agent.clearml.source.api import ClearmlApi, Json
 from task_agent.dispatcher.sources.contract import EndedTask
 from task_agent.model.errors import TaskAgentError
 from task_agent.node.attempts.folder import AttemptFolder
@@ -28,12 +28,12 @@ def _file(folder: AttemptFolder) -> Path:
     return folder.path / "clearml-origin"
 
 
-def note_origin(folder: AttemptFolder, api: Api, document: Json) -> None:
+def record_origin(folder: AttemptFolder, api: ClearmlApi, document: Json) -> None:
     origin = Origin(api.server.api, str(document.get("company")))
     write_atomically(_file(folder), msgspec.json.encode(origin), durable=False)
 
 
-def find_deleted(paths: Paths, tasks: Sequence[EndedTask], apis: Mapping[str, Api]) -> list[str]:
+def find_deleted(paths: Paths, tasks: Sequence[EndedTask], apis: Mapping[str, ClearmlApi]) -> list[str]:
     """Return the tasks that their own server no longer has. `apis` are those of the queues that are served, by name.
 
     A task whose server is not served any more, or does not answer, does not count.
@@ -56,7 +56,7 @@ def find_deleted(paths: Paths, tasks: Sequence[EndedTask], apis: Mapping[str, Ap
     return deleted
 
 
-def _origin_served_by(api: Api) -> Origin | None:
+def _origin_served_by(api: ClearmlApi) -> Origin | None:
     with suppress(TaskAgentError):
         return Origin(api.server.api, api.workspace)
     return None

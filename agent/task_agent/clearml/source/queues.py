@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from task_agent.clearml.config.options import ClearmlOptions
 from task_agent.clearml.config.server import Server
-from task_agent.clearml.source.api import NAME_TAKEN, Api, Json, Rejected, backoff_s
+from task_agent.clearml.source.api import NAME_TAKEN, ClearmlApi, Json, Rejected, backoff_s
 from task_agent.model.errors import InvalidConfig
 from task_agent.model.settings import QueueSettings
 from task_agent.node.environment import inherited_environment
@@ -24,7 +24,7 @@ def server_of(queue: QueueSettings) -> Server:
     return Server.of(options_of(queue).config, inherited_environment(queue.inherited))
 
 
-def find_queue(api: Api, options: ClearmlOptions, own_name: str) -> str:
+def find_queue(api: ClearmlApi, options: ClearmlOptions, own_name: str) -> str:
     """The id of the server's queue that a queue of ours serves. It is created if the options say so."""
     # Compared here, since the server takes a name for a case-sensitive regular expression.
     queues = list(api.get_all("queues", ["name", "system_tags"]))
@@ -51,7 +51,7 @@ def find_queue(api: Api, options: ClearmlOptions, own_name: str) -> str:
     return find_queue(api, replace(options, create_queue=False), own_name)  # another agent was quicker
 
 
-def is_waiting(api: Api, task: str, queue: str) -> bool:
+def is_in_queue(api: ClearmlApi, task: str, queue: str) -> bool:
     """Whether the queue has an entry for the task."""
     queues = api.get_all("queues", ["entries"], id=[queue] if queue else [])
     return any(entry["task"] == task for found in queues for entry in found.get("entries", ()))
@@ -78,7 +78,7 @@ class ServerQueue:
         self._failure, self._held_until = failure, time.monotonic() + backoff_s(self._failures)
 
 
-class Turn:
+class PopTurn:
     """Only the head can be popped, so tasks that are claimed together are popped in the order of their claims."""
 
     def __init__(self, queue: ServerQueue, task: str) -> None:

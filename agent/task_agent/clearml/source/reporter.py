@@ -4,14 +4,14 @@ import logging
 import time
 
 from task_agent.clearml.in_task.sdk_status import MESSAGE_KEY
-from task_agent.clearml.source.api import Api, Json, Rejected
+from task_agent.clearml.source.api import ClearmlApi, Json, Rejected
 from task_agent.clearml.source.claiming import requeue
 from task_agent.clearml.source.failures import RetriedWrite
-from task_agent.clearml.source.hints import reword
+from task_agent.clearml.source.hints import reword_hint
 from task_agent.clearml.source.logs import LogShipper
 from task_agent.clearml.source.package_lists import with_frozen_lists
-from task_agent.clearml.source.status import PUBLISH_ON_COMPLETION_KEY, Status, claim_of
-from task_agent.clearml.source.watch import MARKED_FAILED, STOP_REQUESTED, Watch
+from task_agent.clearml.source.status import PUBLISH_ON_COMPLETION_KEY, TaskStatus, claim_token
+from task_agent.clearml.source.status_watch import MARKED_FAILED, STOP_REQUESTED, StatusWatch
 from task_agent.model.attempt import Attempt, Facts, Outcome, Reason, State
 from task_agent.model.secrets import mask_secrets
 from task_agent.model.task import Repository
@@ -25,7 +25,7 @@ SUBSTITUTED_TAG = "substituted"
 log = logging.getLogger(__name__)
 
 
-def _corrected(outcome: Outcome, status: Status) -> Outcome:
+def _corrected(outcome: Outcome, status: TaskStatus) -> Outcome:
     """Take in what the server knows: the script may have ended before a poll showed its last status."""
     if status.name == "failed" and (outcome.reason is Reason.SUCCESS or _is_interrupt(outcome)):
         return Outcome(Reason.MARKED_FAILED, MARKED_FAILED, outcome.exit_code)
@@ -42,10 +42,10 @@ def _is_interrupt(outcome: Outcome) -> bool:
     return outcome.reason is Reason.EXIT_CODE and outcome.exit_code in INTERRUPTED_CODES
 
 
-class Reporter:
+class AttemptReporter:
     """Each method may raise, and is then safe to call again."""
 
-    def __init__(self, folder: AttemptFolder, watch: Watch) -> None:
+    def __init__(self, folder: AttemptFolder, watch: StatusWatch) -> None:
         attempt, options, resumed = watch.attempt, watch.options, not watch.is_claiming
         self._folder, self._watch, self._options, self._worker = folder, watch, options, watch.worker
         self._log = LogShipper(folder, attempt, watch.worker, options.collapse_progress, resumed)
@@ -62,9 +62,9 @@ class Reporter:
 
     @property
     def _writes(self) -> bool:
-        return self._options.report and not self._watch.silenced
+        return self._options.report and not self._watch.read_only
 
-    def follow(self, api: Api, log_pause_s: float) -> bool:
+    def follow(self, api: ClearmlApi, log_pause_s: float) -> bool:
         """Does what is due. True once the attempt has ended, and its final status is next."""
         attempt = self._watch.attempt
         ended, facts = attempt.outcome is not None, attempt.progress.facts
@@ -77,9 +77,9 @@ class Reporter:
         self._recording.run(lambda: self._write_back(api, attempt))
         return ended and (self._log.done or self._shipping.stuck) and (facts == self._written or self._recording.stuck)
 
-    def conclude(self, api: Api) -> Outcome:
+    def conclude(self, api: ClearmlApi) -> Outcome:
         """Sets the final status, unless the script or a user has. Returns the outcome as the server knows it."""
-        attempt, status = self._watch.attempt, self._watch.look(api)
+        attempt, status = self._watch.attempt, self._watch.refresh(api)
         assert attempt.outcome
         outcome = attempt.outcome if self._watch.taken else _corrected(attempt.outcome, status)
         if self._watch.taken or not self._options.report:
@@ -93,7 +93,7 @@ class Reporter:
             log.warning("task %s: the server refused its final status: %s", attempt.task, refusal.message)
         return outcome
 
-    def _set_final_status(self, api: Api, outcome: Outcome, status: Status) -> None:
+    def _set_final_status(self, api: ClearmlApi, outcome: Outcome, status: TaskStatus) -> None:
         attempt, message = self._watch.attempt, self._final_message(outcome, status)
         if attempt.again and outcome.state is State.FAILED and not self._options.task:
             requeue(api, attempt.task, status.queue, message, force=True, front=outcome.reason.is_interruption)
@@ -103,15 +103,15 @@ class Reporter:
             request["publish"] = status.publish_requested or bool(status.runtime.get(PUBLISH_ON_COMPLETION_KEY))
         api.call(FINAL_CALLS[outcome.state], **request)
 
-    def _final_message(self, outcome: Outcome, status: Status) -> str:
+    def _final_message(self, outcome: Outcome, status: TaskStatus) -> str:
         by_script = status.runtime.get(MESSAGE_KEY) if outcome.state is State.COMPLETED else None
         substitutions = self._watch.attempt.progress.facts.substitutions
-        parts = [f"{by_script or reword(outcome.message) or outcome.state} (on {self._worker})"]
+        parts = [f"{by_script or reword_hint(outcome.message) or outcome.state} (on {self._worker})"]
         parts += [self._shipping.problem, self._recording.problem]
         parts += [f"{SUBSTITUTED_TAG}: {what}" for what in substitutions]
-        return self._fit("; ".join(filter(None, parts)))
+        return self._sanitize("; ".join(filter(None, parts)))
 
-    def finish_log(self, api: Api) -> bool:
+    def finish_log(self, api: ClearmlApi) -> bool:
         """The status does not wait long for a broken log store. The log does, unless that holds up the next attempt."""
         status = self._watch.status
         if self._log.done or self._shipping.abandoned or not self._writes or (status and status.name == "queued"):
@@ -119,27 +119,27 @@ class Reporter:
         self._shipping.run(lambda: self._ship(api, ended=True, pause_s=0))
         return False
 
-    def _ship(self, api: Api, ended: bool, pause_s: float) -> None:
+    def _ship(self, api: ClearmlApi, ended: bool, pause_s: float) -> None:
         if self._log.ship(api, ended):
             self._ship_at = time.monotonic() + pause_s
 
-    def _keep_alive(self, api: Api, attempt: Attempt) -> None:
+    def _keep_alive(self, api: ClearmlApi, attempt: Attempt) -> None:
         if time.monotonic() >= self._ping_at:
             api.call("tasks.ping", task=attempt.task)
             self._ping_at = time.monotonic() + self._options.ping_interval_s
         seen, waiting = self._watch.status, attempt.progress.waiting
         if self._watch.stop or not (waiting != self._waiting or (seen and seen.by_watchdog)):
             return
-        status = self._watch.look(api)  # either call below would erase a stop request that we have not seen
-        message = self._fit(waiting or f"on {self._worker}")
+        status = self._watch.refresh(api)  # either call below would erase a stop request that we have not seen
+        message = self._sanitize(waiting or f"on {self._worker}")
         if status.by_watchdog and not self._watch.stop:
             log.warning("task %s was stopped by the server's watchdog, but is alive; reviving it", attempt.task)
-            api.call("tasks.started", task=attempt.task, status_reason=claim_of(attempt), status_message=message)
+            api.call("tasks.started", task=attempt.task, status_reason=claim_token(attempt), status_message=message)
         elif status.open and not self._watch.stop:
             api.call("tasks.update", task=attempt.task, status_message=message)
         self._waiting = waiting
 
-    def _write_back(self, api: Api, attempt: Attempt) -> None:
+    def _write_back(self, api: ClearmlApi, attempt: Attempt) -> None:
         """Record what the task got, so that a clone gets the same, and tag it if that is not what it asked for."""
         facts, written, spec, queue = attempt.progress.facts, self._written, attempt.spec, attempt.queue
         if not spec:
@@ -163,7 +163,7 @@ class Reporter:
                 api.call("tasks.set_requirements", task=attempt.task, requirements=new)
         self._written = facts
 
-    def _fit(self, message: str) -> str:
+    def _sanitize(self, message: str) -> str:
         """Without secrets, and without the lone surrogates that make the server refuse a request."""
         secrets = stored_secrets(self._folder)
         if secrets is None:

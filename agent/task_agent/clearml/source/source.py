@@ -14,14 +14,14 @@ from task_agent.clearml.config.options import ClearmlOptions
 from task_agent.clearml.config.server import Server
 from task_agent.clearml.config.translate import queue_defaults
 from task_agent.clearml.source import origins
-from task_agent.clearml.source.api import Api, BadCredentials
-from task_agent.clearml.source.doubts import Doubts
+from task_agent.clearml.source.api import BadCredentials, ClearmlApi
+from task_agent.clearml.source.attempt_thread import AttemptThread, pinned_key
 from task_agent.clearml.source.failures import log_failure
-from task_agent.clearml.source.link import Link
-from task_agent.clearml.source.queues import Turn, find_queue, options_of, server_of
-from task_agent.clearml.source.run import Run, pinned_key
-from task_agent.clearml.source.watch import Watch
-from task_agent.clearml.source.workers import Presence, worker_id_for
+from task_agent.clearml.source.poller import ServerPoller
+from task_agent.clearml.source.queues import PopTurn, find_queue, options_of, server_of
+from task_agent.clearml.source.status_watch import StatusWatch
+from task_agent.clearml.source.uncertain_claims import UncertainClaims
+from task_agent.clearml.source.workers import WorkerReporter, worker_id_for
 from task_agent.dispatcher.sources.contract import EndedTask, Offer, Source, SourceContext, WorkerInfo
 from task_agent.model.attempt import Attempt
 from task_agent.model.errors import InvalidConfig, TaskAgentError
@@ -39,17 +39,17 @@ class ClearmlSource(Source):
         super().__init__(context)
         self._options: dict[str, ClearmlOptions] = {}  # by the names of our queues
         self._servers: dict[str, Server] = {}
-        self._links: dict[Server, tuple[Link, Presence]] = {}
-        self._runs: dict[str, Run] = {}  # by task
+        self._pollers: dict[Server, tuple[ServerPoller, WorkerReporter]] = {}
+        self._threads: dict[str, AttemptThread] = {}  # by task
         self._unreadable: set[str] = set()  # attempts that could not be followed, which has been logged
         self._workers: Sequence[WorkerInfo] = ()
-        self._api = cache(Api)
-        self._doubts = Doubts(context, lambda queue, server: self._api(self._current(queue, server)))
+        self._api = cache(ClearmlApi)
+        self._uncertain_claims = UncertainClaims(context, lambda queue, server: self._api(self._current(queue, server)))
 
     @classmethod
     def probe(cls, queue: QueueSettings) -> list[Check]:
         options = options_of(queue)
-        api, checks = Api(server_of(queue)), []
+        api, checks = ClearmlApi(server_of(queue)), []
         try:
             version = api.call("server.info").get("version")
             checks.append(Check("ClearML server", True, f"{api.server.api}, version {version}"))
@@ -73,69 +73,69 @@ class ClearmlSource(Source):
             if before[name].task:
                 with suppress(TaskAgentError):
                     self.context.remember(pinned_key(name), None)
-        for run in self._runs.values():
-            run.link = self._link(self._current(run.attempt.queue.name, run.link.api.server))
-        for server in {*self._links, *self._servers.values()}:
+        for thread in self._threads.values():
+            thread.poller = self._poller(self._current(thread.attempt.queue.name, thread.poller.api.server))
+        for server in {*self._pollers, *self._servers.values()}:
             served = {name: self._options[name] for name, each in self._servers.items() if each == server}
-            self._link(server).serve(served)
-        self._tell_links()
-        self._doubts.start()
+            self._poller(server).serve(served)
+        self._update_pollers()
+        self._uncertain_claims.start()
 
     def offers(self, queue: str) -> Sequence[Offer]:
         if (options := self._options.get(queue)) is None:
             return ()
         if options.task:
             return () if self.context.recall(pinned_key(queue)) else [Offer(options.task)]
-        found = self._link(self._servers[queue]).queues.get(queue)
+        found = self._poller(self._servers[queue]).queues.get(queue)
         for entry in found.entries if found and not self.problem(queue) else ():
-            if (run := self._runs.get(entry["task"])) is None:
+            if (thread := self._threads.get(entry["task"])) is None:
                 return [Offer(entry["task"])]
-            if not run.watch.is_claiming and not (run.turn and run.turn.entry == entry):
+            if not thread.watch.is_claiming and not (thread.turn and thread.turn.entry == entry):
                 break  # enqueued again, and its last attempt is still to be reported; nothing behind it can be popped
         return ()
 
     def problem(self, queue: str) -> str:
         if (options := self._options.get(queue)) is None:
             return ""
-        link = self._link(self._servers[queue])
-        if link.problem(queue) or not (found := link.queues.get(queue)):
-            return link.problem(queue)
+        poller = self._poller(self._servers[queue])
+        if poller.problem(queue) or not (found := poller.queues.get(queue)):
+            return poller.problem(queue)
         tags, now = [tag.lower() for tag in found.tags], datetime.now()
         if "force_workers:off" in tags:
             return "its queue on the ClearML server has the tag force_workers:off"
-        if "force_workers:on" not in tags and not options.on_duty(now.weekday(), now.hour):
+        if "force_workers:on" not in tags and not options.takes_tasks_at(now.weekday(), now.hour):
             return f"it takes no tasks at this hour, by clearml.{'uptime' if options.uptime else 'downtime'}"
         return found.problem
 
     def depth(self, queue: str) -> int:
-        found = self._link(self._servers[queue]).queues.get(queue) if queue in self._servers else None
-        return sum(entry["task"] not in self._runs for entry in found.entries) if found else 0
+        found = self._poller(self._servers[queue]).queues.get(queue) if queue in self._servers else None
+        return sum(entry["task"] not in self._threads for entry in found.entries) if found else 0
 
     def find_deleted(self, tasks: Sequence[EndedTask]) -> Sequence[str]:
         apis = {name: self._api(server) for name, server in self._servers.items()}
         return origins.find_deleted(self.context.paths, tasks, apis)
 
     def claim(self, attempt: Attempt) -> None:
-        found = self._link(self._servers[attempt.queue.name]).queues.get(attempt.queue.name)
-        self._follow(attempt, Turn(found, attempt.task) if found else None)
+        found = self._poller(self._servers[attempt.queue.name]).queues.get(attempt.queue.name)
+        self._follow(attempt, PopTurn(found, attempt.task) if found else None)
 
     def update(self, attempts: Sequence[Attempt], workers: Sequence[WorkerInfo]) -> None:
-        known, self._runs, self._workers = self._runs, {}, workers
+        known, self._threads, self._workers = self._threads, {}, workers
         for attempt in attempts:
             # The number of an attempt that was unclaimed is used again.
-            if (run := known.get(attempt.task)) and run.attempt.created_at == attempt.created_at:
-                self._runs[attempt.task] = run
-                run.update(attempt)
+            if (thread := known.get(attempt.task)) and thread.attempt.created_at == attempt.created_at:
+                self._threads[attempt.task] = thread
+                thread.update(attempt)
         for attempt in attempts:
-            if attempt.task not in self._runs:
+            if attempt.task not in self._threads:
                 self._resume(attempt)
-        self._tell_links()
+        self._update_pollers()
 
     def close(self) -> None:
-        for link, _ in self._links.values():
-            link.closed = True
-        for _, presence in self._links.values():
-            presence.withdraw(CLOSE_S / len(self._links))
+        for poller, _ in self._pollers.values():
+            poller.closed = True
+        for _, worker_reporter in self._pollers.values():
+            worker_reporter.withdraw(CLOSE_S / len(self._pollers))
 
     def _resume(self, attempt: Attempt) -> None:
         """Follow an attempt from before a restart. If its record is damaged, the others are followed all the same."""
@@ -149,29 +149,29 @@ class ClearmlSource(Source):
                 with suppress(TaskAgentError):
                     self.context.unclaimed(attempt.id)
 
-    def _follow(self, attempt: Attempt, turn: Turn | None) -> None:
+    def _follow(self, attempt: Attempt, turn: PopTurn | None) -> None:
         options = options_of(attempt.queue)
-        link = self._link(self._current(attempt.queue.name, server_of(attempt.queue)))
-        in_use = {run.watch.worker for run in self._runs.values() if run.attempt.holds_gpus}
-        watch = Watch(self.context, attempt, options, worker_id_for(attempt, options, in_use))
-        self._runs[attempt.task] = Run(self.context, link, self._doubts, watch, turn)
+        poller = self._poller(self._current(attempt.queue.name, server_of(attempt.queue)))
+        in_use = {thread.watch.worker for thread in self._threads.values() if thread.attempt.holds_gpus}
+        watch = StatusWatch(self.context, attempt, options, worker_id_for(attempt, options, in_use))
+        self._threads[attempt.task] = AttemptThread(self.context, poller, self._uncertain_claims, watch, turn)
 
     def _current(self, queue: str, server: Server) -> Server:
         """An attempt keeps its settings through a reload, but credentials may have been replaced for a reason."""
         now = self._servers.get(queue, server)
         return now if now.api == server.api else server
 
-    def _link(self, server: Server) -> Link:
-        if server not in self._links:
-            link = Link(self.context, self._api(server))
-            self._links[server] = link, Presence(link)
-        return self._links[server][0]
+    def _poller(self, server: Server) -> ServerPoller:
+        if server not in self._pollers:
+            poller = ServerPoller(self.context, self._api(server))
+            self._pollers[server] = poller, WorkerReporter(poller)
+        return self._pollers[server][0]
 
-    def _tell_links(self) -> None:
-        for server, (link, presence) in list(self._links.items()):
-            link.watches = [run.watch for run in self._runs.values() if run.link is link]
-            link.worker_count = len({each.name for each in self._workers if link.served.keys() & each.queues})
-            link.closed = not (link.watches or link.served)
-            presence.show(self._workers)
-            if link.closed:
-                del self._links[server]
+    def _update_pollers(self) -> None:
+        for server, (poller, worker_reporter) in list(self._pollers.items()):
+            poller.watches = [thread.watch for thread in self._threads.values() if thread.poller is poller]
+            poller.worker_count = len({each.name for each in self._workers if poller.served.keys() & each.queues})
+            poller.closed = not (poller.watches or poller.served)
+            worker_reporter.show(self._workers)
+            if poller.closed:
+                del self._pollers[server]

@@ -15,7 +15,7 @@ from task_agent.node.gpus import GpuReading, read_gpus
 MB = 1 << 20
 
 
-class Sampler:
+class LoadSampler:
     """Rates are those between two samples."""
 
     def __init__(self) -> None:

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from task_agent.clearml.in_task.sdk_status import MESSAGE_KEY, PUBLISH_KEY, STOPPED_BY_SCRIPT
-from task_agent.clearml.source.api import Api, Json
+from task_agent.clearml.source.api import ClearmlApi, Json
 from task_agent.model.attempt import Attempt
 
 CLAIM_KEY, HOST_KEY = "_task_agent_claim", "_exec_agent_hostname"  # in `runtime`; clearml-agent writes the second too
@@ -19,7 +19,7 @@ _FIELDS += [f"runtime.{key}" for key in (CLAIM_KEY, HOST_KEY, PUBLISH_ON_COMPLET
 _TAKEN = "taken by task-agent at "
 
 
-def claim_of(attempt: Attempt) -> str:
+def claim_token(attempt: Attempt) -> str:
     """Tells one attempt from every other, on any machine, even from one that has its number."""
     return _TAKEN + datetime.fromtimestamp(attempt.created_at, UTC).isoformat(timespec="microseconds")
 
@@ -28,10 +28,10 @@ def marked_runtime(runtime: Json, attempt: Attempt) -> Json:
     """Only a reset clears `runtime`, so it may still announce the abort callback of an earlier run."""
     kept = {key: value for key, value in runtime.items() if key not in _RUN_KEYS}
     host = socket.gethostname()
-    return {**kept, CLAIM_KEY: f"{claim_of(attempt)} on {host}", HOST_KEY: host}
+    return {**kept, CLAIM_KEY: f"{claim_token(attempt)} on {host}", HOST_KEY: host}
 
 
-class Status(NamedTuple):
+class TaskStatus(NamedTuple):
     name: str  # the server's, or "deleted"
     message: str
     reason: str
@@ -40,7 +40,7 @@ class Status(NamedTuple):
     runtime: Json
 
     @classmethod
-    def of(cls, task: Json) -> "Status":
+    def of(cls, task: Json) -> "TaskStatus":
         texts = (task.get(key) or "" for key in ("status_message", "status_reason", "status_changed"))
         queue, runtime = (task.get("execution") or {}).get("queue") or "", task.get("runtime") or {}
         return cls._make((task.get("status", "deleted"), *texts, queue, runtime))
@@ -69,7 +69,7 @@ class Status(NamedTuple):
 
     def taken_from(self, attempt: Attempt) -> bool:
         """Another agent has started the task. Between two looks, or in an outage, nothing else may show that."""
-        claim = claim_of(attempt)
+        claim = claim_token(attempt)
         if attempt.spec is None:  # `runtime` has no mark of ours yet
             return self.name == "in_progress" and self.reason != claim and not self.stop_requested
         if self.reason.startswith(_TAKEN) and self.reason != claim:
@@ -86,10 +86,10 @@ class Status(NamedTuple):
             return 0.0
 
 
-def read_statuses(api: Api, tasks: Sequence[str]) -> dict[str, Status]:
+def read_statuses(api: ClearmlApi, tasks: Sequence[str]) -> dict[str, TaskStatus]:
     found = {task["id"]: task for task in api.get_all("tasks", _FIELDS, id=tasks)}
-    return {task: Status.of(found.get(task, {})) for task in tasks}
+    return {task: TaskStatus.of(found.get(task, {})) for task in tasks}
 
 
-def read_status(api: Api, task: str) -> Status:
+def read_status(api: ClearmlApi, task: str) -> TaskStatus:
     return read_statuses(api, [task])[task]

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from task_agent.clearml.config.options import ClearmlOptions
 from task_agent.clearml.source.api import InternalError, Rejected, backoff_s
-from task_agent.clearml.source.link import Link
-from task_agent.clearml.source.statistics import Sampler
+from task_agent.clearml.source.poller import ServerPoller
+from task_agent.clearml.source.statistics import LoadSampler
 from task_agent.dispatcher.sources.contract import WorkerInfo
 from task_agent.model.attempt import Attempt, Gpu
 from task_agent.model.errors import TaskAgentError
@@ -34,7 +34,7 @@ def worker_id_for(attempt: Attempt, options: ClearmlOptions, in_use: Collection[
     return next(slot for slot in slots if slot not in in_use)
 
 
-class _Entry(NamedTuple):
+class _WorkerState(NamedTuple):
     gpus: tuple[Gpu, ...]
     tags: tuple[str, ...]
     disk_path: str
@@ -43,13 +43,13 @@ class _Entry(NamedTuple):
     task: str | None = None
 
 
-class Presence:
+class WorkerReporter:
     """Reports each worker when it changes, and every half minute. A report registers a worker that is unknown."""
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, poller: ServerPoller) -> None:
+        self._poller = poller
         self._workers: Sequence[WorkerInfo] = ()
-        self._sent: dict[str, _Entry | None] = {}
+        self._sent: dict[str, _WorkerState | None] = {}
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._main, name="clearml workers", daemon=True)
         self._thread.start()
@@ -64,8 +64,8 @@ class Presence:
         self._thread.join(wait_s)
 
     def _main(self) -> None:
-        sampler, due_at, failures = Sampler(), 0.0, 0
-        while not (self._link.closed and (not self._sent or failures)):
+        sampler, due_at, failures = LoadSampler(), 0.0, 0
+        while not (self._poller.closed and (not self._sent or failures)):
             self._wake.wait(1)  # the link finds the ids of its queues by itself
             self._wake.clear()
             try:
@@ -78,10 +78,10 @@ class Presence:
                 if not failures and not isinstance(error, TaskAgentError):  # the link tells of outages
                     log.exception("workers cannot be reported")
                 failures += 1
-                self._link.wait_for_recovery(backoff_s(failures))
+                self._poller.wait_for_recovery(backoff_s(failures))
 
-    def _report(self, sampler: Sampler) -> None:
-        api, wanted = self._link.api, {} if self._link.closed else self._entries()
+    def _report(self, sampler: LoadSampler) -> None:
+        api, wanted = self._poller.api, {} if self._poller.closed else self._entries()
         for worker in self._sent.keys() - wanted.keys():
             api.call("workers.unregister", worker=worker)
             del self._sent[worker]
@@ -104,20 +104,22 @@ class Presence:
                 log.info("%sthe ClearML server refused the report of worker %s: %s", about, worker, refusal.message)
             self._sent[worker] = entry
 
-    def _entries(self) -> dict[str, _Entry]:
-        served, queues = self._link.served, self._link.queues
-        entries: dict[str, _Entry] = {}
+    def _entries(self) -> dict[str, _WorkerState]:
+        served, queues = self._poller.served, self._poller.queues
+        entries: dict[str, _WorkerState] = {}
         for worker in self._workers:
             for name in worker.queues:
                 if name in served and name in queues:
                     options = served[name]
                     id = worker_id(options, worker.name)
                     ids = dict.fromkeys([*(entries[id].queues if id in entries else ()), queues[name].id])
-                    entries[id] = _Entry(worker.gpus, options.worker_tags, options.disk_path, tuple(ids))
-        for watch in self._link.watches:
+                    entries[id] = _WorkerState(worker.gpus, options.worker_tags, options.disk_path, tuple(ids))
+        for watch in self._poller.watches:
             attempt, options, id = watch.attempt, watch.options, watch.worker
-            if attempt.spec and attempt.holds_gpus and not watch.silenced:
+            if attempt.spec and attempt.holds_gpus and not watch.read_only:
                 queue = queues[attempt.queue.name].id if attempt.queue.name in queues else None
                 known = entries[id].queues if id in entries else (queue,) if queue else ()
-                entries[id] = _Entry(attempt.gpus, options.worker_tags, options.disk_path, known, queue, attempt.task)
+                entries[id] = _WorkerState(
+                    attempt.gpus, options.worker_tags, options.disk_path, known, queue, attempt.task
+                )
         return entries

@@ -8,9 +8,9 @@ from collections.abc import Callable
 import msgspec
 
 from task_agent.clearml.config.server import Server
-from task_agent.clearml.source.api import Api
+from task_agent.clearml.source.api import ClearmlApi
 from task_agent.clearml.source.claiming import requeue
-from task_agent.clearml.source.queues import is_waiting
+from task_agent.clearml.source.queues import is_in_queue
 from task_agent.clearml.source.status import read_status
 from task_agent.dispatcher.sources.contract import SourceContext
 from task_agent.model.errors import TaskAgentError
@@ -20,7 +20,7 @@ WHY = "an agent took it, and could not start it"
 log = logging.getLogger(__name__)
 
 
-class Doubt(msgspec.Struct, frozen=True):
+class UncertainClaim(msgspec.Struct, frozen=True):
     task: str
     claim: str
     timeout_s: float
@@ -28,23 +28,23 @@ class Doubt(msgspec.Struct, frozen=True):
     server: Server
 
 
-def _recall(context: SourceContext) -> list[Doubt]:
+def _recall(context: SourceContext) -> list[UncertainClaim]:
     """A damaged record is dropped, since it must not keep the source from starting."""
-    doubts = []
+    uncertain_claims = []
     for record in context.recall(KEY) or []:
         try:
-            doubts.append(msgspec.convert(record, Doubt))
+            uncertain_claims.append(msgspec.convert(record, UncertainClaim))
         except msgspec.ValidationError as error:
             task = record.get("task") if isinstance(record, dict) else None
             log.warning("task %s: the record of its claim is damaged (%s); if it hangs, enqueue it again", task, error)
-    return doubts
+    return uncertain_claims
 
 
-class Doubts:
-    def __init__(self, context: SourceContext, api_for: Callable[[str, Server], Api]) -> None:
+class UncertainClaims:
+    def __init__(self, context: SourceContext, api_for: Callable[[str, Server], ClearmlApi]) -> None:
         self._context, self._api_for = context, api_for
         self._open = _recall(context)
-        self._seen: dict[Doubt, tuple[object, float]] = {}  # what a task looked like, and since when
+        self._seen: dict[UncertainClaim, tuple[object, float]] = {}  # what a task looked like, and since when
         self._lock = threading.Lock()
         self._added = threading.Event()
         self._thread = threading.Thread(target=self._main, name="clearml doubts", daemon=True)
@@ -53,44 +53,44 @@ class Doubts:
         if not self._thread.ident:
             self._thread.start()
 
-    def add(self, doubt: Doubt) -> None:
+    def add(self, uncertain: UncertainClaim) -> None:
         with self._lock:
-            self._keep([*self._open, doubt])
+            self._keep([*self._open, uncertain])
         self._added.set()
 
-    def _keep(self, doubts: list[Doubt]) -> None:
-        self._context.remember(KEY, msgspec.to_builtins(doubts) or None)
-        self._open = doubts
+    def _keep(self, uncertain_claims: list[UncertainClaim]) -> None:
+        self._context.remember(KEY, msgspec.to_builtins(uncertain_claims) or None)
+        self._open = uncertain_claims
 
     def _main(self) -> None:
         while True:
             self._added.clear()
-            for doubt in self._open:
+            for uncertain in self._open:
                 try:
-                    if self._settle(doubt):
+                    if self._settle(uncertain):
                         with self._lock:
-                            self._keep([other for other in self._open if other != doubt])
-                        self._seen.pop(doubt, None)
+                            self._keep([other for other in self._open if other != uncertain])
+                        self._seen.pop(uncertain, None)
                 except TaskAgentError as error:
-                    log.debug("task %s is still in doubt: %s", doubt.task, error)
+                    log.debug("task %s is still in doubt: %s", uncertain.task, error)
                 except Exception:
-                    log.exception("task %s is still in doubt", doubt.task)
-            self._added.wait(min((doubt.timeout_s / 10 for doubt in self._open), default=None))
+                    log.exception("task %s is still in doubt", uncertain.task)
+            self._added.wait(min((uncertain.timeout_s / 10 for uncertain in self._open), default=None))
 
-    def _settle(self, doubt: Doubt) -> bool:
+    def _settle(self, uncertain: UncertainClaim) -> bool:
         """Takes one more look, and says whether that is the end of it."""
-        api, task = self._api_for(doubt.queue, doubt.server), doubt.task
+        api, task = self._api_for(uncertain.queue, uncertain.server), uncertain.task
         status = read_status(api, task)
-        if status.name == "in_progress" and status.reason == doubt.claim:
+        if status.name == "in_progress" and status.reason == uncertain.claim:
             requeue(api, task, status.queue, WHY, force=True, front=True)
             return True
         if status.name != "queued":
             return True
         # One that is still in its queue is watched as well, since our pop may yet be on its way.
-        waiting = is_waiting(api, task, status.queue)
-        if self._seen.get(doubt, [None])[0] != (status.changed, waiting):
-            self._seen[doubt] = (status.changed, waiting), time.monotonic()
-        if time.monotonic() - self._seen[doubt][1] < doubt.timeout_s:
+        waiting = is_in_queue(api, task, status.queue)
+        if self._seen.get(uncertain, [None])[0] != (status.changed, waiting):
+            self._seen[uncertain] = (status.changed, waiting), time.monotonic()
+        if time.monotonic() - self._seen[uncertain][1] < uncertain.timeout_s:
             return False
         if not waiting and read_status(api, task) == status:
             log.warning("task %s was popped and never started; enqueueing it again", task)

@@ -317,5 +317,5 @@ def test_a_misplaced_key_draws_a_warning_that_says_where_it_belongs(load, caplog
 )
 def test_schedules(item, inside, outside):
     expected = [True] * len(inside) + [False] * len(outside)
-    assert [ClearmlOptions(uptime=(item,)).on_duty(*moment) for moment in inside + outside] == expected
-    assert [not ClearmlOptions(downtime=(item,)).on_duty(*moment) for moment in inside + outside] == expected
+    assert [ClearmlOptions(uptime=(item,)).takes_tasks_at(*moment) for moment in inside + outside] == expected
+    assert [not ClearmlOptions(downtime=(item,)).takes_tasks_at(*moment) for moment in inside + outside] == expected

@@ -15,7 +15,7 @@ from task_agent.clearml.commands.queues import make_queues, read_command_line
 from task_agent.clearml.config.command_line import CommandLine
 from task_agent.clearml.config.conf import read_conf
 from task_agent.clearml.config.translate import translate
-from task_agent.clearml.config.tree import Tree, masked, spelled_out
+from task_agent.clearml.config.tree import Tree, durations_as_text, masked
 from task_agent.cli.output import say
 from task_agent.config.hocon import merge, read_hocon
 from task_agent.config.loading import queue_files
@@ -60,12 +60,12 @@ def import_config(context: click.Context, /, file: str | None, dry_run: bool, **
     paths = Paths.find()
     flags["config_file"] = file or flags["config_file"] or context.obj
     line = read_command_line(flags, paths)
-    own = line.own_keys(cpu_worker=f"cpu:{_file_name(line.queue_names[0])}")
+    own = line.queue_keys(cpu_worker=f"cpu:{_file_name(line.queue_names[0])}")
     make_queues(line, own, paths)  # refuses what would not load
     shared = line.shared_keys() if paths.packaged else _beyond_the_file(line)  # the service cannot read a user's file
     existing = {keys.get("name", file.stem): keys for file in queue_files(paths.config) if (keys := read_hocon(file))}
     for name, keys in own.items():
-        keys = spelled_out(merge(keys, shared))
+        keys = durations_as_text(merge(keys, shared))
         for candidate in (name, *(f"{name}-{number}" for number in range(2, len(existing) + 3))):
             data = {"name": candidate, **keys}
             target = paths.config / "queues.d" / f"{_file_name(candidate)}.conf"

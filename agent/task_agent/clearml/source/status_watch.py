@@ -7,8 +7,8 @@ import time
 from msgspec.structs import replace
 
 from task_agent.clearml.config.options import ClearmlOptions
-from task_agent.clearml.source.api import Api
-from task_agent.clearml.source.status import CLAIM_KEY, Status, read_status
+from task_agent.clearml.source.api import ClearmlApi
+from task_agent.clearml.source.status import CLAIM_KEY, TaskStatus, read_status
 from task_agent.dispatcher.sources.contract import SourceContext
 from task_agent.model.attempt import Attempt, Reason, Stop
 
@@ -17,7 +17,7 @@ MARKED_FAILED = "marked failed on the ClearML server"
 UPLOADS_S = 10.0  # after its callback the SDK finishes uploading, waits two seconds, and kills itself
 
 
-def stop_for(status: Status, taken: bool) -> Stop | None:
+def stop_for(status: TaskStatus, taken: bool) -> Stop | None:
     """Return the stop that this status calls for. A task that was marked completed may run on."""
     if taken:
         return Stop(Reason.ABORTED, "another agent has taken the task over")
@@ -33,16 +33,16 @@ def stop_for(status: Status, taken: bool) -> Stop | None:
     return Stop(Reason.ABORTED, f"{what.get(status.name, status.name)} on the ClearML server")
 
 
-class Watch:
+class StatusWatch:
     """An attempt as the dispatcher and the server last had it, for all threads. Stops it if its status says so."""
 
     def __init__(self, context: SourceContext, attempt: Attempt, options: ClearmlOptions, worker: str) -> None:
         self.attempt = attempt  # the dispatcher's thread replaces it
         self.options, self.worker = options, worker
-        self.status: Status | None = None
+        self.status: TaskStatus | None = None
         self.stop: Stop | None = None  # kept once seen, since the SDK's next status call would erase it
         self.taken = False  # by another agent
-        self.silenced = False  # the task on the server is gone, wiped or another's: nothing more is written to it
+        self.read_only = False  # the task on the server is gone, wiped or another's: nothing more is written to it
         self._signal_at = math.inf
         self._finish_by: float | None = None
         self._context = context
@@ -52,17 +52,17 @@ class Watch:
     def is_claiming(self) -> bool:
         return self.attempt.spec is None and not self.attempt.outcome
 
-    def look(self, api: Api) -> Status:
-        self.see(status := read_status(api, self.attempt.task))
+    def refresh(self, api: ClearmlApi) -> TaskStatus:
+        self.observe(status := read_status(api, self.attempt.task))
         return status
 
-    def see(self, status: Status) -> None:
+    def observe(self, status: TaskStatus) -> None:
         with self._lock:
             self.status, attempt = status, self.attempt
             # A pinned task may run on several machines at once: `execute` is how each rank of a job starts.
             self.taken = status.taken_from(attempt) and not (self.options.task and attempt.spec)
             marked = attempt.spec is not None and CLAIM_KEY in status.runtime
-            self.silenced |= self.taken or not (marked or status.open)
+            self.read_only |= self.taken or not (marked or status.open)
             if attempt.outcome:
                 return
             if not self._may_finish(status):
@@ -70,7 +70,7 @@ class Watch:
             if self.stop:
                 self._request_stop(self.stop, self._delay_s(status))
 
-    def _may_finish(self, status: Status) -> bool:
+    def _may_finish(self, status: TaskStatus) -> bool:
         """A script that has stopped or published its task has the queue's grace to end by itself, or to restart it.
 
         The worker is not told meanwhile, since a stop would outrank the script's exit code.
@@ -93,13 +93,13 @@ class Watch:
             self._context.stop(self.attempt.id, replace(stop, delay_s=delay_s))
             self._signal_at = signal_at
 
-    def _delay_s(self, status: Status) -> float:
+    def _delay_s(self, status: TaskStatus) -> float:
         """How long to hold SIGTERM back. A script that marks its task failed is usually on its way out."""
         if self.taken or not self._has_launched:
             return 0
         return max(self._callback_s(status), self.attempt.queue.stop_grace_s if status.name == "failed" else 0)
 
-    def _callback_s(self, status: Status) -> float:
+    def _callback_s(self, status: TaskStatus) -> float:
         """How long an abort callback may take. The SDK finds out by polling, and takes `queued` for no abort."""
         timeout_s = status.number("_abort_callback_timeout")
         if timeout_s <= 0 or status.name == "queued":

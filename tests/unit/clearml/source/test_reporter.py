@@ -8,7 +8,8 @@ from contextlib import closing
 import pytest
 from msgspec.structs import replace
 
-from task_agent.clearml.source import ClearmlSource, doubts, failures, statistics
+from task_agent.clearml.source import ClearmlSource, failures, statistics
+from task_agent.clearml.source import uncertain_claims as uncertain_claims
 from task_agent.clearml.source.hints import reword_log
 from task_agent.dispatcher.sources.contract import EndedTask
 from task_agent.model.attempt import Attempt, Facts, Outcome, Reason
@@ -21,7 +22,7 @@ from tests.rigs import clearml_endpoints
 from tests.rigs.clearml import Clearml
 from tests.rigs.clearml_server import StandIn
 from tests.support.waiting import wait_for
-from tests.unit.clearml.test_source import WORKER, queue_of
+from tests.unit.clearml.source.test_source import WORKER, queue_of
 
 SUCCESS = Outcome(Reason.SUCCESS, exit_code=0)
 
@@ -239,7 +240,7 @@ def test_a_task_whose_folder_cannot_be_made_fails(dispatcher, stand_in):
 def test_damaged_records_keep_no_other_task_from_being_reported(dispatcher, stand_in, caplog):
     damaged = replace(dispatcher.queue, sections={"clearml": {"report": "perhaps"}})
     dispatcher.attempts["a1"] = Attempt("a1", 1, damaged, WORKER.name, (), time.time())
-    dispatcher.memory[doubts.KEY] = [{"task": "b2"}]
+    dispatcher.memory[uncertain_claims.KEY] = [{"task": "b2"}]
     assert dispatcher.end(dispatcher.start()) == SUCCESS
     assert caplog.text.count("task a1: ") == caplog.text.count("task b2: ") == 1
     assert "a1" not in dispatcher.attempts
@@ -266,5 +267,5 @@ def test_a_task_counts_as_deleted_only_if_its_own_server_says_so(dispatcher, sta
 
 def test_free_disk_space_is_what_df_says(tmp_path):
     used = subprocess.check_output(["df", "--output=pcent", tmp_path], text=True).split()[-1]
-    free = statistics.Sampler().statistics((), str(tmp_path))["disk_free_home"]
+    free = statistics.LoadSampler().statistics((), str(tmp_path))["disk_free_home"]
     assert free == pytest.approx(100 - int(used.rstrip("%")), abs=2)

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from task_agent.clearml.config.server import Server
-from task_agent.clearml.source.api import Api
+from task_agent.clearml.source.api import ClearmlApi
 from task_agent.clearml.source.diffs import with_inherited_diff
 from task_agent.clearml.source.documents import DIFF_ARTIFACT, OVERSIZED
 from task_agent.model.errors import InvalidSpec
@@ -30,7 +30,7 @@ def clone(server, task, **fields):
 
 
 def diffs_of(server, task):
-    document = with_inherited_diff(Api(Server.of(server.config)), server.task(task))
+    document = with_inherited_diff(ClearmlApi(Server.of(server.config)), server.task(task))
     return [artifact["uri"] for artifact in document["execution"]["artifacts"]]
 
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from task_agent.clearml.config.options import ClearmlOptions
 from task_agent.clearml.in_task.sdk_status import REPORTED_TASK
-from task_agent.clearml.source.api import Api
+from task_agent.clearml.source.api import ClearmlApi
 from task_agent.model.attempt import Attempt
 from task_agent.model.task import TaskSpec
 from task_agent.node.disk.files import write_atomically
@@ -20,19 +20,21 @@ HOOKS = ("sitecustomize.py", "sdk_status.py", "sdk_stopping.py")
 LOG_LEVEL = "INFO"  # clearml-agent's default. At the SDK's own, nothing says that a model was not uploaded.
 
 
-def copy_inside(name: str, folder: Path) -> str:
+def copy_in_task_file(name: str, folder: Path) -> str:
     """Puts a file of `in_task` where the task finds it."""
     folder.mkdir(exist_ok=True)
     return shutil.copyfile(Path(__file__).parents[1] / "in_task" / name, str(folder / name))
 
 
-def equip(spec: TaskSpec, private: Path, api: Api, options: ClearmlOptions, attempt: Attempt, worker: str) -> TaskSpec:
+def inject_sdk_config(
+    spec: TaskSpec, private: Path, api: ClearmlApi, options: ClearmlOptions, attempt: Attempt, worker: str
+) -> TaskSpec:
     """Writes the task's private files, and adds their names to its environment."""
     server, hooks, config_file = api.server, private / "python", private / "clearml.conf"
     for name in HOOKS:
-        copy_inside(name, hooks)
+        copy_in_task_file(name, hooks)
     if spec.command.launcher:
-        copy_inside(LAUNCHER, private)
+        copy_in_task_file(LAUNCHER, private)
 
     config = {**options.config, "api": dict(options.config["api"])}
     if isinstance(server.verify, str) and os.path.isfile(server.verify):  # a container does not see the original

@@ -38,7 +38,7 @@ def read(tmp_path, monkeypatch):
     def read(text, **variables):
         monkeypatch.setattr(os, "environ", {"HOME": str(tmp_path), **variables})
         line = read_command_line(daemon.main(normalise(shlex.split(text))[1:], standalone_mode=False), paths)
-        return line, make_queues(line, line.own_keys("cpu:0"), paths)
+        return line, make_queues(line, line.queue_keys("cpu:0"), paths)
 
     return read
 

@@ -7,7 +7,8 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from task_agent.clearml.source import ClearmlSource, failures, link, statistics
+from task_agent.clearml.source import ClearmlSource, failures, statistics
+from task_agent.clearml.source import poller as poller
 from task_agent.dispatcher.sources.contract import WorkerInfo
 from task_agent.model.attempt import Attempt, Facts, Gpu, Outcome, Progress, Reason
 from task_agent.model.logs import Part
@@ -110,31 +111,31 @@ def test_the_status_goes_ahead_of_a_log_that_the_server_cannot_store_yet(dispatc
 
 
 def test_polling_is_fast_only_after_something_has_happened(dispatcher, stand_in, monkeypatch):
-    monkeypatch.setattr(link, "STARTED_S", 0)
-    monkeypatch.setattr(link, "MAX_BUSY_SHARE", math.inf)  # however busy this machine is
+    monkeypatch.setattr(poller, "STARTED_S", 0)
+    monkeypatch.setattr(poller, "MAX_BUSY_SHARE", math.inf)  # however busy this machine is
     dispatcher.serve()
-    [(polling, _)] = dispatcher.source._links.values()
+    [(polling, _)] = dispatcher.source._pollers.values()
     wait_for(stand_in.workers)
-    assert polling.pause_s == link.EASED_S
+    assert polling.pause_s == poller.SLOWEST_S
 
     dispatcher.source.update([], [WorkerInfo(f"gpu{number}", (), ("q",)) for number in range(8)])
-    assert 60 / link.EASED_S < 60 / polling.pause_s < 8 * 24  # the polls of eight clearml-agent daemons, in a minute
+    assert 60 / poller.SLOWEST_S < 60 / polling.pause_s < 8 * 24  # eight clearml-agent daemons, in a minute
     stand_in.submit("pass")
-    wait_for(lambda: polling.pause_s == link.FAST_S)
+    wait_for(lambda: polling.pause_s == poller.FAST_S)
 
 
 def test_a_queue_that_has_just_been_added_is_polled_fast(dispatcher, monkeypatch):
-    monkeypatch.setattr(link, "STARTED_S", 3600)
+    monkeypatch.setattr(poller, "STARTED_S", 3600)
     dispatcher.serve()
-    [(polling, _)] = dispatcher.source._links.values()
-    wait_for(lambda: polling.pause_s < link.EASED_S)
+    [(polling, _)] = dispatcher.source._pollers.values()
+    wait_for(lambda: polling.pause_s < poller.SLOWEST_S)
 
 
 def test_a_long_task_is_polled_more_often_than_the_queues(dispatcher, stand_in, monkeypatch):
     stand_in.submit("pass")
     dispatcher.start()
-    monkeypatch.setattr(link.Link, "_active", False)
-    monkeypatch.setattr(link.Link, "_idle_s", 3600)
+    monkeypatch.setattr(poller.ServerPoller, "_active", False)
+    monkeypatch.setattr(poller.ServerPoller, "_idle_s", 3600)
     requests, polls = stand_in.server.requests, stand_in.server.requests["tasks.get_all"]
     wait_for(lambda: requests["tasks.get_all"] > polls + 2)
     requests.clear()

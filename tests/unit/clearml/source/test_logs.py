@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from task_agent.clearml.config.server import Server
 from task_agent.clearml.source import logs
-from task_agent.clearml.source.api import Api, ServerError
-from task_agent.clearml.source.logs import MAX_EVENT_BYTES, LogShipper, cut
+from task_agent.clearml.source.api import ClearmlApi, ServerError
+from task_agent.clearml.source.logs import MAX_EVENT_BYTES, LogShipper, split_messages
 from task_agent.model.attempt import Attempt
 from task_agent.model.logs import Part
 from task_agent.model.settings import QueueSettings
@@ -23,7 +23,7 @@ def feed(pieces, max_bytes=16, collapse=True):
     messages, held = [], b""
     for number, piece in enumerate(pieces, 1):
         held += piece
-        cuts = list(cut(held, max_bytes, number == len(pieces), collapse))
+        cuts = list(split_messages(held, max_bytes, number == len(pieces), collapse))
         messages += [text for text, _ in cuts if text]
         held = held[cuts[-1][1] :] if cuts else held
     assert held == b""
@@ -63,7 +63,7 @@ def test_nested_bars_collapse_and_redraws_can_be_kept():
 
 class Shipping:
     def __init__(self, clearml, path):
-        self.clearml, self.api = clearml, Api(Server.of(clearml.config))
+        self.clearml, self.api = clearml, ClearmlApi(Server.of(clearml.config))
         self.task = clearml.create()
         self.attempt = Attempt(self.task, 1, QueueSettings(name="q"), "cpu", (), time.time())
         self.folder = AttemptFolder(path, path / "7/1")

@@ -8,15 +8,15 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from task_agent.clearml.config.options import ClearmlOptions
-from task_agent.clearml.source.api import Api, InternalError, Rejected, backoff_s
+from task_agent.clearml.source.api import ClearmlApi, InternalError, Rejected, backoff_s
 from task_agent.clearml.source.failures import is_outage, log_failure
 from task_agent.clearml.source.queues import ServerQueue, find_queue
-from task_agent.clearml.source.status import Status, read_status, read_statuses
-from task_agent.clearml.source.watch import Watch
+from task_agent.clearml.source.status import TaskStatus, read_status, read_statuses
+from task_agent.clearml.source.status_watch import StatusWatch
 from task_agent.dispatcher.sources.contract import SourceContext
 from task_agent.model.errors import InvalidConfig, TaskAgentError
 
-FAST_S, RUNNING_S, EASED_S = 0.1, 0.25, 1.0  # between polls: after activity, while tasks run, and at most
+FAST_S, RUNNING_S, SLOWEST_S = 0.1, 0.25, 1.0  # between polls: after activity, while tasks run, and at most
 ACTIVE_S, STARTED_S = 180.0, 30.0  # how long polling stays fast after something has happened, and for a new queue
 IDLE_POLLS_PER_S = 0.36  # for each worker: nine tenths of the requests of an idle clearml-agent
 MAX_BUSY_SHARE = 0.25  # of the time is spent waiting for a slow server
@@ -26,14 +26,14 @@ VISIBLE_ENTRIES = 100
 log = logging.getLogger(__name__)
 
 
-class Link:
+class ServerPoller:
     """Values that other threads read are replaced whole, never changed in place."""
 
-    def __init__(self, context: SourceContext, api: Api) -> None:
+    def __init__(self, context: SourceContext, api: ClearmlApi) -> None:
         self.api = api
         self.served: Mapping[str, ClearmlOptions] = {}  # by the names of our queues
         self.queues: Mapping[str, ServerQueue] = {}  # likewise, once they are found
-        self.watches: Sequence[Watch] = ()
+        self.watches: Sequence[StatusWatch] = ()
         self.worker_count = 0
         self.closed = False
         self._context = context
@@ -51,7 +51,7 @@ class Link:
             self.served, self._find_at = served, 0
         self._wake.set()
 
-    def stir(self, for_s: float = ACTIVE_S) -> None:
+    def poll_fast(self, for_s: float = ACTIVE_S) -> None:
         """Something has happened, so more is likely to."""
         if not self._active:
             self._wake.set()
@@ -66,12 +66,12 @@ class Link:
 
     @property
     def _idle_s(self) -> float:
-        return min(max(1 / (IDLE_POLLS_PER_S * (self.worker_count or 1)), RUNNING_S), EASED_S)
+        return min(max(1 / (IDLE_POLLS_PER_S * (self.worker_count or 1)), RUNNING_S), SLOWEST_S)
 
     @property
     def pause_s(self) -> float:
         wanted_s = FAST_S if self._active else RUNNING_S if self.watches else self._idle_s
-        return min(max(wanted_s, self._latency_s / MAX_BUSY_SHARE), EASED_S)
+        return min(max(wanted_s, self._latency_s / MAX_BUSY_SHARE), SLOWEST_S)
 
     @property
     def log_pause_s(self) -> float:
@@ -125,14 +125,14 @@ class Link:
     def _poll_tasks(self) -> None:
         # Chosen before the request: an answer from before a task was started would look like an abort.
         watches = [watch for watch in self.watches if not watch.is_claiming]
-        statuses: dict[str, Status] = {}
+        statuses: dict[str, TaskStatus] = {}
         with suppress(InternalError, Rejected):  # one damaged document may fail the request: each is then read alone
             statuses = read_statuses(self.api, [watch.attempt.task for watch in watches])
         unwatched = set()
         for watch in watches:
             task = watch.attempt.task
             try:
-                watch.see(statuses.get(task) or read_status(self.api, task))
+                watch.observe(statuses.get(task) or read_status(self.api, task))
             except Exception as error:
                 if is_outage(error):
                     raise
@@ -158,7 +158,7 @@ class Link:
                 self.queues = {**self.queues, **{n: known.setdefault(id, ServerQueue(id)) for n, id in ids.items()}}
                 self._missing, self._find_at = missing, time.monotonic() + FIND_AGAIN_S
         if ids:
-            self.stir(STARTED_S)
+            self.poll_fast(STARTED_S)
         self._context.wake()
 
     def _poll_queues(self) -> None:
@@ -167,7 +167,7 @@ class Link:
         for found in answer:
             queue, entries = queues.pop(found["id"]), found.get("entries") or []
             if entries != queue.entries:
-                self.stir()
+                self.poll_fast()
             queue.entries, queue.tags = entries, found.get("tags") or []
             if entries and not re.fullmatch(r"[A-Za-z0-9]{1,64}", entries[0]["task"]):  # the server lets any text in
                 log.warning("dropping %r from a ClearML queue: it is no task's id", entries[0]["task"])

@@ -37,13 +37,13 @@ _SECTIONS = {
 }
 
 
-def stray_keys(tree: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+def unknown_key_warnings(tree: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
     known = _SECTIONS[prefix].split()
     for name, value in tree.items():
         key = prefix + name
         if name in known:
             if f"{key}." in _SECTIONS and isinstance(value, Mapping):
-                yield from stray_keys(value, f"{key}.")
+                yield from unknown_key_warnings(value, f"{key}.")
         elif homes := [section for section, names in _SECTIONS.items() if name in names.split()]:
             shown = f"{key}.{next(iter(value))}" if isinstance(value, Mapping) and len(value) == 1 else key
             place = f"inside {homes[0][:-1]} {{ }}" if homes[0] else "at the top level"

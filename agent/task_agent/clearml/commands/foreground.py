@@ -31,7 +31,7 @@ def in_systemd_unit() -> bool:
     return "INVOCATION_ID" in os.environ
 
 
-def start_daemon_apart(paths: Paths) -> None:
+def start_daemon_outside_unit(paths: Paths) -> None:
     """Stopping a unit kills all in its cgroup, so the daemon, which others share, gets a scope of its own if it can."""
     if in_systemd_unit() and not paths.packaged:
         scope = ["systemd-run", "--scope", "--quiet", "--no-ask-password", "--description=task-agent"]
@@ -81,12 +81,12 @@ def _stay(paths: Paths, mark: int, show_logs: bool, profile: str, queues: Sequen
     def absent() -> None:
         rest()
         with suppress(Unreachable):  # a service is not ours to start, and comes back by itself
-            start_daemon_apart(paths)
+            start_daemon_outside_unit(paths)
 
     for number in _ENDING:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, signal.default_int_handler)
-    commentary = Commentary(Client(paths, absent), queues, show_logs)
+    commentary = ProgressPrinter(Client(paths, absent), queues, show_logs)
     with suppress(KeyboardInterrupt):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _ENDING)
         while True:
@@ -98,7 +98,7 @@ def _stay(paths: Paths, mark: int, show_logs: bool, profile: str, queues: Sequen
         say(f"the worker {profile} takes no more tasks; running ones go on, and `task-agent abort ID` ends one")
 
 
-class Commentary:
+class ProgressPrinter:
     """Says what holds some queues up, and when their tasks start and end."""
 
     def __init__(self, client: Client, queues: Sequence[str], show_logs: bool) -> None:

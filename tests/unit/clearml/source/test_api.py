@@ -6,7 +6,7 @@ import pytest
 from task_agent.clearml.config.options import ClearmlOptions
 from task_agent.clearml.config.server import Server
 from task_agent.clearml.source import api as client
-from task_agent.clearml.source.api import Api, InternalError, NotSent, Rejected, ServerError
+from task_agent.clearml.source.api import ClearmlApi, InternalError, NotSent, Rejected, ServerError
 from task_agent.clearml.source.queues import find_queue
 from task_agent.model.errors import InvalidConfig
 from tests.rigs.clearml import Clearml
@@ -16,7 +16,7 @@ from tests.support.rigs import needs
 
 
 def connect(clearml, **changes):
-    return Api(Server.of(clearml.config)._replace(**changes))
+    return ClearmlApi(Server.of(clearml.config)._replace(**changes))
 
 
 def test_an_expired_token_is_replaced_unnoticed(stand_in):

@@ -5,18 +5,19 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from task_agent.clearml.source import claiming, sdk
+from task_agent.clearml.source import claiming
+from task_agent.clearml.source import sdk_config as sdk_config
 from task_agent.clearml.source.api import MAX_INTERNAL_ERRORS, InternalError, Json, Rejected, ServerError, backoff_s
 from task_agent.clearml.source.diffs import with_inherited_diff
 from task_agent.clearml.source.documents import read_document
-from task_agent.clearml.source.doubts import Doubt, Doubts
 from task_agent.clearml.source.failures import log_failure
-from task_agent.clearml.source.link import Link
-from task_agent.clearml.source.origins import note_origin
-from task_agent.clearml.source.queues import Turn
-from task_agent.clearml.source.reporter import SUBSTITUTED_TAG, Reporter
-from task_agent.clearml.source.status import Status, claim_of, marked_runtime
-from task_agent.clearml.source.watch import Watch, stop_for
+from task_agent.clearml.source.origins import record_origin
+from task_agent.clearml.source.poller import ServerPoller
+from task_agent.clearml.source.queues import PopTurn
+from task_agent.clearml.source.reporter import SUBSTITUTED_TAG, AttemptReporter
+from task_agent.clearml.source.status import TaskStatus, claim_token, marked_runtime
+from task_agent.clearml.source.status_watch import StatusWatch, stop_for
+from task_agent.clearml.source.uncertain_claims import UncertainClaim, UncertainClaims
 from task_agent.dispatcher.sources.contract import SourceContext
 from task_agent.model.attempt import Attempt, Outcome, Reason
 from task_agent.model.errors import InvalidSpec
@@ -31,15 +32,22 @@ def pinned_key(queue: str) -> str:
     return f"clearml/pinned/{queue}"
 
 
-class Run:
+class AttemptThread:
     """The dispatcher's thread replaces `link` and the watch's attempt, so each step reads them anew."""
 
-    def __init__(self, context: SourceContext, link: Link, doubts: Doubts, watch: Watch, turn: Turn | None) -> None:
+    def __init__(
+        self,
+        context: SourceContext,
+        poller: ServerPoller,
+        uncertain_claims: UncertainClaims,
+        watch: StatusWatch,
+        turn: PopTurn | None,
+    ) -> None:
         """`turn` is its place among the pops of its queue. A pinned task has none, nor one found after a restart."""
-        self.link, self.watch, self.turn = link, watch, turn
-        self._context, self._doubts = context, doubts
+        self.poller, self.watch, self.turn = poller, watch, turn
+        self._context, self._uncertain_claims = context, uncertain_claims
         self._folder = AttemptFolder.of(context.paths, watch.attempt.id)
-        self._reporter = Reporter(self._folder, watch)
+        self._reporter = AttemptReporter(self._folder, watch)
         self._name, self._internal_errors = watch.attempt.task, 0
         self._changed = threading.Event()
         threading.Thread(target=self._main, name=f"clearml {watch.attempt.id}", daemon=True).start()
@@ -52,33 +60,33 @@ class Run:
         if attempt is not self.attempt:
             self.watch.attempt = attempt
             self._changed.set()
-            self.link.stir()
+            self.poller.poll_fast()
 
     def _main(self) -> None:
         context, watch, reporter, id = self._context, self.watch, self._reporter, self.attempt.id
         if watch.is_claiming:
             if not (watch.options.task or self._take()):
-                self._insist(lambda: context.unclaimed(id))
+                self._retry_forever(lambda: context.unclaimed(id))
                 return
-            self._insist(self._accept)
+            self._retry_forever(self._accept)
             while watch.is_claiming:  # until the dispatcher's record shows our answer
                 self._sleep(1)
         if watch.options.task:
-            self._insist(lambda: context.remember(pinned_key(self.attempt.queue.name), True))
+            self._retry_forever(lambda: context.remember(pinned_key(self.attempt.queue.name), True))
         if not (self.turn and self.attempt.spec):  # before anything is written: it may not be ours
-            self._insist(lambda: watch.look(self.link.api))
-        while not self._insist(lambda: reporter.follow(self.link.api, self.link.log_pause_s)):
-            self._sleep(0 if reporter.behind else self.link.log_pause_s / 2)
-        outcome = self._insist(lambda: reporter.conclude(self.link.api))
-        while not self._insist(lambda: reporter.finish_log(self.link.api)):
+            self._retry_forever(lambda: watch.refresh(self.poller.api))
+        while not self._retry_forever(lambda: reporter.follow(self.poller.api, self.poller.log_pause_s)):
+            self._sleep(0 if reporter.behind else self.poller.log_pause_s / 2)
+        outcome = self._retry_forever(lambda: reporter.conclude(self.poller.api))
+        while not self._retry_forever(lambda: reporter.finish_log(self.poller.api)):
             self._sleep(0 if reporter.behind else 1)
-        self._insist(lambda: context.reported(id, outcome))
+        self._retry_forever(lambda: context.reported(id, outcome))
 
     def _sleep(self, at_most_s: float) -> None:
         if self._changed.wait(at_most_s):
             self._changed.clear()
 
-    def _insist(self, step: Callable[[], T]) -> T:
+    def _retry_forever(self, step: Callable[[], T]) -> T:
         """Until it succeeds: an outage or a full disk delays an attempt's report, and never loses it."""
         failures = 0
         while True:
@@ -87,23 +95,23 @@ class Run:
             except Exception as error:
                 if not failures:
                     log_failure(self.attempt.task, "its report to the server is delayed", error)
-                self.link.wait_for_recovery(backoff_s(failures))
+                self.poller.wait_for_recovery(backoff_s(failures))
                 failures += 1
 
     def _take(self) -> bool:
         attempt, task = self.attempt, self.attempt.task
-        claim, timeout_s = claim_of(attempt), self.watch.options.claim_timeout_s
+        claim, timeout_s = claim_token(attempt), self.watch.options.claim_timeout_s
         if self.turn:  # without one, the dispatcher died while it was claiming
             try:
-                if claiming.take(self.link.api, self.turn, task, claim, self.watch.worker, timeout_s):
+                if claiming.take(self.poller.api, self.turn, task, claim, self.watch.worker, timeout_s):
                     return True
-                self.link.poll_queues()  # or the same task would be offered again at once
+                self.poller.poll_queues()  # or the same task would be offered again at once
                 return False
-            except claiming.InDoubt as error:
+            except claiming.ClaimUncertain as error:
                 log.warning("%s", error)
                 task = error.task
-        doubt = Doubt(task, claim, timeout_s, attempt.queue.name, self.link.api.server)
-        self._insist(lambda: self._doubts.add(doubt))
+        uncertain = UncertainClaim(task, claim, timeout_s, attempt.queue.name, self.poller.api.server)
+        self._retry_forever(lambda: self._uncertain_claims.add(uncertain))
         return False
 
     def _accept(self) -> None:
@@ -128,22 +136,22 @@ class Run:
             self._context.claimed(self.attempt.id, answer)
 
     def _read_task(self) -> TaskSpec | Outcome:
-        attempt, options, worker, api = self.attempt, self.watch.options, self.watch.worker, self.link.api
+        attempt, options, worker, api = self.attempt, self.watch.options, self.watch.worker, self.poller.api
         if attempt.stop:
             return Outcome(attempt.stop.reason, attempt.stop.message)
         if options.task:
-            claiming.start_pinned(api, options, claim_of(attempt), worker)
+            claiming.start_pinned(api, options, claim_token(attempt), worker)
         document = api.call("tasks.get_by_id", task=attempt.task)["task"]
         self._folder.create()
-        note_origin(self._folder, api, document)
-        self._name, status = str(document.get("name")), Status.of(document)
+        record_origin(self._folder, api, document)
+        self._name, status = str(document.get("name")), TaskStatus.of(document)
         if stop := stop_for(status, taken=status.taken_from(attempt) and not options.task):
             return Outcome(stop.reason, stop.message)
         document = with_inherited_diff(api, document)
-        spec = read_document(document, options, self._folder.private / sdk.LAUNCHER, api.download)
+        spec = read_document(document, options, self._folder.private / sdk_config.LAUNCHER, api.download)
         if options.report:
             marks: Json = {"runtime": marked_runtime(status.runtime, attempt)}
             if SUBSTITUTED_TAG in document.get("tags", ()):  # of an earlier run, or of the task that this is a clone of
                 marks["tags"] = [tag for tag in document["tags"] if tag != SUBSTITUTED_TAG]
             api.call("tasks.edit", task=attempt.task, force=True, **marks)
-        return sdk.equip(spec, self._folder.private, api, options, attempt, worker)
+        return sdk_config.inject_sdk_config(spec, self._folder.private, api, options, attempt, worker)
