@@ -1,4 +1,4 @@
-"""Work on a thread that, unlike an executor's, keeps no process from ending."""
+"""Running a call on a daemon thread. Unlike an executor's threads, one that hangs does not keep the process alive."""
 
 import threading
 from collections.abc import Callable
@@ -10,12 +10,14 @@ T = TypeVar("T")
 
 
 def in_background(work: Callable[[], T]) -> Future[T]:
+    """Run `work` on a new thread with a copy of the current context variables, and return its future."""
     result: Future[T] = Future()
     threading.Thread(target=copy_context().run, args=(run_into_future, result, work), daemon=True).start()
     return result
 
 
 def run_into_future(result: Future[T], work: Callable[[], T]) -> None:
+    """Call `work`, and store its result or its exception in `result`."""
     try:
         result.set_result(work())
     except Exception as error:

@@ -1,1 +1,1 @@
-"""Plain typed values. Nothing here does I/O."""
+"""Typed values that every other package shares: tasks, attempts, settings and errors. Nothing here does I/O."""

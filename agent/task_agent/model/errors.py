@@ -2,7 +2,12 @@
 
 
 class TaskAgentError(Exception):
-    """Says what went wrong and why; `hint` says what to do next."""
+    """Base of all expected errors, which are shown without a traceback.
+
+    Args:
+        message: What went wrong, and why.
+        hint: What the user can do about it.
+    """
 
     def __init__(self, message: str, hint: str = "") -> None:
         super().__init__(message)
@@ -14,11 +19,11 @@ class TaskAgentError(Exception):
 
 
 class InvalidConfig(TaskAgentError):
-    """A configuration file is wrong. The settings in force stay."""
+    """A configuration file is wrong. The current settings stay in force."""
 
 
 class InvalidSpec(TaskAgentError):
-    """A request or a task is wrong, and is refused."""
+    """A request or a task is wrong, and is rejected."""
 
 
 class Unreachable(TaskAgentError):
@@ -26,18 +31,18 @@ class Unreachable(TaskAgentError):
 
 
 class BackendUnavailable(TaskAgentError):
-    """An engine or a cluster does not answer. It is asked again; the task is not blamed."""
+    """An engine or a cluster does not answer. The call is retried, and the task does not fail."""
 
 
 class PrepareFailed(TaskAgentError):
-    """Code or environment cannot be built. The task fails and keeps its log.
+    """The task's code or environment cannot be prepared. The task fails and keeps its log.
 
-    A subclass may have a `reason` that says more than `setup-failed`.
+    A subclass may have a `reason` attribute: a Reason that is more specific than `setup-failed`.
     """
 
 
 class ToolKilled(TaskAgentError):
-    """Something else killed a tool of the setup. That says nothing about the task, so the setup is done again."""
+    """A setup tool was killed from outside. That is not the task's fault, so the setup is retried."""
 
 
 class Cancelled(TaskAgentError):

@@ -7,15 +7,14 @@ from msgspec import Meta
 
 from task_agent.model.base import Section
 
-REPOSITORY_HOST = "*"
+REPOSITORY_HOST = "*"  # in `GitHost.host`: whichever server holds the task's own repository
 _HOST = re.compile(r"(https?://)?(\*|\w[\w.-]*|\[[0-9a-f:]+\])(:\d{1,5})?(/[^\s\"\\]*)?", re.IGNORECASE)
 
 
 class GitHost(Section, frozen=True):
-    """How to reach one server. The first entry that matches a URL counts."""
+    """How to reach one server. The first entry that matches a URL applies."""
 
     # "git.example.org", with a port or a path if need be. A login goes over plain HTTP only if this begins "http://".
-    # "*" is whichever server holds the task's own repository.
     host: str
     user: str = ""
     password: str = ""
@@ -37,8 +36,10 @@ class GitHost(Section, frozen=True):
 
 
 class GitSettings(Section, frozen=True):
+    """How a queue's tasks get their code from git. docs/code.md describes each key."""
+
     hosts: tuple[GitHost, ...] = ()
-    rewrite: dict[str, str] = {}  # the beginning of a URL -> what to put in its place
+    rewrite: dict[str, str] = {}  # URL prefix -> its replacement
     submodules: bool = True
     lfs: bool = True
-    skip_binary_changes: bool = False  # run a task whose patch names a changed binary file without holding it
+    skip_binary_changes: bool = False  # run a task whose patch names a changed binary file but lacks its contents

@@ -1,4 +1,4 @@
-"""Positions in a task's log, and pieces of it."""
+"""Positions in a task's log, and the chunks in which it is read."""
 
 from enum import IntEnum
 
@@ -6,23 +6,32 @@ from msgspec import Struct
 
 
 class Part(IntEnum):
-    """An attempt's log is three files, written one after the other."""
+    """One of the three files of an attempt's log, which are written in this order."""
 
-    SETUP = 0  # the agent's words, and its tools' output
-    TASK = 1
-    CLOSING = 2  # the agent's words again
+    SETUP = 0  # agent messages and the output of setup tools
+    TASK = 1  # the command's stdout and stderr
+    CLOSING = 2  # agent messages about the end, and the output of `hooks.after`
 
 
 class Cursor(Struct, frozen=True):
+    """A position in a task's log: an attempt's number, a part of its log, and a byte offset in that."""
+
     attempt: int = 1
     part: Part = Part.SETUP
     offset: int = 0
 
 
 class Chunk(Struct, frozen=True):
-    """Bytes of the part that `next` is in, with secrets masked."""
+    """The result of one read of a log.
+
+    Attributes:
+        data: Bytes from the part that `next` is in, with secrets masked.
+        next: Where to go on reading.
+        done: The log is complete, and nothing follows.
+        activity: While the task is not running yet: its phase, or why it waits.
+    """
 
     data: bytes
     next: Cursor
-    done: bool = False  # nothing will follow
-    activity: str = ""  # while the task is not running yet: its phase, or why it waits
+    done: bool = False
+    activity: str = ""

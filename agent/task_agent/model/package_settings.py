@@ -22,6 +22,8 @@ PackageSource = Literal[
 
 
 class PackageSettings(Section, frozen=True):
+    """How a queue's tasks get their Python and their packages. docs/environments.md describes each key."""
+
     source: PackageSource = "auto"
     extras: tuple[str, ...] = ()  # of the project, where a lock file or pyproject.toml is the source
     groups: tuple[str, ...] = ()  # its dependency groups, likewise
@@ -36,7 +38,7 @@ class PackageSettings(Section, frozen=True):
     python: str = ""  # a version or an interpreter's path, for tasks that name none
     python_mismatch: Literal["fail", "fallback", "ignore"] = "fail"  # fallback: if it is missing; ignore: always
     python_downloads: bool = True
-    system_packages: bool | None = None  # the interpreter's own packages count; None: in an image only
+    system_packages: bool | None = None  # use the interpreter's own packages; None: only in an image
     private_view: Literal["auto", "always", "never"] = "auto"  # always: also where a user namespace takes rights away
 
     installer: Literal["auto", "uv", "pip"] = "auto"

@@ -1,10 +1,10 @@
-"""What a task asks of the machine."""
+"""The resources that a task asks for."""
 
 from task_agent.model.base import Value
 
 
 class ResourceRequest(Value, frozen=True):
-    """None leaves an amount to the task's queue."""
+    """What the scheduler must find for a task. For an amount that is None, the queue's default applies."""
 
     gpus: int | None = None
     gpu_memory_bytes: int | None = None

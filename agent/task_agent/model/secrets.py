@@ -1,4 +1,4 @@
-"""Finding the secrets in what a task is given, and hiding them in text."""
+"""Finding the secrets in what a task is given, and masking them in text."""
 
 import json
 import os
@@ -21,12 +21,12 @@ MASK = "********"
 _MIN_LINE_LENGTH = 16  # of one line of a key that spans several
 
 _URL_PASSWORD = re.compile(r"(?<=://)([^/@:\s]*:)([^/\s]+)(?=@)|(?<=https://)()([^/@:\s]{16,})(?=@)")
-# NAME=VALUE, "NAME": "VALUE", --NAME VALUE, or an HTTP header. The value is only looked at, as it may hold more.
+# NAME=VALUE, "NAME": "VALUE", --NAME VALUE, or an HTTP header. The value is a lookahead, as more may be in it.
 _NAMED_IN_TEXT = re.compile(
     r"""(?<![\w.-])(?:([\w.-]+)(?:=|["']\s*:\s*(?=["']))|(--[\w.-]+)[ ]+(?!-)|(Authorization):[ ]*\w+[ ]+)"""
     r"""(?="([^"]*)"|'([^']*)'|([^\s"'`][^\s`]*))"""
 )
-# What only says where the value will come from: a sweep's {key}, and in a script $TOKEN, $(cat file) or os.environ.
+# References to a value, which are no secret themselves: a sweep's {key}, $TOKEN, $(cat file) or os.environ.
 _PLACEHOLDER = r"\{[\w.-]+\}"
 _EXPANSION = r"\$[A-Z_]+\W*$|\$[({]|os\.\w+[.\[(]"
 
@@ -55,11 +55,11 @@ def _secret_arguments(arguments: Sequence[Any]) -> Iterator[str]:
     for argument in arguments:
         if not isinstance(argument, str):
             continue
-        if option and not argument.startswith("--") and _is_given_secret(option, argument):
+        if option and not argument.startswith("--") and _is_literal_secret(option, argument):
             yield argument
         name, equals, assigned = argument.partition("=")
         is_script = option.endswith("c") and not option.startswith("--")  # sh -c 'TOKEN=x python train.py'
-        if equals and " " not in name and not is_script and _is_given_secret(name, assigned):
+        if equals and " " not in name and not is_script and _is_literal_secret(name, assigned):
             yield assigned
         option = argument if argument.startswith("-") and not equals else ""
 
@@ -69,19 +69,19 @@ def _secrets_in_text(text: str) -> Iterator[str]:
         name, in_quotes, bare = match[1] or match[2] or match[3], match[4] or match[5] or "", match[6] or ""
         # A bare value may run on into the next parameter of a URL, or into the next command.
         for value in (in_quotes, bare.rstrip("\"'"), re.split(r"[&;,)]", bare)[0].rstrip("\"'")):
-            if _is_given_secret(name, value) and not re.match(_EXPANSION, value):
+            if _is_literal_secret(name, value) and not re.match(_EXPANSION, value):
                 yield value
     for match in _URL_PASSWORD.finditer(text):
         password = match[2] or match[4]
         yield from (password, unquote(password))
 
 
-def _is_given_secret(name: str, value: str) -> bool:
+def _is_literal_secret(name: str, value: str) -> bool:
     return looks_secret(name, value) and not re.fullmatch(_PLACEHOLDER, value)
 
 
 def task_secrets(spec: TaskSpec) -> set[str]:
-    """Return the secrets that a task's own description holds."""
+    """Return the secrets that appear anywhere in a task's spec."""
     code = (getattr(spec.code, "url", None), getattr(spec.code, "origin", None))
     given = (spec.command.args, spec.environment, spec.container.arguments, to_builtins(spec.requirements), code)
     return {*spec.secrets, *secrets_in(given)}
@@ -93,16 +93,16 @@ def known_secrets(spec: TaskSpec, queue: QueueSettings) -> set[str]:
 
 
 def without_secrets_in_name(spec: TaskSpec, sweep_values: Mapping[str, str] = {}) -> TaskSpec:
-    """Return the task with a name that is fit to show. Secrets among its `sweep_values` are masked in its log too."""
+    """Return the task with the secrets in its name masked, and with those among `sweep_values` added to `secrets`."""
     given = (*spec.command.args, *spec.environment, *spec.environment.values(), *sweep_values, *sweep_values.values())
-    if not (spec.secrets or any(map(_may_hold_secret, given))):  # a sweep asks this of up to 100,000 tasks
+    if not (spec.secrets or any(map(_may_contain_secret, given))):  # a sweep asks this of up to 100,000 tasks
         return spec
     spec = replace(spec, secrets=(*spec.secrets, *secrets_in(sweep_values)))
     return replace(spec, name=mask_secrets(spec.name, task_secrets(spec)))
 
 
 @lru_cache(maxsize=1024)
-def _may_hold_secret(text: str) -> bool:
+def _may_contain_secret(text: str) -> bool:
     return "@" in text or any(map(may_name_secret, re.findall(r"[A-Za-z][\w.-]*", text)))
 
 
@@ -143,7 +143,7 @@ def _string_literals(text: str) -> list[str]:
 
 
 def mask_secrets(value: Any, known: Iterable[str] = ()) -> Any:
-    """Return a copy of plain data, or of one string, with its own secrets and the `known` ones replaced."""
+    """Return a copy of plain data, or of one string, with the secrets found in it and the `known` ones masked."""
     forms = {form for secret in {*secrets_in(value), *known} for form in printed_forms(secret)}
     longest_first = sorted(forms, key=len, reverse=True)
 

@@ -1,4 +1,4 @@
-"""Where a sweep's values are put in."""
+"""The placeholders that a sweep replaces with its values."""
 
 import re
 from functools import lru_cache
@@ -6,6 +6,6 @@ from functools import lru_cache
 
 @lru_cache
 def placeholders(keys: tuple[str, ...]) -> re.Pattern[str]:
-    """Matches `{KEY}` for each of these keys, but not `${KEY}` or `{{KEY}}`, which are a shell's or a template's."""
+    """Return a pattern for `{KEY}` with any of these keys. It skips a shell's `${KEY}` and a template's `{{KEY}}`."""
     names = "|".join(map(re.escape, keys)) or "(?!)"
     return re.compile(rf"(?<!\$)(?!(?<=\{{)\{{(?:{names})\}}\}})\{{({names})\}}")

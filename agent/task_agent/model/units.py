@@ -1,4 +1,4 @@
-"""Kinds of value that configuration files write with a unit."""
+"""Durations, sizes and counts: their types in settings, and how to parse and print them."""
 
 import re
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ Bytes = Annotated[int, Meta(ge=0, extra={"unit": "size"})]  # "50GB", "512m"
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
 
-_SECONDS = {
+_SECONDS_PER_UNIT = {
     name: seconds
     for names, seconds in (
         (("ms",), 0.001),
@@ -28,23 +28,30 @@ _NUMBER = r"(\d+(?:\.\d+)?)\s*"
 
 
 def parse_duration(text: str) -> float:
-    """Seconds in "90", "1.5h" or "1h 30m"."""
+    """Return the seconds in text such as "90", "1.5h" or "1h 30m". Raise ValueError for anything else."""
     text = text.strip().lower()
     terms = re.findall(rf"{_NUMBER}([a-z]*)", text)
     well_formed = re.fullmatch(rf"{_NUMBER}|({_NUMBER}[a-z]+\s*)+", text)
-    if not well_formed or any(unit not in _SECONDS for _, unit in terms):
+    if not well_formed or any(unit not in _SECONDS_PER_UNIT for _, unit in terms):
         raise ValueError(f"{text!r} is not a duration such as 30s, 15m, 2h or 7d")
-    return sum(float(number) * _SECONDS[unit] for number, unit in terms)
+    return sum(float(number) * _SECONDS_PER_UNIT[unit] for number, unit in terms)
 
 
 def parse_size(text: str) -> int:
-    """Bytes in "512m", "50GB" or "1.5 GiB". As with docker, each step is 1024."""
-    if not (match := re.fullmatch(rf"{_NUMBER}(?:([kmgt])i?)?b?", text.strip().lower())):
+    """Return the bytes in text such as "512m", "50GB" or "1.5 GiB". Raise ValueError for anything else.
+
+    As with docker, all units are powers of 1024.
+    """
+    match = re.fullmatch(rf"{_NUMBER}(?:([kmgt])i?)?b?", text.strip().lower())
+    if not match:
         raise ValueError(f'{text!r} is not a size such as "512MB" or "50GB"')
-    return int(float(match[1]) * (1 << 10 * " kmgt".index(match[2] or " ")))
+    number, unit = match.groups()
+    power = "kmgt".index(unit) + 1 if unit else 0
+    return int(float(number) * 1024**power)
 
 
 def format_duration(seconds: float) -> str:
+    """Return text such as "0.250s", "12.5s", "3m05s" or "2d04h"."""
     if seconds < 60:
         return f"{seconds:.{3 if seconds < 1 else 1}f}s"
     minutes, hours = int(seconds // 60), int(seconds // 3600)
@@ -54,12 +61,13 @@ def format_duration(seconds: float) -> str:
 
 
 def format_size(size: float) -> str:
+    """Return text such as "512 B" or "1.5 GiB" for a number of bytes."""
     steps = min(max(int(size).bit_length() - 1, 0) // 10, 4)
     return f"{size / 1024**steps:.1f} {' KMGT'[steps]}iB" if steps else f"{int(size)} B"
 
 
-def format_list(items: Sequence[str], total: int | None = None) -> str:
-    """The first few, and how many more there are. `total` counts those that `items` leaves out too."""
-    shown = items[:8]
+def format_list(items: Sequence[str], total: int | None = None, limit: int = 8) -> str:
+    """Join the first `limit` items, and say how many more there are. Pass `total` if `items` is itself incomplete."""
+    shown = items[:limit]
     more = (total or len(items)) - len(shown)
     return ", ".join(shown) + (f" and {more:,} more" if more else "")

@@ -7,6 +7,8 @@ from task_agent.model.units import format_size
 
 
 class AttemptView(Struct, frozen=True):
+    """One attempt, in the output of `show`."""
+
     number: int
     state: State
     reason: Reason | None
@@ -19,6 +21,8 @@ class AttemptView(Struct, frozen=True):
 
 
 class TaskView(Struct, frozen=True):
+    """One task, in the output of `ls`."""
+
     id: str
     name: str
     queue: str
@@ -37,6 +41,8 @@ class TaskView(Struct, frozen=True):
 
 
 class TaskDetail(TaskView, frozen=True):
+    """The output of `show`."""
+
     command: tuple[str, ...]
     in_place: bool
     after: tuple[str, ...]
@@ -75,8 +81,8 @@ class GpuView(Struct, frozen=True):
     id: str
     uuid: str
     name: str
-    tasks: tuple[str, ...]  # who holds the lease
-    problem: str
+    tasks: tuple[str, ...]  # those that hold its lease
+    problem: str  # why it cannot be leased just now
 
 
 class DeletedTasks(Struct, frozen=True):
@@ -87,6 +93,7 @@ class DeletedTasks(Struct, frozen=True):
 
     @property
     def notice(self) -> str:
+        """The sentence that tells users about them, or an empty string if there are none."""
         if not self.count:
             return ""
         subject = "1 task that was" if self.count == 1 else f"{self.count} tasks that were"
@@ -95,6 +102,8 @@ class DeletedTasks(Struct, frozen=True):
 
 
 class DaemonStatus(Struct, frozen=True):
+    """The output of `status`."""
+
     version: str
     supervisor: ProcessView
     dispatcher: ProcessView
@@ -105,7 +114,7 @@ class DaemonStatus(Struct, frozen=True):
     gpus: tuple[GpuView, ...]
     profiles: tuple[str, ...]
     unreported: int  # ended attempts that a source has yet to report
-    notices: tuple[str, ...] = ()  # what has happened that a user should know, and that holds up nothing
+    notices: tuple[str, ...] = ()  # events that users should know of, but that block nothing
     deleted: DeletedTasks = DeletedTasks()
 
 

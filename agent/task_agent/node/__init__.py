@@ -1,1 +1,1 @@
-"""This machine: its GPUs, processes, disks and cache, and the files and logs of its attempts."""
+"""This machine: its folders, clock, GPUs, disks and cache, and the files, logs and processes of its attempts."""

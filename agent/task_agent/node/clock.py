@@ -1,4 +1,4 @@
-"""The time, from one object that a test can replace."""
+"""The machine's clocks, behind one object that tests can replace."""
 
 import threading
 import time
@@ -10,31 +10,34 @@ from task_agent.model.attempt import Moment
 
 @cache
 def boot_id() -> str:
+    """Return the kernel's id of the current boot."""
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 class Clock:
-    """Deadlines go by `uptime`, which nobody can set. The wall time is only for showing."""
+    """Deadlines use `uptime`, which nobody can set. The wall time is only for display."""
 
     def wall(self) -> float:
+        """Return the Unix time."""
         return time.time()
 
     def uptime(self) -> float:
-        """Seconds that this machine has been awake. All its processes agree on them."""
+        """Return the seconds that this machine has been awake. All its processes agree on them."""
         return time.monotonic()
 
     def boot_id(self) -> str:
         return boot_id()
 
     def wait(self, event: threading.Event, timeout_s: float) -> bool:
-        """Returns whether the event was set within that time."""
+        """Wait for the event, and return whether it was set in time."""
         return event.wait(timeout_s)
 
     def now(self, plus_s: float = 0) -> Moment:
+        """Return the current moment, or the one `plus_s` later."""
         return Moment(self.boot_id(), self.uptime() + plus_s, self.wall() + plus_s)
 
     def seconds_until(self, moment: Moment) -> float:
-        """Negative if it has passed. Only the wall clock reaches back to an earlier boot."""
+        """Return the time left, which is negative once it has passed. Across a reboot, this uses the wall clock."""
         if moment.boot_id == self.boot_id():
             return moment.uptime - self.uptime()
         return moment.wall - self.wall()

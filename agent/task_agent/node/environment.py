@@ -3,19 +3,20 @@
 import os
 from collections.abc import Mapping
 
-# Everything that is started for an attempt inherits this variable, whose value is the attempt's folder.
+# Marks every process that is started for an attempt. Its value is the attempt's folder.
 MARKER = "TASK_AGENT_ATTEMPT_DIR"
-# What tells the daemon's own processes apart; a task that inherited these would act on the daemon's behalf.
+# systemd's variables for the daemon. A task that inherited these would act on the daemon's behalf.
 _DAEMON_ONLY = ("NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC", "INVOCATION_ID", "JOURNAL_STREAM", MARKER)
 
 
 def inherited_environment(from_profile: Mapping[str, str] | None = None) -> dict[str, str]:
-    """What programs that run on this machine for a task get from the daemon, or from their queue's profile."""
+    """Return the variables that a task's local processes start from: the daemon's, or those of its queue's profile."""
     folders = {name: value for name, value in os.environ.items() if name.startswith("TASK_AGENT_")}
     return without_daemon_variables(os.environ if from_profile is None else {**folders, **from_profile})
 
 
 def without_daemon_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """Return a copy without the variables that are meant for the daemon alone, or that a source withholds."""
     from task_agent.plugins import source_conventions
 
     withheld = tuple(prefix for each in source_conventions().values() for prefix in each.withheld_prefixes)

@@ -4,7 +4,7 @@ import os
 
 
 def set_title(title: str) -> None:
-    """What `ps` shows in place of this process's command line."""
+    """Set what `ps` shows in place of this process's command line."""
     from setproctitle import setproctitle
 
     os.environ["SPT_NOENV"] = "1"  # or the title would overwrite /proc/PID/environ

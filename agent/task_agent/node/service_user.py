@@ -1,4 +1,4 @@
-"""Acting as the packaged service's user."""
+"""Acting as the user that owns the packaged service."""
 
 import os
 import pwd
@@ -7,11 +7,15 @@ from task_agent.node.paths import Paths
 
 
 def is_service_user(paths: Paths) -> bool:
+    """Return whether this process runs as the daemon's user. It always does for a daemon that is not packaged."""
     return not paths.packaged or os.geteuid() == paths.state.stat().st_uid
 
 
 def become_service_user(paths: Paths) -> bool:
-    """Returns whether this process now is that user. Root's own files in the state folder would lock the daemon out."""
+    """Switch from root to the service's user, and return whether this process now runs as that user.
+
+    Files that root made in the state folder would lock the daemon out.
+    """
     if not is_service_user(paths) and os.geteuid() == 0:
         user = pwd.getpwuid(paths.state.stat().st_uid)
         os.chdir("/")

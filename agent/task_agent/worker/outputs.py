@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from task_agent.model.attempt import Progress
-from task_agent.model.task import InPlace, TaskSpec
+from task_agent.model.task import TaskSpec
 from task_agent.node.attempts.folder import AttemptFolder
 from task_agent.node.attempts.inventory import Inventory
 from task_agent.node.attempts.layout_migration import format_1_records
@@ -51,8 +51,7 @@ def collect(spec: TaskSpec, folder: AttemptFolder, paths: Paths, progress: Progr
 
 def _paths_in_other_tasks(spec: TaskSpec, folder: AttemptFolder, paths: Paths) -> list[Path]:
     """Return the places in other tasks' folders that this task links to or runs in."""
-    places = [*spec.linked, *([spec.code.path] if isinstance(spec.code, InPlace) else [])]
-    real = {Path(os.path.realpath(place)) for place in places}
+    real = {Path(os.path.realpath(place)) for place in spec.host_paths}
     return sorted(path for path in real if paths.tasks in path.parents and not path.is_relative_to(folder.tree))
 
 

@@ -1,1 +1,1 @@
-"""An attempt's folders, and the records that the agent keeps in them."""
+"""What an attempt has on this machine: its folders, the agent's records in them, and its processes."""

@@ -1,4 +1,4 @@
-"""Where an attempt's files are. There are two trees: the task's, and the agent's."""
+"""Where an attempt's files are."""
 
 import os
 from pathlib import Path
@@ -10,13 +10,22 @@ from task_agent.node.paths import Paths
 
 
 class AttemptFolder(NamedTuple):
-    """`path` holds the agent's records. No name in `workspace`, or elsewhere in `tree`, means anything to it."""
+    """The paths of one attempt's files.
 
-    path: Path  # tasks/.agent/attempts/ID/N
-    workspace: Path  # tasks/ID/N
+    They are in two trees. The task's tree holds its code and whatever it writes, and no name in it means anything
+    to the agent. The agent's tree holds records, logs and secrets.
+
+    Attributes:
+        path: The attempt's folder in the agent's tree: `tasks/.agent/attempts/TASK/NUMBER`.
+        workspace: The attempt's folder in the task's tree: `tasks/TASK/NUMBER`.
+    """
+
+    path: Path
+    workspace: Path
 
     @classmethod
     def of(cls, paths: Paths, attempt_id: str) -> "AttemptFolder":
+        """Return the folder of the attempt with this id, such as "41.2". Nothing is created."""
         task, _, number = attempt_id.rpartition(".")
         records, workspace = paths.records / task / number, paths.tasks / task / number
         return cls(workspace if records.is_symlink() else records, workspace)
@@ -27,7 +36,10 @@ class AttemptFolder(NamedTuple):
         return self.path == self.workspace
 
     def create(self) -> None:
-        """Makes the folders in both trees. An earlier attempt may have closed one, or put a file in its place."""
+        """Create the folders in both trees. Safe to repeat.
+
+        An earlier attempt may have removed the access to one, or put a file in its place. Both are put right.
+        """
         self.path.parent.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.private.mkdir(mode=0o700, parents=True, exist_ok=True)
         for folder in (self.tree, self.output, self.workspace):
@@ -37,7 +49,7 @@ class AttemptFolder(NamedTuple):
             restore_access(folder)
 
     def relocate(self, text: str, home: Path) -> str:
-        """Rewrites the paths in `text` for an export, in which one folder holds `code`, `env` and `output`."""
+        """Rewrite the paths in `text` for an export, in which the folder `home` holds `code`, `env` and `output`."""
         for old, new in ((self.output, home / "output"), (self.path, home), (self.workspace, home)):
             text = text.replace(str(old), str(new))
         return text
@@ -46,28 +58,29 @@ class AttemptFolder(NamedTuple):
 
     @property
     def tree(self) -> Path:
-        """The top of the task's tree, for all its attempts."""
+        """The top of the task's tree, which holds the workspaces of all its attempts."""
         return self.workspace.parent
 
     @property
     def output(self) -> Path:
-        """TASK_AGENT_OUTPUT_DIR, which all attempts of a task share."""
+        """The folder in TASK_AGENT_OUTPUT_DIR, which all attempts of a task share."""
         return self.tree / "output"
 
     @property
     def code(self) -> Path:
+        """The attempt's checkout."""
         return self.workspace / "code"
 
     # The agent's tree
 
     @property
     def layer(self) -> Path:
-        """The attempt's own environment."""
+        """The attempt's own Python environment, which is layered on a shared one from the cache."""
         return self.path / "env"
 
     @property
     def private(self) -> Path:
-        """Files that the task must be able to read and nobody else, such as credentials.
+        """The folder for files that only the task may read, such as credentials.
 
         It exists exactly as long as the attempt is live. A backend that runs tasks elsewhere makes it appear there.
         """
@@ -75,37 +88,39 @@ class AttemptFolder(NamedTuple):
 
     @property
     def scratch(self) -> Path:
-        """The backend's own records. Removed after `destroy`."""
+        """The folder for the backend's own records. The backend creates it; the agent removes it after `destroy`."""
         return self.path / "backend"
 
     @property
     def progress(self) -> Path:
+        """The file with the worker's record of the attempt."""
         return self.path / "progress.json"
 
     @property
     def inventory(self) -> Path:
-        """The files that the task was given, against which those that it wrote are told."""
+        """The file that lists what the task was given, to tell that from what it wrote."""
         return self.path / "inventory"
 
     @property
     def reserve(self) -> Path:
-        """Space that is given up at the end, so that a task that fills the disk can still have its result recorded."""
+        """A file that is deleted at the end to free space, so that the result can be saved even on a full disk."""
         return self.path / "reserve"
 
     @property
     def secrets(self) -> Path:
-        """What to mask in the log: a checksum, then one JSON string a line. A spare copy lies beside it."""
+        """The file with the secrets to mask in the log. A spare copy lies beside it."""
         return self.path / "secrets"
 
     @property
     def git_logins(self) -> Path:
-        """The passwords that git uses during the setup. Removed when the attempt ends."""
+        """The folder with the passwords that git uses during the setup. It is removed when the attempt ends."""
         return self.path / ".git-logins"
 
     @property
     def log_gap(self) -> Path:
-        """Where the task's log was cut for its size, if it was."""
+        """The file that says where the task's log was trimmed, if it was."""
         return self.path / "task.log.gap"
 
     def log(self, part: Part) -> Path:
+        """Return the file with this part of the log. Backends append the command's output to `log(Part.TASK)`."""
         return self.path / f"{part.name.lower()}.log"

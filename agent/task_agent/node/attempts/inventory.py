@@ -1,4 +1,7 @@
-"""Telling the files that a task wrote from those that it was given. No clock has a say, and doubt counts as written."""
+"""Telling the files that a task wrote from those that it was given.
+
+Files are compared with a list that was taken before the launch, never with a clock. In doubt, a file was written.
+"""
 
 import os
 import time
@@ -12,34 +15,35 @@ from task_agent.node.attempts.folder import AttemptFolder
 from task_agent.node.disk.files import restore_access
 
 # Inode, size, and the times of the last write and of the last change. Times are only compared for equality.
-Stamp = tuple[int, int, int, int]
-_UNKNOWN: Stamp = (0, 0, 0, 0)
+FileStamp = tuple[int, int, int, int]
+_UNKNOWN: FileStamp = (0, 0, 0, 0)
 
 
 class Inventory(Struct, frozen=True):
-    """The files below some folders, just before a launch."""
+    """The stamps of the files below some folders, just before a launch."""
 
-    stamps: dict[bytes, dict[bytes, Stamp]]  # by folder, and then by name
+    stamps: dict[bytes, dict[bytes, FileStamp]]  # by folder, and then by name
     exact: bool = True  # otherwise it is good enough to list files, but not to delete any
 
     @classmethod
     def take(cls, roots: Iterable[Path]) -> "Inventory":
-        stamps: dict[bytes, dict[bytes, Stamp]] = {}
+        """Scan these folders."""
+        stamps: dict[bytes, dict[bytes, FileStamp]] = {}
         for root in roots:
-            for folder, files in scan(root):
+            for folder, files in _scan(root):
                 stamps.setdefault(folder, {}).update(files)
         return cls(stamps)
 
     @classmethod
     def load(cls, folder: AttemptFolder) -> "Inventory":
-        """If it is missing or damaged, every file counts as written."""
+        """Read the attempt's inventory. If it is missing or damaged, return one by which every file was written."""
         try:
             return msgpack.decode(folder.inventory.read_bytes(), type=cls)
         except (OSError, MsgspecError, UnicodeDecodeError):
             return cls({}, exact=False)
 
     def save(self, folder: AttemptFolder) -> None:
-        """Returns once any further write would change a file's stamp: the file system's time moves in ticks."""
+        """Write the inventory, and wait for the file system's next tick, so that any later write changes a stamp."""
         folder.inventory.write_bytes(msgpack.encode(self))
         tick = folder.inventory.stat().st_ctime_ns
         folder.inventory.touch()
@@ -48,15 +52,15 @@ class Inventory(Struct, frozen=True):
             folder.inventory.touch()
 
     def written(self, root: Path, skip: Collection[Path] = ()) -> Iterator[str]:
-        """The files below `root` that are new or changed, and any folder that cannot be looked into."""
-        for folder, files in scan(root, skip):
+        """Yield the files below `root` that are new or changed, and any folder that cannot be read."""
+        for folder, files in _scan(root, skip):
             given = self.stamps.get(folder, {})
             for name, stamp in files.items():
                 if stamp == _UNKNOWN or given.get(name) != stamp:
                     yield os.fsdecode(folder + b"/" + name)
 
 
-def scan(root: Path, skip: Collection[Path] = ()) -> Iterator[tuple[bytes, dict[bytes, Stamp]]]:
+def _scan(root: Path, skip: Collection[Path] = ()) -> Iterator[tuple[bytes, dict[bytes, FileStamp]]]:
     """Yield each folder below `root` with the stamps of its files, except bytecode, git's index and `skip`."""
     skipped = set(map(os.fsencode, skip))
     pending = [(os.fsencode(root), False)]
@@ -70,7 +74,7 @@ def scan(root: Path, skip: Collection[Path] = ()) -> Iterator[tuple[bytes, dict[
         except NotADirectoryError:
             yield parent, {name: _stamp(folder, None, in_git)}
             continue
-        except OSError:  # another user's, or deeper than a path can say
+        except OSError:  # another user's, or its path is too long
             yield parent, {name: _UNKNOWN}
             continue
         pending += [(path, in_git or path.endswith(b"/.git")) for path in folders]
@@ -81,7 +85,7 @@ def scan(root: Path, skip: Collection[Path] = ()) -> Iterator[tuple[bytes, dict[
         yield folder, files
 
 
-def _read_folder(folder: bytes, in_git: bool, skipped: set[bytes]) -> tuple[list[bytes], dict[bytes, Stamp]]:
+def _read_folder(folder: bytes, in_git: bool, skipped: set[bytes]) -> tuple[list[bytes], dict[bytes, FileStamp]]:
     """Return the paths of its subfolders, and the stamps of all else by name."""
     if not os.access(folder, os.R_OK | os.X_OK):
         with suppress(OSError):
@@ -102,7 +106,7 @@ def _read_folder(folder: bytes, in_git: bool, skipped: set[bytes]) -> tuple[list
     return folders, files
 
 
-def _stamp(name: bytes, folder: int | None, in_git: bool) -> Stamp:
+def _stamp(name: bytes, folder: int | None, in_git: bool) -> FileStamp:
     try:
         status = os.lstat(name, dir_fd=folder)
     except OSError:

@@ -1,7 +1,7 @@
-"""From stored format 1, which kept an attempt's records beside its code, to two trees.
+"""Migrating attempts from stored format 1, which kept their records beside their code, to the two trees.
 
 A running task, its container or its batch job knows those records by their paths. So the migration only puts a link
-to the old folder in the agent's tree, and `separate` moves the records once the attempt has ended.
+to the old folder in the agent's tree, and `move_format_1_records` moves them once the attempt has ended.
 """
 
 import os
@@ -22,12 +22,12 @@ _WHILE_LIVE = (".git-logins", "backend", "env", "inventory", "launched", "privat
 
 
 def format_1_records(folder: AttemptFolder) -> list[Path]:
-    """What in the task's tree is not the task's: nothing, unless the attempt has format 1."""
+    """Return the agent's files within the task's tree. There are none unless the attempt has format 1."""
     return [folder.workspace / name for name in (*_RECORDS, *_WHILE_LIVE)] if folder.has_format_1 else []
 
 
 def link_format_1(paths: Paths, attempt_id: str, live: bool) -> None:
-    """Makes a format 1 attempt known to the agent's tree. Safe to repeat; the caller syncs the file system."""
+    """Link a format 1 attempt into the agent's tree. Safe to repeat; the caller syncs the file system."""
     task, _, number = attempt_id.rpartition(".")
     paths.records.parent.mkdir(mode=0o700, exist_ok=True)
     (paths.records / task).mkdir(parents=True, exist_ok=True)
@@ -43,7 +43,7 @@ def link_format_1(paths: Paths, attempt_id: str, live: bool) -> None:
 
 
 def move_format_1_records(paths: Paths, attempt_id: str) -> None:
-    """Moves the records of an ended format 1 attempt out of the task's tree. It does nothing to any other attempt."""
+    """Move the records of an ended format 1 attempt out of the task's tree. Do nothing for any other attempt."""
     folder = AttemptFolder.of(paths, attempt_id)
     link = paths.records / folder.tree.name / folder.workspace.name
     new = link.with_suffix(".new")
@@ -66,7 +66,7 @@ def move_format_1_records(paths: Paths, attempt_id: str) -> None:
 
 
 def _convert_progress(folder: AttemptFolder, attempt_id: str) -> None:
-    """Names the attempt in its record, and restates its deadlines by the boot's clock."""
+    """Add the attempt's id to its record, and convert its deadlines to the boot's clock."""
     record, clock = json.decode(folder.progress.read_bytes(), type=dict), Clock()
     if "attempt" not in record:
         record["attempt"] = attempt_id
@@ -77,7 +77,7 @@ def _convert_progress(folder: AttemptFolder, attempt_id: str) -> None:
 
 
 def _convert_launch_mark(folder: AttemptFolder) -> None:
-    """Format 1 took for given whatever was older than a mark. That trusts the clock, so it may not delete anything."""
+    """Make an inventory of the files older than format 1's launch mark. It trusts the clock, so it is not exact."""
     launched_ns = (folder.workspace / "launched").stat().st_mtime_ns
     found = Inventory.take([folder.code, folder.layer])
     given = {

@@ -1,4 +1,4 @@
-"""A copy of each live attempt's assignment, by which it is found again if the database is lost."""
+"""A file for each attempt that a worker holds, from which the attempt is recovered if the database is lost."""
 
 import logging
 
@@ -14,7 +14,8 @@ log = logging.getLogger(__name__)
 def register(paths: Paths, attempt: Attempt) -> None:
     paths.live.mkdir(mode=0o700, parents=True, exist_ok=True)
     # Not synced, which would delay the launch: the copy matters most while the machine stays up.
-    (new := paths.live / f".{attempt.id}").write_bytes(json.encode(attempt))
+    new = paths.live / f".{attempt.id}"
+    new.write_bytes(json.encode(attempt))
     new.replace(paths.live / attempt.id)
 
 
@@ -28,7 +29,7 @@ def is_live(paths: Paths, attempt_id: str) -> bool:
 
 
 def registered(paths: Paths) -> list[Attempt]:
-    """The attempts that a worker has taken and not yet ended. Their `progress` is stale: the worker knows better."""
+    """Return the attempts that workers have taken and not yet ended. Their `progress` is out of date."""
     attempts = []
     for path in sorted(paths.live.glob("[!.]*")):
         try:

@@ -1,4 +1,7 @@
-"""This machine's processes: what they inherit, what they are called, and ending those that have lost their parent."""
+"""Finding and killing an attempt's processes, even those that have lost their parent.
+
+Each process inherits two marks: the variable MARKER, and the resource limit from `limit_marker`.
+"""
 
 import os
 import signal
@@ -14,7 +17,7 @@ KILL_PATIENCE_S = 2.0
 
 
 class Unkillable(BackendUnavailable):
-    """A process outlives SIGKILL, as it does while a driver or a file server holds it. Its GPUs are not free yet."""
+    """A process has survived SIGKILL, as it does while a driver or a file server holds it. Its GPUs are not free."""
 
     def __init__(self, pids: Iterable[int]) -> None:
         listed = ", ".join(map(str, sorted(pids)))
@@ -22,9 +25,9 @@ class Unkillable(BackendUnavailable):
 
 
 def limit_marker(folder: Path) -> int:
-    """A second mark, for processes that clear or overwrite their variables: their soft limit on file locks.
+    """Return the soft limit on file locks that marks the attempt's processes.
 
-    Linux enforces no such limit, and a process inherits it whatever else it leaves behind.
+    It identifies processes that clear or overwrite their variables. Linux does not enforce this limit.
     """
     import hashlib
 
@@ -32,20 +35,25 @@ def limit_marker(folder: Path) -> int:
 
 
 def kill_attempt_processes(folder: Path, session: int | None = None) -> None:
-    """Kills whatever carries one of the attempt's marks or is in its session, with all descendants, and waits.
+    """Kill every process that has one of the attempt's marks or is in `session`, with its descendants, and wait.
 
-    Raises Unkillable if that takes longer than KILL_PATIENCE_S.
+    Args:
+        folder: The attempt's `AttemptFolder.path`.
+        session: The id of a session whose processes also belong to the attempt.
+
+    Raises:
+        Unkillable: Some are still there after KILL_PATIENCE_S.
     """
     import psutil
 
     seen: set[int] = set()
-    strangers: set[int] = set()
+    unrelated: set[int] = set()
     deadline = time.monotonic() + KILL_PATIENCE_S
     while True:
-        pids = set(psutil.pids()) - strangers
-        found = _marked(pids, folder, session, strangers)
+        pids = set(psutil.pids()) - unrelated
+        found = _find_marked(pids, folder, session, unrelated)
         # One that was gone before it could be looked at may have forked first, as a daemon does.
-        if not found and (pids - strangers <= seen or time.monotonic() > deadline):
+        if not found and (pids - unrelated <= seen or time.monotonic() > deadline):
             return
         if time.monotonic() > deadline and found <= seen:
             raise Unkillable(found)
@@ -55,16 +63,16 @@ def kill_attempt_processes(folder: Path, session: int | None = None) -> None:
 
 
 def signal_attempt_processes(folder: Path, number: signal.Signals) -> bool:
-    """Signals whatever carries one of the attempt's marks, with all descendants. Returns whether there was any."""
+    """Signal every process that has one of the attempt's marks, and its descendants. Return whether there was any."""
     import psutil
 
-    found = _marked(set(psutil.pids()), folder, None, set())
+    found = _find_marked(set(psutil.pids()), folder, None, set())
     _signal(found, number)
     return bool(found)
 
 
-def _marked(pids: set[int], folder: Path, session: int | None, strangers: set[int]) -> set[int]:
-    """Adds to `strangers` those that are certainly not the attempt's."""
+def _find_marked(pids: set[int], folder: Path, session: int | None, unrelated: set[int]) -> set[int]:
+    """Return the attempt's processes among `pids`. Add those that certainly are not to `unrelated`."""
     import psutil
 
     found: set[int] = set()
@@ -75,12 +83,13 @@ def _marked(pids: set[int], folder: Path, session: int | None, strangers: set[in
             if process.status() == psutil.STATUS_ZOMBIE:
                 continue
             is_ours = os.getsid(pid) == session or process.rlimit(psutil.RLIMIT_LOCKS)[0] == limit
-            if is_ours or (environment := process.environ()).get(MARKER) == str(folder):
+            environment = {} if is_ours else process.environ()
+            if is_ours or environment.get(MARKER) == str(folder):
                 found.update(each.pid for each in (process, *process.children(recursive=True)))
             elif environment:  # it is empty during an exec
-                strangers.add(pid)
+                unrelated.add(pid)
         except psutil.AccessDenied:
-            strangers.add(pid)
+            unrelated.add(pid)
         except (psutil.Error, ProcessLookupError):
             continue
     return found

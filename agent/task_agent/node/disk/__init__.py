@@ -1,1 +1,1 @@
-"""Files, locks, free space, and getting data onto the disks."""
+"""File operations, locks, free space, and flushing data to disk."""

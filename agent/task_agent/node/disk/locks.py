@@ -1,4 +1,4 @@
-"""Locks on files, which end with the last process that holds them."""
+"""File locks between processes. The kernel releases one when the last process that holds it ends."""
 
 import fcntl
 import os
@@ -8,6 +8,7 @@ from pathlib import Path
 
 
 def try_lock(descriptor: int, shared: bool = False) -> bool:
+    """Lock an open file without waiting, and return whether that worked."""
     try:
         fcntl.flock(descriptor, _mode(shared) | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -17,7 +18,13 @@ def try_lock(descriptor: int, shared: bool = False) -> bool:
 
 @contextmanager
 def locked(path: Path, shared: bool = False, wait: Callable[[], None] | None = None) -> Iterator[int]:
-    """Makes the file if need be. `wait` is called between tries, and may raise. A sole holder may delete the file."""
+    """Hold a lock on a file, and yield its descriptor. The holder of an exclusive lock may delete the file.
+
+    Args:
+        path: The lock file. It is created if need be, with its folders.
+        shared: Allow other holders of a shared lock.
+        wait: Is called between tries. It should sleep, and may raise to give up. Without it, the call blocks.
+    """
     while True:
         path.parent.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)

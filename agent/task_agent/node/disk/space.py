@@ -1,4 +1,4 @@
-"""How much room is left."""
+"""Checking that the agent's folders have free space and can be written."""
 
 import os
 import tempfile
@@ -8,28 +8,27 @@ from task_agent.model.settings import DiskSettings
 from task_agent.node.disk.files import restore_access
 from task_agent.node.paths import Paths
 
-# Below this, a failed write is put down to the disk.
-FULL = DiskSettings(min_free=16 << 20, min_free_inodes=100)
+# Below this, a failed write is blamed on the disk.
+_FULL = DiskSettings(min_free=16 << 20, min_free_inodes=100)
 
 
 def folder_low_on_space(paths: Paths, needed: DiskSettings) -> Path | None:
-    """The folder, state or cache, whose file system has fewer bytes or inodes free than are needed."""
+    """Return the tasks' or the cache's folder if its file system has too few bytes or inodes free, or else None."""
     for folder in (paths.tasks, paths.cache):
         folder.mkdir(parents=True, exist_ok=True)  # people do delete caches
-        room = os.statvfs(folder)
-        counts_inodes = room.f_files > 0
-        if room.f_bavail * room.f_frsize < needed.min_free or (
-            counts_inodes and room.f_favail < needed.min_free_inodes
-        ):
+        status = os.statvfs(folder)
+        lacks_bytes = status.f_bavail * status.f_frsize < needed.min_free
+        lacks_inodes = status.f_files > 0 and status.f_favail < needed.min_free_inodes  # some do not count inodes
+        if lacks_bytes or lacks_inodes:
             return folder
     return None
 
 
 def storage_problem(paths: Paths) -> str | None:
-    """Why no attempt can be set up just now, through no fault of its own. It tries a write to find out."""
+    """Return why the disks allow no attempt to be set up just now, or None if they do. This tries a write."""
     try:
         restore_access(paths.tasks)
-        if full := folder_low_on_space(paths, FULL):
+        if full := folder_low_on_space(paths, _FULL):
             return f"the disk that holds {full} is full"
         for folder in (paths.tasks, paths.cache):
             with tempfile.TemporaryFile(dir=folder, buffering=0) as file:

@@ -1,1 +1,1 @@
-"""Reading attempts' logs, and keeping secrets out of every log."""
+"""Reading and trimming attempts' logs, and masking secrets in every log."""

@@ -1,4 +1,4 @@
-"""Keeping secrets out of the daemon's own log, whose errors quote what tools, engines and servers said."""
+"""Masking secrets in the daemon's own log, whose errors quote tools, engines and servers."""
 
 import logging
 import os
@@ -13,6 +13,7 @@ _lock = threading.Lock()
 
 
 def mask_in_daemon_log(secrets: Iterable[str]) -> None:
+    """Mask these secrets in what this process logs from now on. Only the most recent are remembered."""
     with _lock:
         for secret in secrets:
             _recent.pop(secret, None)
@@ -22,7 +23,7 @@ def mask_in_daemon_log(secrets: Iterable[str]) -> None:
 
 
 class MaskingFormatter(logging.Formatter):
-    """Hides secrets in warnings and errors, tracebacks included. Routine lines hold only ids and states."""
+    """Masks secrets in warnings and errors, tracebacks included. Routine lines hold only ids and states."""
 
     def format(self, record: logging.LogRecord) -> str:
         text = super().format(record)

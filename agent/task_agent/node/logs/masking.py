@@ -8,6 +8,8 @@ from task_agent.model.secrets import printed_forms
 
 
 class Masker:
+    """Replaces each printed form of a set of secrets with as many asterisks."""
+
     def __init__(self, secrets: frozenset[str]) -> None:
         # Escaping leaves letters and digits alone. One search for a run of them stands in for all forms that hold it.
         self._forms_by_run: dict[bytes, set[bytes]] = {}
@@ -17,7 +19,7 @@ class Masker:
                 run = next((run for run in runs if run in form), form)
                 self._forms_by_run.setdefault(run, set()).add(form)
         self._forms = [form for forms in self._forms_by_run.values() for form in forms]
-        self.longest = max(map(len, self._forms), default=0)
+        self.max_secret_bytes = max(map(len, self._forms), default=0)
 
     def mask(self, data: bytes) -> bytearray:
         masked = bytearray(data)
@@ -29,13 +31,13 @@ class Masker:
                     at = data.find(form, at + 1)
         return masked
 
-    def unfinished(self, data: bytes) -> int:
+    def partial_at_end(self, data: bytes) -> int:
         """Return how many of the last bytes could be the beginning of a secret."""
         return max((_overlap(data, form) for form in self._forms), default=0)
 
-    def left_over(self, data: bytes) -> int:
+    def partial_at_start(self, data: bytes) -> int:
         """Return how many of the first bytes could be the end of a secret."""
-        backwards = data[: self.longest][::-1]
+        backwards = data[: self.max_secret_bytes][::-1]
         return max((_overlap(backwards, form[::-1]) for form in self._forms), default=0)
 
 
@@ -45,7 +47,7 @@ def masker_for(secrets: frozenset[str]) -> Masker:
 
 
 def _overlap(left: bytes, right: bytes) -> int:
-    """Return the length of the longest end of `left` with which `right` begins and then goes on."""
+    """Return the length of the longest suffix of `left` that is a proper prefix of `right`."""
     at = left.find(right[:1], max(0, len(left) - len(right) + 1))
     while at >= 0 and not right.startswith(left[at:]):
         at = left.find(right[:1], at + 1)

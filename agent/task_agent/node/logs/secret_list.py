@@ -1,4 +1,4 @@
-"""The secrets that an attempt's log is masked with. They are kept twice, and each copy has a checksum."""
+"""The list of secrets to mask in an attempt's log. It is stored twice, and each copy has a checksum."""
 
 import json
 import zlib
@@ -13,7 +13,7 @@ from task_agent.node.logs.daemon_log import mask_in_daemon_log
 
 
 def add_secrets(folder: AttemptFolder, secrets: Iterable[str]) -> None:
-    """Mask these from now on. Call it before anything can print them."""
+    """Mask these in the attempt's log from now on. Call it before anything can print them."""
     given = {secret for secret in secrets if len(secret) >= MIN_SECRET_LENGTH}
     mask_in_daemon_log(given)
     if given <= read_secrets(folder):
@@ -21,37 +21,38 @@ def add_secrets(folder: AttemptFolder, secrets: Iterable[str]) -> None:
     with locked(folder.secrets.with_name(".secrets.lock")):
         stored = stored_secrets(folder)
         if stored is None:
-            return  # a new list would pass for whole, and the log would show what only the lost one held
+            return  # a new list would look complete, and the log would show the secrets of the lost one
         data = _encode(stored | given)
         # Synced, so that no power cut leaves a log without its list. The spare is only for later damage.
         write_atomically(folder.secrets, data, durable=False)
-        _spare(folder).unlink(missing_ok=True)
-        with open(open_log(_spare(folder)), "ab") as spare:
+        _spare_path(folder).unlink(missing_ok=True)
+        with open(open_log(_spare_path(folder)), "ab") as spare:
             spare.write(data)
 
 
 def read_secrets(folder: AttemptFolder) -> set[str]:
-    """Return the attempt's secrets, or none if they are lost."""
+    """Return the attempt's secrets, or an empty set if the list is lost."""
     return stored_secrets(folder) or set()
 
 
 def stored_secrets(folder: AttemptFolder) -> set[str] | None:
-    """Return the attempt's secrets, or None if it had some and no whole copy of the list is left."""
+    """Return the attempt's secrets, or None if it had some and no intact copy of the list is left."""
     copies = []
-    for path in (folder.secrets, _spare(folder)):
+    for path in (folder.secrets, _spare_path(folder)):
         try:
             copies.append(path.read_bytes())
         except FileNotFoundError:
             continue
         except OSError:
             copies.append(b"")
-        if (secrets := _decode(copies[-1])) is not None:
+        secrets = _decode(copies[-1])
+        if secrets is not None:
             mask_in_daemon_log(secrets)
             return secrets
     return None if copies else set()
 
 
-def _spare(folder: AttemptFolder) -> Path:
+def _spare_path(folder: AttemptFolder) -> Path:
     return folder.secrets.with_name(".secrets.spare")
 
 
@@ -61,7 +62,7 @@ def _encode(secrets: set[str]) -> bytes:
 
 
 def _decode(data: bytes) -> set[str] | None:
-    """The first line is the checksum of the rest. Stored format 1 left it empty."""
+    """Return the secrets, or None if the checksum on the first line is wrong. Stored format 1 left it empty."""
     checksum, *lines = data.split(b"\n")
     if not lines or checksum not in (b"", b"%d" % zlib.crc32(data[len(checksum) :])):
         return None
