@@ -14,11 +14,12 @@ from task_agent.node.disk.files import path_inside, remove_tree
 
 
 def code_root(spec: TaskSpec, folder: AttemptFolder) -> Path:
+    """Return the top folder of the task's code."""
     return Path(spec.code.path) if isinstance(spec.code, InPlace) else folder.code
 
 
 def place_code(spec: TaskSpec, git: GitSettings, setup: Setup) -> None:
-    """Starts afresh if an earlier try was cut short."""
+    """Check out the task's code, and add its extra files and links. What an earlier try left is removed first."""
     root = setup.folder.code
     remove_tree(root)
     match spec.code:
@@ -31,19 +32,21 @@ def place_code(spec: TaskSpec, git: GitSettings, setup: Setup) -> None:
         case None:
             root.mkdir()
     for name, contents in spec.files.items():
-        if not os.path.lexists(path := _place_for(root, name, "the file")):
+        path = _make_parent_for(root, name, "the file")
+        if not os.path.lexists(path):
             path.write_bytes(contents)
     for name, target in spec.links.items():
         if os.path.isabs(target) and not os.path.exists(target):
             raise PrepareFailed(f"{target}, which the task links to, is gone", "put it back, and retry the task")
-        path = _place_for(root, name, "the link")
+        path = _make_parent_for(root, name, "the link")
         if path.is_dir() and not path.is_symlink():
             remove_tree(path)
         path.unlink(missing_ok=True)
         path.symlink_to(target)
 
 
-def _place_for(root: Path, name: str, what: str) -> Path:
+def _make_parent_for(root: Path, name: str, what: str) -> Path:
+    """Check that `name` is below `root` and outside `.git`, create its folder, and return its path."""
     folder, base = os.path.split(os.path.normpath(name))
     if base in ("", ".", "..") or "\0" in base or ".git" in Path(name).parts:
         raise InvalidSpec(f"{what} {name!r} cannot be put in the task's code", "give a path below the code's root")

@@ -12,18 +12,18 @@ from task_agent.model.errors import InvalidSpec, TaskAgentError
 if TYPE_CHECKING:
     from task_agent.backend.setup import Result, Setup
 
-# What was started from one of git's hooks has these, and they would point every command at that repository.
-_OF_A_HOOK = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR")
+# A process that a git hook started has these, and they would point every git command at the hook's repository.
+_HOOK_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR")
 
 
 def user_git_environment(environment: Mapping[str, str], **variables: str | Path) -> dict[str, str]:
-    """For a git that follows its user's settings, and speaks English so that its errors can be told apart."""
-    kept = {name: value for name, value in environment.items() if name not in _OF_A_HOOK}
+    """Return the variables for a git that follows its user's settings, and prints English that we can parse."""
+    kept = {name: value for name, value in environment.items() if name not in _HOOK_VARIABLES}
     return kept | {"LC_ALL": "C"} | {name: str(value) for name, value in variables.items()}
 
 
 def isolated_git_environment(environment: Mapping[str, str], **variables: str | Path) -> dict[str, str]:
-    """For a git that no setting of this machine's, such as `core.autocrlf`, may change."""
+    """Return the variables for a git that ignores this machine's settings, such as `core.autocrlf`."""
     kept = {name: value for name, value in environment.items() if not name.startswith("GIT_")}
     return user_git_environment(
         kept, GIT_CONFIG_GLOBAL=os.devnull, GIT_CONFIG_NOSYSTEM="1", GIT_ATTR_NOSYSTEM="1", **variables
@@ -43,11 +43,11 @@ def git(
 
 
 class GitFailed(TaskAgentError):
-    """The message is git's own. The caller knows what was being done, and says that."""
+    """A git command failed. The message is git's own, so the caller adds what it was doing."""
 
 
 class GitProcess:
-    """A git command that is under way, so that several can run at once."""
+    """A git command that starts at once and is waited for later, so that several can run in parallel."""
 
     def __init__(
         self, cwd: Path, *args: str, env: Mapping[str, str] | None = None, stdin: int = PIPE, stdout: int = PIPE
@@ -58,13 +58,14 @@ class GitProcess:
         except FileNotFoundError as error:
             raise InvalidSpec("git is not installed", "install it: sudo apt install git") from error
 
-    def output(self, given: str = "", check: bool = True) -> str:
-        stdout, stderr = self._process.communicate(os.fsencode(given))
+    def output(self, stdin: str = "", check: bool = True) -> str:
+        """Send `stdin`, wait for the end, and return its stdout. With `check`, raise GitFailed if it failed."""
+        stdout, stderr = self._process.communicate(os.fsencode(stdin))
         self.errors = stderr.decode(errors="replace").strip()
         if check and self._process.returncode:
             raise GitFailed(self.errors)
         return os.fsdecode(stdout or b"")
 
     def paths(self) -> list[str]:
-        """What it printed with -z."""
+        """Wait for the end, and return the paths that it printed with `-z`."""
         return self.output().split("\0")[:-1]

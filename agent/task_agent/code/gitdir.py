@@ -1,4 +1,4 @@
-"""A checkout with a `.git` of its own, which works in a container and after its source is gone."""
+"""Writing a checkout's own `.git`, which works in a container and after its source is gone."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -14,7 +14,7 @@ _MAX_CHECKOUT_WORKERS = 8
 
 
 def config_section(name: str, subsection: str | None, *values: tuple[str, str]) -> str:
-    """Text for a git configuration file."""
+    """Return one section of a git configuration file."""
 
     def quoted(text: str) -> str:
         return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
@@ -24,6 +24,7 @@ def config_section(name: str, subsection: str | None, *values: tuple[str, str]) 
 
 
 def add_config(git_dir: Path, text: str) -> None:
+    """Append text to a repository's configuration."""
     with open(git_dir / "config", "ab") as config:
         config.write(os.fsencode(text))
 
@@ -58,7 +59,8 @@ def create(
     if head or branch:
         (git_dir / "HEAD").write_bytes(os.fsencode(f"ref: refs/heads/{branch}\n" if branch else f"{head}\n"))
     (git_dir / "packed-refs").write_bytes(os.fsencode("".join(f"{refs[name]} {name}\n" for name in sorted(refs))))
-    if boundary := "".join(f"{commit}\n" for commit in shallow):
+    boundary = "".join(f"{commit}\n" for commit in shallow)
+    if boundary:
         (git_dir / "shallow").write_text(boundary)
     if origin:
         fetch = "+refs/heads/*:refs/remotes/origin/*"
@@ -66,7 +68,7 @@ def create(
 
 
 def turn_filters_off(git_dir: Path) -> Path:
-    """While the returned file exists, files go in and out of git byte for byte, whatever `.gitattributes` says."""
+    """Make git ignore the filters in `.gitattributes`, and return the file to delete in order to undo that."""
     attributes = git_dir / "info/attributes"
     attributes.write_text("* -text -filter -ident -working-tree-encoding\n")
     return attributes

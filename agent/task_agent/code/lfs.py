@@ -1,4 +1,4 @@
-"""Files that Git LFS keeps outside the repository."""
+"""Fetching the files that Git LFS keeps outside the repository."""
 
 import hashlib
 import os
@@ -21,8 +21,9 @@ _POINTER = re.compile(rb"version https://git-lfs\S+\s.*?oid sha256:([0-9a-f]{64}
 
 
 def fetch_large_files(remote: Remote, target: Path, setup: Setup) -> None:
-    """Puts the real files in place of the pointers in the work tree, patched ones too. Each is downloaded once."""
-    if not (pointers := _pointers(target, setup)):
+    """Replace the LFS pointers in the work tree, patched ones too, by the real files. Downloads are cached."""
+    pointers = _pointers(target, setup)
+    if not pointers:
         return
     if not shutil.which("git-lfs", path=setup.environment.get("PATH")):
         hint = "install git-lfs, or set git.lfs = false to get only the pointer files"
@@ -44,13 +45,13 @@ def fetch_large_files(remote: Remote, target: Path, setup: Setup) -> None:
 
     entry = CacheEntry.of(setup.paths.cache, "lfs", remote.cache_key(remote.source))
     objects = {entry.path / "objects" / digest[:2] / digest[2:4] / digest for digest in pointers.values()}
-    all_here = all(map(_is_whole, objects))
-    with setup.lock(entry.lock, f"another task that fetches the large files of {remote.url}", shared=all_here):
+    all_cached = all(map(_is_intact, objects))
+    with setup.lock(entry.lock, f"another task that fetches the large files of {remote.url}", shared=all_cached):
         entry.path.mkdir(exist_ok=True)
         entry.touch()
-        if not all_here:
-            remove_tree(entry.path / "incomplete")  # git-lfs would go on from these, whatever they hold
-            for damaged in (path for path in objects if not _is_whole(path)):
+        if not all_cached:
+            remove_tree(entry.path / "incomplete")  # git-lfs would resume from these, whatever they hold
+            for damaged in (path for path in objects if not _is_intact(path)):
                 damaged.unlink(missing_ok=True)
         # `-c lfs.storage` would also apply to a remote that is a folder on this machine.
         (target / ".git/lfs").symlink_to(entry.path)
@@ -61,7 +62,7 @@ def fetch_large_files(remote: Remote, target: Path, setup: Setup) -> None:
 
 
 def _pointers(target: Path, setup: Setup) -> dict[str, str]:
-    """The object that each path stands for."""
+    """Return the path of each LFS pointer in the work tree, with the digest of its object."""
     # The index holds each path as plain text, which spares most repositories a process.
     if b".gitattributes" not in (target / ".git/index").read_bytes():
         return {}
@@ -70,12 +71,13 @@ def _pointers(target: Path, setup: Setup) -> dict[str, str]:
     for path in map(os.fsdecode, listing.split(b"\0")):
         file = target / path
         is_small = not file.is_symlink() and file.is_file() and file.stat().st_size < _MAX_POINTER_BYTES
-        if is_small and (pointer := _POINTER.match(file.read_bytes())):
+        pointer = _POINTER.match(file.read_bytes()) if is_small else None
+        if pointer:
             pointers[path] = pointer[1].decode()
     return pointers
 
 
-def _is_whole(path: Path) -> bool:
+def _is_intact(path: Path) -> bool:
     """Return whether a cached object is there and has the digest that names it. git-lfs looks only at its size."""
     with suppress(OSError), open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest() == path.name

@@ -1,4 +1,4 @@
-"""The cached bare copy of a repository."""
+"""Mirrors: the bare copies of repositories in the cache, from which checkouts are made."""
 
 import os
 import re
@@ -23,12 +23,14 @@ _FETCH += ["--no-write-fetch-head"]  # even a fetch that fails would write that 
 _ALL_REFS = ["+refs/heads/*:refs/remotes/origin/*", "+refs/tags/*:refs/tags/*"]
 
 
-class _Found(NamedTuple):
+class _MirroredCommit(NamedTuple):
     commit: str
     refs: dict[str, str]
 
 
 class Mirror:
+    """The cached copy of one remote for one login. Workers share it, and take its lock to fetch."""
+
     def __init__(self, remote: Remote, setup: Setup) -> None:
         source = remote.source.rstrip("/")
         name = re.sub(r"[^a-zA-Z0-9]+", "-", source.removesuffix(".git").rpartition("/")[2])[:40].strip("-")
@@ -41,27 +43,29 @@ class Mirror:
 
     def check_out(self, revision: Revision, target: Path) -> str:
         """Make `target`, fetching only if the revision is not here yet. Return the full commit id."""
-        commit = self._make_git_dir(revision, target)
+        commit = self._fetch_and_write_git_dir(revision, target)
         # Without the lock, which a stream of long checkouts would keep from a task that needs to fetch.
         gitdir.write_work_tree(target, commit, self._path / "objects", self._setup)
         return commit
 
     def drop_if_damaged(self) -> None:
+        """Have git check the mirror, and delete it if it is damaged."""
         with self._lock(shared=False):
             self._drop_if_damaged()
 
-    def _make_git_dir(self, revision: Revision, target: Path) -> str:
+    def _fetch_and_write_git_dir(self, revision: Revision, target: Path) -> str:
         with self._lock(shared=True):
-            if self._seal.is_intact() and (found := self._find(revision)):
-                return self._create(found, revision, target)
+            found = self._find(revision) if self._seal.is_intact() else None
+            if found:
+                return self._write_git_dir(found, revision, target)
         with self._lock(shared=False):
             if not self._seal.is_intact():
-                return self._create(self._restore(revision), revision, target)
+                return self._write_git_dir(self._restore(revision), revision, target)
             # Looked for again: another worker may have fetched it meanwhile.
-            return self._create(self._find(revision) or self._fetch(revision), revision, target)
+            return self._write_git_dir(self._find(revision) or self._fetch(revision), revision, target)
 
-    def _restore(self, revision: Revision) -> _Found:
-        """Fetch into a mirror that is new, or was changed behind our back, or whose last fetch was cut short."""
+    def _restore(self, revision: Revision) -> _MirroredCommit:
+        """Fetch into a mirror that is new, was changed from outside, or whose last fetch was cut short."""
         self._drop_if_damaged()
         if self._seal.path.exists():
             # No check notices a lost tag, which would change what `git describe` says. The fetch brings them back.
@@ -70,7 +74,8 @@ class Mirror:
         try:
             return self._fetch(revision)
         except FetchRefused:
-            if found := self._find(revision):  # an earlier version sealed nothing, and a known commit needs no server
+            found = self._find(revision)  # an earlier version sealed nothing, and a known commit needs no server
+            if found:
                 return found
             raise
 
@@ -86,7 +91,8 @@ class Mirror:
     def _lock(self, shared: bool) -> AbstractContextManager[None]:
         return self._setup.lock(self._entry.lock, f"another task that uses {self._remote.url}", shared)
 
-    def _find(self, revision: Revision) -> _Found | None:
+    def _find(self, revision: Revision) -> _MirroredCommit | None:
+        """Return the revision's commit with all the mirror's refs, or None if the mirror lacks it."""
         if not self._path.exists():
             return None
         # One process prints the commit, then the id of each ref, then the name of each.
@@ -96,13 +102,14 @@ class Mirror:
             return None
         commit, *listed, _ = map(os.fsdecode, result.stdout.split())
         half = len(listed) // 2
-        return _Found(commit, dict(zip(listed[half:], listed[:half], strict=True)))
+        return _MirroredCommit(commit, dict(zip(listed[half:], listed[:half], strict=True)))
 
-    def _create(self, found: _Found, revision: Revision, target: Path) -> str:
+    def _write_git_dir(self, found: _MirroredCommit, revision: Revision, target: Path) -> str:
+        """Give `target` a `.git` with the refs and the history that a fresh clone would have. Return the commit id."""
         refs = {name: value for name, value in found.refs.items() if not name.startswith("refs/fetched/")}
         if revision.branch:
             refs[f"refs/remotes/origin/{revision.branch}"] = found.commit
-        elif revision.ref.startswith("refs/tags/"):
+        elif revision.ref and revision.ref.startswith("refs/tags/"):
             refs[revision.ref] = revision.id
         shallow = self._path / "shallow"
         boundary = shallow.read_text().split() if shallow.exists() else []
@@ -112,11 +119,12 @@ class Mirror:
         self._entry.touch()
         return found.commit
 
-    def _fetch(self, revision: Revision) -> _Found:
+    def _fetch(self, revision: Revision) -> _MirroredCommit:
+        """Fetch all branches and tags, and then the revision itself if it is on none of them."""
         if not any(self._path.glob("objects/pack/*.pack")):
             remove_tree(self._path)
             gitdir.initialize(self._path, bare=True, sha256=len(revision.id) == 64)
-        for entry in walk(self._path):  # what a killed git left; we hold the lock, so none is at work here
+        for entry in walk(self._path):  # what a killed git left; we hold the lock, so no git is running here
             if entry.is_file() and (entry.name.endswith((".lock", ".keep")) or entry.name.startswith("tmp_")):
                 os.unlink(entry.path)
         route = self._remote.route

@@ -14,7 +14,7 @@ from task_agent.code.seal import Seal
 from task_agent.node.disk.files import fsync_path, remove_tree
 
 MAX_PACKS = 20  # each costs every submit and checkout a look at its index
-_DAMAGED = "damaged"  # a folder of objects, for the packs that git found fault with
+_DAMAGED = "damaged"  # an object folder for the packs that failed verification
 _COMPLETE = "snapshots"
 
 
@@ -28,7 +28,7 @@ class ObjectStore:
         self._packs = self.objects / "pack"
 
     def add(self, packs: list[Path]) -> None:
-        """Take in these packs, durably. The seal must be intact."""
+        """Add these packs and sync them to disk. The seal must be intact."""
         for pack in packs:
             self._index_file(pack)
         if len(list(self._packs.glob("*.pack"))) > MAX_PACKS:
@@ -62,7 +62,7 @@ class ObjectStore:
         `revisions` is input for `git pack-objects --revs`. Git names each recovered object by its contents, so a
         damaged one stays missing, and never passes for the real one.
         """
-        if self._holds(revisions):
+        if self._has_all(revisions):
             return True
         for pack in self.path.glob(f"{history_packs.FOLDER}/*/*.pack"):
             with suppress(GitFailed, OSError):
@@ -72,10 +72,12 @@ class ObjectStore:
             salvaged.seek(0)
             self._index(salvaged)
         self.seal.renew()
-        return self._holds(revisions)
+        return self._has_all(revisions)
 
     def _set_aside(self, pack: Path) -> None:
-        (folder := self.path / _DAMAGED / "pack").mkdir(parents=True, exist_ok=True)
+        """Move a damaged pack out of use, and salvage what can be read from it."""
+        folder = self.path / _DAMAGED / "pack"
+        folder.mkdir(parents=True, exist_ok=True)
         for file in list(self._packs.glob(f"{pack.stem}.*")):
             shutil.move(file, folder / file.name)
         with suppress(OSError), (folder / pack.name).open("rb") as damaged:
@@ -87,7 +89,8 @@ class ObjectStore:
                 unpacking = self._git("unpack-objects", "-r", stdin=damaged.fileno(), GIT_OBJECT_DIRECTORY=_DAMAGED)
                 unpacking.output(check=False)
 
-    def _holds(self, revisions: str) -> bool:
+    def _has_all(self, revisions: str) -> bool:
+        """Return whether every object that `revisions` reach is here and readable."""
         with suppress(GitFailed):
             self._pack(revisions, subprocess.DEVNULL)
             return True

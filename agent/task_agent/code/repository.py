@@ -1,4 +1,4 @@
-"""A task's code from a git repository: commit, submodules, large files and uncommitted changes."""
+"""Checking out a git repository, with its submodules, its LFS files and the task's uncommitted changes."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from task_agent.code.lfs import fetch_large_files
 from task_agent.code.mirror import Mirror
 from task_agent.code.patch import Patch
 from task_agent.code.remote import FetchRefused, Remote, Revision
-from task_agent.code.routes import for_repository, is_local, join
+from task_agent.code.routes import for_repository, is_local, submodule_url
 from task_agent.model.errors import PrepareFailed
 from task_agent.model.git_settings import GitSettings
 from task_agent.model.secrets import secrets_in
@@ -36,16 +36,16 @@ class _Submodule(NamedTuple):
 
 
 def checkout_task_repository(repository: Repository, target: Path, settings: GitSettings, setup: Setup) -> None:
-    """Checks out the task's own code. Logins that are meant for its server then serve the rest of the setup too."""
+    """Check out the task's own code, and record its commit. The logins for its server then serve the whole setup."""
     setup.secret(*secrets_in(repository.url))
-    bound = for_repository(settings, repository.url.strip())
-    if bound != settings:
-        setup.environment.update(git_environment(bound, setup))
-    setup.record(commit=checkout_repository(repository, target, bound, setup))
+    task_settings = for_repository(settings, repository.url.strip())
+    if task_settings != settings:
+        setup.environment.update(git_environment(task_settings, setup))
+    setup.record(commit=checkout_repository(repository, target, task_settings, setup))
 
 
 def checkout_repository(repository: Repository, target: Path, settings: GitSettings, setup: Setup) -> str:
-    """Makes `target`, and returns the full id of its commit."""
+    """Check out a repository into `target`, and return the full id of its commit."""
     patch = Patch(repository.patch, settings.skip_binary_changes)
     remote = Remote(repository.url, settings, setup)
     if repository.commit.strip():
@@ -54,7 +54,7 @@ def checkout_repository(repository: Repository, target: Path, settings: GitSetti
         revision = remote.resolve(repository.tag, "tag")
     else:
         revision = remote.resolve(repository.branch, "branch")
-    checkouts = list(_with_submodules(remote, revision, target, patch.submodule_commits, settings, setup))
+    checkouts = list(_check_out_recursively(remote, revision, target, patch.submodule_commits, settings, setup))
     commit = checkouts[0].commit
     patch.apply(target, commit, setup)
     for checkout in checkouts if settings.lfs else ():
@@ -62,35 +62,38 @@ def checkout_repository(repository: Repository, target: Path, settings: GitSetti
     return commit
 
 
-def _with_submodules(
+def _check_out_recursively(
     remote: Remote, revision: Revision, target: Path, moved: Mapping[str, str], settings: GitSettings, setup: Setup
 ) -> Iterator[_Checkout]:
-    commit = _from_mirror(Mirror(remote, setup), revision, target)
-    name = re.sub("^refs/(heads|tags)/", "", revision.ref)
+    """Check out a repository and its submodules, and yield each. `moved` has the commits that a patch gives those."""
+    commit = _check_out_from_mirror(Mirror(remote, setup), revision, target)
+    name = re.sub("^refs/(heads|tags)/", "", revision.ref or "")
     setup.say(f"checked out {remote.url} at {commit[:12]}" + (f" ({name})" if name else ""))
     yield _Checkout(remote, target, commit)
     for submodule in _submodules(target, moved, setup) if settings.submodules else ():
-        inner = Remote(join(remote.url, submodule.url), settings, setup)
+        inner = Remote(submodule_url(remote.url, submodule.url), settings, setup)
         if is_local(inner.url) and not is_local(remote.url):
             raise PrepareFailed(f"the submodule {submodule.path!r} of {remote.url} names a folder on this machine")
         folder = path_inside(target, submodule.path, "the submodule")
-        yield from _with_submodules(inner, Revision(submodule.commit), folder, {}, settings, setup)
+        yield from _check_out_recursively(inner, Revision(submodule.commit), folder, {}, settings, setup)
         gitdir.add_config(target / ".git", gitdir.config_section("submodule", submodule.name, ("url", inner.url)))
 
 
-def _from_mirror(mirror: Mirror, revision: Revision, target: Path) -> str:
+def _check_out_from_mirror(mirror: Mirror, revision: Revision, target: Path) -> str:
+    """Check out the revision. After a failure that may be the mirror's fault, check that and try once more."""
     try:
         return mirror.check_out(revision, target)
     except FetchRefused:
         raise
     except (PrepareFailed, OSError):
-        # Tried again even if the mirror is whole now, since another worker may just have mended it.
+        # Tried again even if the mirror is intact now, since another worker may just have repaired it.
         mirror.drop_if_damaged()
         remove_tree(target)
         return mirror.check_out(revision, target)
 
 
 def _submodules(target: Path, moved: Mapping[str, str], setup: Setup) -> Iterator[_Submodule]:
+    """Yield the submodules of a checkout, except those with `update = none`."""
     declared: dict[str, dict[str, str]] = {}
     if (target / ".gitmodules").is_file():
         listing = git(setup, target, "config", "--null", "--file", ".gitmodules", "--list").stdout
@@ -102,7 +105,8 @@ def _submodules(target: Path, moved: Mapping[str, str], setup: Setup) -> Iterato
         listing = git(setup, target, "--literal-pathspecs", "ls-files", "-z", "--stage", "--", *names).stdout
         links = re.findall(r"(?:^|\0)160000 (\w+) 0\t([^\0]*)", os.fsdecode(listing))
         commits = {path: moved.get(path, commit) for commit, path in links if path in names}
-    if unknown := sorted(moved.keys() - commits.keys()):
+    unknown = sorted(moved.keys() - commits.keys())
+    if unknown:
         raise PrepareFailed(f"the task's patch adds the submodule {unknown[0]!r}", "commit and push that change")
     for path, commit in commits.items():
         keys = declared[names[path]]

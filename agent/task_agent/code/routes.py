@@ -1,4 +1,4 @@
-"""By which URLs, and with which login, a repository is reached. No I/O."""
+"""Choosing the URLs and logins with which to try to reach a repository. Nothing here does I/O."""
 
 import posixpath
 import re
@@ -14,7 +14,7 @@ from task_agent.model.secrets import MASK, secrets_in
 _HOST = r"(?P<host>\*|\w[\w.-]*|\[[0-9a-fA-F:]+\])"
 _URL = re.compile(
     rf"(?:git\+)?(?P<scheme>https?|ssh|git)://(?:(?P<user>[^/:]*)(?::(?P<password>[^/]*))?@)?{_HOST}"
-    r"(?::(?P<port>\d+))?(?:(?:/|:(?!.*@))(?P<path>.*))?",  # ssh://git@host:team/x.git is a common slip
+    r"(?::(?P<port>\d+))?(?:(?:/|:(?!.*@))(?P<path>.*))?",  # ssh://git@host:team/x.git is a common mistake
     re.IGNORECASE,
 )
 _SCP = re.compile(rf"(?:(?P<user>\w[^/:]*)@)?{_HOST}:(?!:|//)(?P<path>.*)")
@@ -23,6 +23,8 @@ _OTHER = re.compile(r"/|(?!https?://|ssh://|git://|ext:|fd:)[a-z][a-z0-9+.-]*(:/
 
 
 class Address(NamedTuple):
+    """The parts of a git URL. Those that it lacks are empty."""
+
     scheme: str = ""  # "scp" stands for user@host:path
     host: str = ""
     port: str = ""
@@ -32,28 +34,32 @@ class Address(NamedTuple):
 
     @classmethod
     def parse(cls, url: str) -> "Address | None":
-        if not (match := _URL.fullmatch(url) or _SCP.fullmatch(url)):
+        """Return None for a local path, the URL of a remote helper, or anything else that names no server."""
+        match = _URL.fullmatch(url) or _SCP.fullmatch(url)
+        if not match:
             return None
         address = cls(**{"scheme": "scp", **match.groupdict("")})
         return address._replace(scheme=address.scheme.lower())
 
     @classmethod
     def of(cls, entry: GitHost) -> "Address":
-        """What an entry covers. Its scheme is empty unless the entry names one."""
+        """Return the address that an entry of `git.hosts` covers. Its scheme is empty unless the entry names one."""
         address = cls.parse(entry.host if "://" in entry.host else f"git://{entry.host}")
         assert address
         return address._replace(scheme=address.scheme.removeprefix("git"), path=address.path.strip("/"))
 
     @property
-    def web(self) -> bool:
+    def is_web(self) -> bool:
         return self.scheme in ("http", "https")
 
     @property
     def origin(self) -> str:
-        return f"{self.scheme or 'https'}://{self.host}{self.port and ':'}{self.port}"
+        port = f":{self.port}" if self.port else ""
+        return f"{self.scheme or 'https'}://{self.host}{port}"
 
     def covers(self, other: "Address") -> bool:
-        if other.web:
+        """Return whether a login for this address may be used for `other`."""
+        if other.is_web:
             port = other.port or ("443" if other.scheme == "https" else "80")
             if self.scheme not in ("", other.scheme) or self.port not in ("", port):
                 return False
@@ -63,7 +69,7 @@ class Address(NamedTuple):
         return below and self.host.lower() == other.host.lower()
 
     def __str__(self) -> str:
-        """Without the password."""
+        """Return the URL without its password."""
         user = self.user and f"{self.user}@"
         if self.scheme == "scp":
             return f"{user}{self.host}:{self.path}"
@@ -71,12 +77,15 @@ class Address(NamedTuple):
 
 
 class Route(NamedTuple):
+    """One way to reach a repository: a URL, and the login to use with it."""
+
     url: str  # holds no secret
     how: str = ""  # which credentials and which rule, for the log
     login: GitHost | None = None  # its host is the URL's origin
 
 
-def checked(url: str) -> str:
+def checked_url(url: str) -> str:
+    """Return the URL without surrounding spaces. Raise PrepareFailed if git must not be given it."""
     url = url.strip()
     if not url.isprintable() or not (Address.parse(url) or _OTHER.match(url)):
         hint = "write https://HOST/PATH, USER@HOST:PATH, ssh://USER@HOST:PORT/PATH or an absolute path"
@@ -91,16 +100,17 @@ def is_local(url: str) -> bool:
 
 def without_login(url: str) -> str:
     address = Address.parse(url)
-    return str(address._replace(user="")) if address and (address.password or _own_login(address)) else url
+    return str(address._replace(user="")) if address and (address.password or _login_in_url(address)) else url
 
 
-def rewritten(url: str, settings: GitSettings) -> str:
+def rewrite_url(url: str, settings: GitSettings) -> str:
+    """Apply the longest matching rule of `git.rewrite`."""
     prefix = max((prefix for prefix in settings.rewrite if url.startswith(prefix)), key=len, default=None)
     return url if prefix is None else settings.rewrite[prefix] + url.removeprefix(prefix)
 
 
-def join(parent: str, url: str) -> str:
-    """A submodule's URL, which may be relative to its parent's."""
+def submodule_url(parent: str, url: str) -> str:
+    """Return a submodule's absolute URL. The one in `.gitmodules` may be relative to its parent's."""
     if not url.startswith(("./", "../")):
         return url
     address = Address.parse(parent)
@@ -111,15 +121,20 @@ def join(parent: str, url: str) -> str:
 
 
 def for_repository(settings: GitSettings, url: str) -> GitSettings:
-    """With the task's own server in place of "*", and with a login that its URL holds as an entry for that server."""
-    if not (address := Address.parse(rewritten(url, settings))):
+    """Return the settings for a task whose repository is at `url`.
+
+    Its server takes the place of the host "*", and a login in the URL becomes an entry for that server.
+    """
+    address = Address.parse(rewrite_url(url, settings))
+    if not address:
         return settings
-    hosts = [login] if (login := _own_login(address)) else []
+    login = _login_in_url(address)
+    hosts = [login] if login else []
     for entry in settings.hosts:
         covered = Address.of(entry)
         if covered.host == REPOSITORY_HOST:
             covered = covered._replace(host=address.host)
-            if address.web:
+            if address.is_web:
                 covered = covered._replace(port=covered.port or address.port)
             # The scheme stays the entry's own: a task's http:// URL must not get the login sent unencrypted.
             origin = covered.origin if covered.scheme else covered.origin.removeprefix("https://")
@@ -129,24 +144,30 @@ def for_repository(settings: GitSettings, url: str) -> GitSettings:
 
 
 def routes(url: str, settings: GitSettings) -> list[Route]:
-    """What to try, in order."""
-    if not (address := Address.parse(url)):
+    """Return the routes to try, in order. docs/code.md has the rules as a table."""
+    address = Address.parse(url)
+    if not address:
         return [Route(url)]
     entries = [entry for entry in settings.hosts if Address.of(entry).covers(address)]
     entry = entries[0] if entries else GitHost(REPOSITORY_HOST)
-    web, ssh = _over_web(address, entries), _over_ssh(address, entry)
-    written = [web] if address.web else [Route(str(address))] if address.scheme == "git" else ssh
+    web, ssh = _web_route(address, entries), _ssh_routes(address, entry)
+    if address.is_web:
+        written = [web]
+    elif address.scheme == "git":
+        written = [Route(str(address))]
+    else:
+        written = ssh
     if entry.protocol != "auto":
         chosen = {"https": [web], "ssh": ssh, "as-written": written}[entry.protocol]
         return [route._replace(how=f"{route.how}, as git.hosts says protocol = {entry.protocol}") for route in chosen]
-    if address.web:
+    if address.is_web:
         return [web] if web.login else [web, *ssh]
     return [web, *written] if web.login else [*written, web]
 
 
-def _own_login(address: Address) -> GitHost | None:
-    """A password in the URL, or a token in the place of the user."""
-    if address.web and (address.password or any(secrets_in(str(address)))):
+def _login_in_url(address: Address) -> GitHost | None:
+    """Return the login in an HTTP URL: a password, or a token in the place of the user."""
+    if address.is_web and (address.password or any(secrets_in(str(address)))):
         try:
             return GitHost(address.origin, unquote(address.user), unquote(address.password))
         except ValueError as error:
@@ -154,14 +175,15 @@ def _own_login(address: Address) -> GitHost | None:
     return None
 
 
-def _over_web(address: Address, entries: list[GitHost]) -> Route:
+def _web_route(address: Address, entries: list[GitHost]) -> Route:
     logins = [entry for entry in entries if entry.password]
-    if not address.web:
+    if not address.is_web:
         covered = Address.of((logins or entries)[0]) if entries else Address()
         address = Address(covered.scheme or "https", address.host, covered.port, address.path.lstrip("/"))
     allowed = [entry for entry in logins if address.scheme == "https" or Address.of(entry).scheme == "http"]
     url = str(address._replace(user=""))
-    if (own := _own_login(address)) and (own.password or not allowed):
+    own = _login_in_url(address)
+    if own and (own.password or not allowed):
         return Route(url, "with the login in its URL", own)
     if allowed:
         user = allowed[0].user or unquote(address.user)
@@ -173,7 +195,7 @@ def _over_web(address: Address, entries: list[GitHost]) -> Route:
     return Route(str(address), "with no login from git.hosts")
 
 
-def _over_ssh(address: Address, entry: GitHost) -> list[Route]:
+def _ssh_routes(address: Address, entry: GitHost) -> list[Route]:
     if address.scheme not in ("ssh", "scp"):
         address = Address("ssh", address.host, path=address.path, user="git")
     if entry.ssh_port:

@@ -1,4 +1,4 @@
-"""Noticing that a folder of git's has changed since the agent last wrote it, without reading all of it."""
+"""Detecting that a git folder has changed since the agent last wrote it, without reading all of it."""
 
 import os
 import zlib
@@ -31,7 +31,7 @@ class Seal:
         return False
 
     def renew(self) -> None:
-        """Vouch for the folder as it is now. What is new is synced first, so that this holds after a power cut."""
+        """Record the folder as it is now. New files are synced first, so that the record is true after a power cut."""
         stamps, recorded = self._stamps(), self._recorded() or {}
         new = [self._folder / name for name, stamp in stamps.items() if stamp != recorded.get(name)]
         for path in (*new, *{path.parent for path in new}):
@@ -52,7 +52,7 @@ class Seal:
             stamp = [status.st_size, status.st_mode, status.st_uid, status.st_mtime_ns]
             if not self._linked:
                 stamp.append(status.st_ctime_ns)
-            # Git notices a failing disk when it unpacks an object, but believes the index that says which one to take.
+            # Git notices a failing disk when it unpacks an object, but trusts the index that says where it is.
             if entry.name.endswith(".idx"):
                 with open(entry.path, "rb") as index:
                     stamp.append(zlib.crc32(index.read()))
