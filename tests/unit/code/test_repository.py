@@ -138,7 +138,7 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("new_commit", [False, True])
-def test_a_damaged_mirror_is_mended_within_the_task(checkout, repo, damage, new_commit):
+def test_a_damaged_mirror_is_repaired_within_the_task(checkout, repo, damage, new_commit):
     checkout(repo.path)
     DAMAGE[damage](next(checkout.paths.cache.glob("git/*/")))
     code = checkout(repo.path, commit=repo.commit({"new": ""}) if new_commit else repo.head)
