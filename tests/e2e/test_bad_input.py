@@ -1,14 +1,17 @@
 """Malformed requests and tasks fail alone."""
 
+from contextlib import closing
+
 import msgspec
 import pytest
 import zmq
 
 from task_agent.model.task import Command, TaskSpec
 from task_agent.node.paths import Paths
-from task_agent.protocol.connection import Client
+from task_agent.protocol.connection import Connection
 from task_agent.protocol.messages import PROTOCOL, Submit
 from task_agent.protocol.sockets import control_socket, endpoint, new_socket
+from task_agent.protocol.transport import IpcTransport
 from tests.support.waiting import wait_for
 
 DYING_BACKEND = """
@@ -29,6 +32,12 @@ def paths(agent):
     return Paths(agent.config, agent.state, agent.state / "cache")
 
 
+@pytest.fixture
+def call(paths):
+    with closing(Connection(IpcTransport(paths))) as connection:
+        yield connection.call
+
+
 def test_a_malformed_message_gets_an_error_and_the_daemon_goes_on(agent, paths):
     pid = agent.json("status")["dispatcher"]["pid"]
     with new_socket(zmq.DEALER) as socket:
@@ -42,7 +51,7 @@ def test_a_malformed_message_gets_an_error_and_the_daemon_goes_on(agent, paths):
     assert agent.json("status")["dispatcher"]["pid"] == pid
 
 
-def test_paths_that_lead_out_of_a_tasks_folder_fail_that_task_alone(agent, paths):
+def test_paths_that_lead_out_of_a_tasks_folder_fail_that_task_alone(agent, call):
     outside, true = agent.root / "outside", Command("program", ("true",))
     outside.mkdir()
     specs = [
@@ -56,7 +65,7 @@ def test_paths_that_lead_out_of_a_tasks_folder_fail_that_task_alone(agent, paths
         TaskSpec("t", Command("program", ("echo", "\0"))),
     ]
     for number, spec in enumerate(specs):
-        [task] = Client(paths).call(Submit(f"token{number}", spec)).ids
+        [task] = call(Submit(f"token{number}", spec)).ids
         ended = agent.wait(task)
         assert ended["state"] == "failed"
         assert "traceback" not in ended["message"]
@@ -64,9 +73,9 @@ def test_paths_that_lead_out_of_a_tasks_folder_fail_that_task_alone(agent, paths
     agent("run", "true")
 
 
-def test_a_repeated_submit_is_one_task(agent, paths):
+def test_a_repeated_submit_is_one_task(agent, call):
     request = Submit("token", TaskSpec("t", Command("program", ("true",))))
-    assert Client(paths).call(request) == Client(paths).call(request)
+    assert call(request) == call(request)
     assert len(agent.json("ls")) == 1
 
 

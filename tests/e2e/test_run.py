@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from task_agent.cli.tasks import PAGE
+from task_agent.client.core import PAGE_SIZE
 from tests.support.rigs import needs
 from tests.support.waiting import wait_for
 from tests.support.wheels import build_wheel
@@ -109,7 +109,7 @@ def test_a_comma_in_brackets_does_not_split_a_sweep_value(agent):
 
 def test_ls_gives_the_newest_or_every_page(agent):
     agent.queue("default", 'gpu_groups = ["0"]')
-    ids = agent.submit("--sweep", f"n={','.join(map(str, range(PAGE + 1)))}", "true", "{n}").split()
+    ids = agent.submit("--sweep", f"n={','.join(map(str, range(PAGE_SIZE + 1)))}", "true", "{n}").split()
     assert "--all lists the rest" in agent("ls").stderr
     assert [task["id"] for task in agent.json("ls", "--limit", 2)] == ids[-2:]
     assert [task["id"] for task in agent.json("ls", "--all", "--state", "queued")] == ids

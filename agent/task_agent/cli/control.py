@@ -3,9 +3,8 @@
 import click
 
 from task_agent.cli.output import json_option, print_json, print_table, printable, say
+from task_agent.client import Client
 from task_agent.node.paths import Paths
-from task_agent.protocol.connection import Client
-from task_agent.protocol.messages import Drain, GetStatus, Reload
 
 STATUS_WITHIN_S = 15.0
 
@@ -14,7 +13,7 @@ STATUS_WITHIN_S = 15.0
 @json_option
 def status(as_json: bool) -> None:
     """Show the daemon's queues, workers and GPUs. Exits 1 if it is not running."""
-    now = Client(Paths.find()).call(GetStatus(), STATUS_WITHIN_S)
+    now = Client(timeout_s=STATUS_WITHIN_S).status()
     if as_json:
         return print_json(now)
     click.echo(f"task-agent {now.version}: supervisor {now.supervisor.pid}, dispatcher {now.dispatcher.pid}")
@@ -39,7 +38,7 @@ def status(as_json: bool) -> None:
 @click.command()
 def reload() -> None:
     """Apply the configuration files. Running tasks are not touched, and a bad file changes nothing."""
-    for notice in Client(Paths.find()).call(Reload()):
+    for notice in Client().reload():
         say(notice)
     say("reloaded")
 
@@ -50,16 +49,16 @@ def reload() -> None:
 def drain(wait: bool, interrupt: bool) -> None:
     """Start no more tasks until `resume`. Those that run go on."""
     if interrupt:
-        from task_agent.supervisor.launch import interrupt_tasks
+        from task_agent.client.daemon import interrupt_tasks
 
         interrupt_tasks(Paths.find())
     else:
-        Client(Paths.find()).call(Drain(draining=True, wait=wait), timeout_s=None)
+        Client().drain(wait)
     say("drained; `task-agent resume` starts tasks again")
 
 
 @click.command()
 def resume() -> None:
     """Start tasks again after `drain`."""
-    Client(Paths.find()).call(Drain(draining=False))
+    Client().resume()
     say("resumed")

@@ -8,11 +8,11 @@ import click
 from task_agent.clearml.commands.flags import daemon_flags, switch, words
 from task_agent.clearml.commands.parsing import CompatCommand
 from task_agent.cli.output import say
+from task_agent.client.daemon import require_daemon_control, start_detached, stop_daemon
 from task_agent.dispatcher.profile_marks import abandon, live_marks
 from task_agent.model.errors import InvalidSpec, TaskAgentError
 from task_agent.node.paths import Paths
 from task_agent.protocol.sockets import supervisor_pid
-from task_agent.supervisor.launch import start_detached, stop_daemon, take_charge
 
 
 @click.command(cls=CompatCommand)
@@ -66,7 +66,7 @@ def _start(paths: Paths, detached: bool) -> None:
 def _stop_all(paths: Paths) -> None:
     if supervisor_pid(paths) is None:
         raise TaskAgentError(f"no daemon is running on {paths.state}")
-    take_charge(paths, "stop")
+    require_daemon_control(paths, "stop")
     marks = live_marks(paths)
     for mark in marks:
         if mark.held:  # or its command would start the daemon again

@@ -12,7 +12,7 @@ from task_agent.node.paths import Paths
 @json_option
 def doctor(as_json: bool) -> None:
     """Check that this machine can run tasks. Says how to mend what fails, and then exits 1."""
-    from task_agent.cli.checks import examine
+    from task_agent.diagnostics import examine
 
     checks = []
     for check in examine(Paths.find()):

@@ -1,49 +1,48 @@
-"""Showing a task's log as it grows: its own output on stdout, the agent's words on stderr."""
+"""Printing a task's log as it grows: its own output to stdout, and agent messages to stderr."""
 
 import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import BinaryIO
 
 from task_agent.cli.output import printable, say
+from task_agent.client import Client
 from task_agent.model.attempt import Reason, State
-from task_agent.model.logs import Chunk, Cursor, Part
+from task_agent.model.logs import Chunk, Part
 from task_agent.model.units import format_duration
 from task_agent.model.views import TaskDetail
-from task_agent.protocol.connection import Client
-from task_agent.protocol.messages import Abort, ReadLog, ShowTask
 
 EXIT_INTERRUPTED = 130
-WORTH_SAYING_S = 0.9
+PRINT_ACTIVITY_AFTER_S = 0.9  # where there is no terminal
 
 
 class ActivityLine:
-    """What a task is doing before its command runs: one live line on a terminal, and plain lines otherwise."""
+    """Shows what a task is doing before its command runs: one live line on a terminal, and plain lines otherwise."""
 
     def __init__(self) -> None:
-        self.activity = ""
+        self._activity = ""
         self._since = time.monotonic()
         self._live = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
-        self._drawn = self._said = False
+        self._drawn = self._printed = False
 
     def update(self, activity: str) -> None:
         now = time.monotonic()
-        if activity != self.activity:
-            self.activity, self._since, self._said = activity, now, False
+        if activity != self._activity:
+            self._activity, self._since, self._printed = activity, now, False
         if self._live and activity:
             width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
             line = f"… {printable(activity)} ({format_duration(now - self._since)})"
             print(f"\r\033[2m{line[: width - 1]}\033[0m\033[K", end="", file=sys.stderr, flush=True)
             self._drawn = True
-        elif activity and not self._said and now - self._since > WORTH_SAYING_S:
-            self._said = True
+        elif activity and not self._printed and now - self._since > PRINT_ACTIVITY_AFTER_S:
+            self._printed = True
             say(activity)
 
     def mute(self) -> None:
-        """The log already says what is going on."""
-        self._said = True
+        """Print no plain line for the present activity, since the log already shows it."""
+        self._printed = True
 
     def clear(self) -> None:
         if self._drawn:
@@ -51,41 +50,32 @@ class ActivityLine:
         self._drawn = False
 
 
-def print_log(
-    read: Callable[[ReadLog], Chunk], task: str, follow: bool, attempt: int | None = None, copy: BinaryIO | None = None
-) -> None:
-    cursor, line, last_output, whole_line = Cursor(attempt or 1), ActivityLine(), time.monotonic(), True
-    while True:
-        quiet_s = time.monotonic() - last_output
-        try:
-            chunk = read(ReadLog(task, cursor, follow, line.activity, later_attempts=attempt is None, quiet_s=quiet_s))
-        finally:
+def print_log(chunks: Iterable[Chunk], show_activity: bool, copy: BinaryIO | None = None) -> None:
+    """Print the chunks as they arrive, and write them to `copy` too."""
+    line, at_line_start = ActivityLine(), True
+    try:
+        for chunk in chunks:
             line.clear()
-        cursor = chunk.next
-        if chunk.data or chunk.activity != line.activity:
-            last_output = time.monotonic()
-        if chunk.data:
-            stream = sys.stdout if cursor.part is Part.TASK else sys.stderr
-            for sink in filter(None, (stream.buffer, copy)):
-                sink.write(chunk.data)
-                sink.flush()
-            whole_line = chunk.data.endswith(b"\n")
-        elif chunk.done or not follow:
-            return
-        if follow and whole_line:
-            line.update(chunk.activity)
-        else:
-            line.activity = chunk.activity
-        if chunk.data:
-            line.mute()
+            if chunk.data:
+                stream = sys.stdout if chunk.next.part is Part.TASK else sys.stderr
+                for sink in filter(None, (stream.buffer, copy)):
+                    sink.write(chunk.data)
+                    sink.flush()
+                at_line_start = chunk.data.endswith(b"\n")
+            if show_activity and at_line_start:
+                line.update(chunk.activity)
+            if chunk.data:
+                line.mute()
+    finally:
+        line.clear()
 
 
 def follow_to_the_end(
     client: Client, tasks: Sequence[str], attempt: int | None = None, copy: BinaryIO | None = None
 ) -> int:
-    """Shows each task's log in turn, and returns the exit code of the first that did not complete.
+    """Print each task's log in turn, and return the exit code of the first that did not complete, or else 0.
 
-    Ctrl-C aborts them all, and a second one does not wait for their grace.
+    Ctrl-C aborts them all, a second one kills them without their grace, and a third exits.
     """
     interrupts = 0
 
@@ -94,27 +84,32 @@ def follow_to_the_end(
         interrupts += 1
         if interrupts > 2:
             sys.exit(EXIT_INTERRUPTED)
-        words = "killing it" if interrupts > 1 else "aborting; press Ctrl-C again to kill it without its grace"
-        # First, since the same Ctrl-C has ended a `tee` that was reading our output.
-        Client(client.paths).call(Abort(tuple(tasks), grace_s=0 if interrupts > 1 else None))
-        os.write(2, f"\ntask-agent: {words}\n".encode())
+        message = "killing it" if interrupts > 1 else "aborting; press Ctrl-C again to kill it without its grace"
+        # Before printing, since the same Ctrl-C has ended a `tee` that was reading our output.
+        # On a client of its own, since the signal has interrupted a request of the other.
+        Client(client.paths).abort(tasks, grace_s=0 if interrupts > 1 else None)
+        os.write(2, f"\ntask-agent: {message}\n".encode())
 
     signal.signal(signal.SIGINT, abort)
+    client.timeout_s = None  # tasks outlive a stopped daemon, and so does this
     code = 0
     for task in tasks:
         if len(tasks) > 1:
             say(f"task {task}")
-        print_log(lambda request: client.call(request, timeout_s=None), task, True, attempt, copy)
-        ended = client.call(ShowTask(task), timeout_s=None)
-        _summarise(ended)
-        if ended.state is not State.COMPLETED:
-            code = code or (EXIT_INTERRUPTED if interrupts and ended.reason is Reason.ABORTED else ended.exit_code or 1)
+        print_log(client.read_log(task, follow=True, attempt=attempt), show_activity=True, copy=copy)
+        ended = client.show(task)
+        _print_summary(ended)
+        if code == 0 and ended.state is not State.COMPLETED:
+            was_interrupted = interrupts and ended.reason is Reason.ABORTED
+            code = EXIT_INTERRUPTED if was_interrupted else ended.exit_code or 1
     return code
 
 
-def _summarise(task: TaskDetail) -> None:
+def _print_summary(task: TaskDetail) -> None:
     took = f" after {format_duration(task.ended_at - task.started_at)}" if task.started_at and task.ended_at else ""
-    why = "" if task.state is State.COMPLETED else f" ({task.reason})" if task.attempts else f": {task.message}"
+    why = ""
+    if task.state is not State.COMPLETED:
+        why = f" ({task.reason})" if task.attempts else f": {task.message}"
     say(f"task {task.id} {task.state}{took}{why}")
     if folder := task.outputs_in:
         names = ", ".join(os.path.relpath(path, folder) for path in task.outputs[:5])

@@ -10,17 +10,16 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
-from task_agent.cli.connection import starting_client
 from task_agent.cli.follow_ups import Parent
 from task_agent.cli.output import say
 from task_agent.cli.task_options import TaskOptions, task_options
+from task_agent.client import Client, IfStopped
 from task_agent.code.project import below, find_project
 from task_agent.code.snapshot import Snapshotter
 from task_agent.model.errors import InvalidSpec
 from task_agent.model.sweeps import placeholders
 from task_agent.model.task import Command, InPlace, Repository, Snapshot, TaskSpec
-from task_agent.protocol.connection import Client
-from task_agent.protocol.messages import Abort, Submit
+from task_agent.protocol.messages import Submit
 
 # Everything after the script's name is the script's.
 _SETTINGS = {"allow_interspersed_args": False}
@@ -41,7 +40,7 @@ def run(**options: Any) -> None:
     """
     from task_agent.cli.following import follow_to_the_end
 
-    client = starting_client()
+    client = Client(if_stopped=IfStopped.START, notify=say)
     sys.exit(follow_to_the_end(client, _submit(client, TaskOptions(**options))))
 
 
@@ -54,7 +53,7 @@ def submit(**options: Any) -> None:
       task-agent submit --sweep lr=0.1,0.01 --sweep seed=1,2,3 train.py --lr {lr} --seed {seed}
       task-agent submit --after "$(task-agent submit train.py)" evaluate.py
     """
-    click.echo("\n".join(_submit(starting_client(), TaskOptions(**options))))
+    click.echo("\n".join(_submit(Client(if_stopped=IfStopped.START, notify=say), TaskOptions(**options))))
 
 
 def _submit(client: Client, options: TaskOptions) -> tuple[str, ...]:
@@ -94,9 +93,9 @@ def _submit(client: Client, options: TaskOptions) -> tuple[str, ...]:
 def _send_or_take_back(client: Client, request: Submit) -> tuple[str, ...]:
     """After a Ctrl-C the daemon may have the request all the same. Repeating it is how to learn the ids to abort."""
     try:
-        submitted = client.call(request, timeout_s=None)
+        submitted = client._call_and_wait(request)
     except KeyboardInterrupt:
-        Client(client.paths).call(Abort(Client(client.paths).call(request).ids))
+        Client(client.paths).abort(Client(client.paths)._call(request).ids)
         raise
     for note in submitted.notes:
         say(note)

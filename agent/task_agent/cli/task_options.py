@@ -12,7 +12,7 @@ from typing import Any
 import click
 from msgspec import Struct
 
-from task_agent.cli.connection import complete_queue, complete_task
+from task_agent.cli.completion import complete_queue, complete_task
 from task_agent.model.errors import InvalidSpec
 from task_agent.model.secrets import mask_secrets, secrets_in
 from task_agent.model.task import Command, ContainerRequest, Requirements, TaskSpec

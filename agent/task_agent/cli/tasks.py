@@ -4,19 +4,15 @@ import os
 import shlex
 import sys
 import time
-from collections.abc import Sequence
 
 import click
-from msgspec.structs import replace
 
-from task_agent.cli.connection import Reader, complete_queue, complete_task, starting_client
+from task_agent.cli.completion import complete_queue, complete_task
 from task_agent.cli.output import json_option, print_json, print_table, say
+from task_agent.client import Client, IfStopped
 from task_agent.model.attempt import State
 from task_agent.model.units import format_duration, parse_duration
 from task_agent.model.views import TaskView
-from task_agent.protocol import messages as m
-
-PAGE = 1000
 
 one_task = click.argument("task", metavar="ID", shell_complete=complete_task)
 some_tasks = click.argument("tasks", metavar="ID...", nargs=-1, required=True, shell_complete=complete_task)
@@ -30,28 +26,22 @@ some_tasks = click.argument("tasks", metavar="ID...", nargs=-1, required=True, s
 @json_option
 def ls(states: tuple[str, ...], queue: str | None, limit: int | None, everything: bool, as_json: bool) -> None:
     """List the newest tasks, and all that are under way."""
-    most = limit or (1000 if as_json else 50)
-    request = m.ListTasks(tuple(map(State, states)), queue, most)
-    tasks = _every_page(request) if everything else Reader().call(request)
+    max_tasks = limit or (1000 if as_json else 50)
+    tasks = _client(IfStopped.USE_DISK).tasks([*map(State, states)], queue, None if everything else max_tasks)
     if as_json:
         print_json(tasks)
     else:
-        rows = [(t.id, t.state, _why(t), t.queue, ",".join(t.gpus), _run_time(t), t.name[:80]) for t in tasks]
+        rows = [(t.id, t.state, _reason(t), t.queue, ",".join(t.gpus), _run_time(t), t.name[:80]) for t in tasks]
         print_table(("ID", "STATE", "REASON", "QUEUE", "GPUS", "TIME", "NAME"), rows)
-    if not (everything or limit) and len(tasks) >= most:
-        say(f"these are the newest {most}; --all lists the rest")
+    if not (everything or limit) and len(tasks) >= max_tasks:
+        say(f"these are the newest {max_tasks}; --all lists the rest")
 
 
-def _every_page(request: m.ListTasks) -> Sequence[TaskView]:
-    """Between pages the dispatcher gets on with its other work."""
-    reader, request = Reader(), replace(request, limit=PAGE, oldest=True)
-    tasks = [*(page := reader.call(request))]
-    while len(page) == PAGE:
-        tasks += (page := reader.call(replace(request, after=page[-1].id)))
-    return tasks
+def _client(if_stopped: IfStopped = IfStopped.START) -> Client:
+    return Client(if_stopped=if_stopped, notify=say)
 
 
-def _why(task: TaskView) -> str:
+def _reason(task: TaskView) -> str:
     return "" if task.state is State.COMPLETED else task.reason or ""
 
 
@@ -64,7 +54,7 @@ def _run_time(task: TaskView) -> str:
 @json_option
 def show(task: str, as_json: bool) -> None:
     """Show one task. It gives the result or why it waits, the files, and the time of each phase."""
-    detail = Reader().call(m.ShowTask(task))
+    detail = _client(IfStopped.USE_DISK).show(task)
     if as_json:
         return print_json(detail)
     more = detail.output_count - len(detail.outputs)
@@ -76,7 +66,7 @@ def show(task: str, as_json: bool) -> None:
         ("queue", detail.queue),
         ("state", detail.state),
         ("waiting", detail.waiting),
-        ("reason", _why(detail)),
+        ("reason", _reason(detail)),
         *(("", line) for line in detail.message.splitlines()),
         ("exit code", detail.exit_code),
         ("after", ", ".join(detail.after)),
@@ -101,25 +91,22 @@ def show(task: str, as_json: bool) -> None:
 @click.option("--follow", "-f", is_flag=True, help="Go on until the task has ended.")
 @click.option("--attempt", type=click.IntRange(1), metavar="N", help="Only this attempt.  [default: all, in order]")
 def logs(task: str, follow: bool, attempt: int | None) -> None:
-    """Print a task's log. Its output goes to stdout, and the agent's words to stderr."""
+    """Print a task's log. Its output goes to stdout, and agent messages to stderr."""
     from task_agent.cli.following import print_log
 
-    if follow:
-        client = starting_client()
-        print_log(lambda request: client.call(request, timeout_s=None), task, follow, attempt)
-    else:
-        print_log(Reader().call, task, follow, attempt)
+    client = _client(IfStopped.START if follow else IfStopped.USE_DISK)
+    print_log(client.read_log(task, follow, attempt), show_activity=follow)
 
 
 @click.command()
 @some_tasks
 def wait(tasks: tuple[str, ...]) -> None:
     """Wait until these tasks have ended. Exits 0 only if all of them completed."""
-    ended = starting_client().call(m.WaitTasks(tasks), timeout_s=None)
-    unhappy = [task for task in ended if task.state is not State.COMPLETED]
-    for task in unhappy:
+    ended = _client().wait(tasks)
+    not_completed = [task for task in ended if task.state is not State.COMPLETED]
+    for task in not_completed:
         say(f"task {task.id} {task.state} ({task.reason}): {task.message}")
-    sys.exit(bool(unhappy))
+    sys.exit(bool(not_completed))
 
 
 @click.command()
@@ -127,14 +114,14 @@ def wait(tasks: tuple[str, ...]) -> None:
 @click.option("--grace", type=parse_duration, metavar="TIME", help="In place of the queue's stop_grace; 0 kills.")
 def abort(tasks: tuple[str, ...], grace: float | None) -> None:
     """Stop tasks, in whatever phase. They get SIGTERM now, and SIGKILL after the grace."""
-    starting_client().call(m.Abort(tasks, grace))
+    _client().abort(tasks, grace)
 
 
 @click.command()
 @one_task
 def retry(task: str) -> None:
     """Queue an ended task again. It keeps its code and its id, which is printed."""
-    starting_client().call(m.Retry(task, os.urandom(16).hex()))
+    _client().retry(task)
     click.echo(task)
 
 
@@ -146,11 +133,13 @@ def rm(tasks: tuple[str, ...], deleted: bool, force: bool) -> None:
     """Delete tasks that are not running. Their logs and the files that they wrote go too."""
     if bool(tasks) == deleted:
         raise click.UsageError("give either ids or --deleted")
-    client = starting_client()
-    tasks = tasks or client.call(m.FindDeletedTasks(), timeout_s=None)
+    client = _client()
+    if deleted:
+        client.timeout_s = None  # the servers may be slow
+        tasks = client.find_deleted_tasks()
     if not tasks:
         say("no server that answers has deleted a task that is kept here")
         return
-    client.call(m.Remove(tasks, os.urandom(16).hex(), force))
+    client.remove(tasks, force)
     if deleted:
         click.echo("\n".join(tasks))

@@ -12,12 +12,10 @@ from contextlib import contextmanager, suppress
 
 import click
 
+from task_agent.client import Client
 from task_agent.model.attempt import State
 from task_agent.model.errors import Unreachable
 from task_agent.node.gpus import read_gpus
-from task_agent.node.paths import Paths
-from task_agent.protocol.connection import Client
-from task_agent.protocol.messages import GetStatus, ListTasks
 
 HISTORY_SAMPLES = 60
 ANSWER_WITHIN_S = 10.0
@@ -33,13 +31,13 @@ def top(interval: float, once: bool) -> None:
 
     from task_agent.cli.dashboard import Frame, render
 
-    client, console = Client(Paths.find()), Console(markup=False, highlight=False)
+    client, console = Client(timeout_s=ANSWER_WITHIN_S), Console(markup=False, highlight=False)
     history: dict[str, deque[int]] = defaultdict(lambda: deque(maxlen=HISTORY_SAMPLES))
 
     def look() -> RenderableType:
-        status = client.call(GetStatus(), ANSWER_WITHIN_S)
-        running = client.call(ListTasks(states=(State.PREPARING, State.RUNNING)), ANSWER_WITHIN_S)
-        waiting = client.call(ListTasks(states=(State.QUEUED,), limit=console.height, oldest=True), ANSWER_WITHIN_S)
+        status = client.status()
+        running = client.tasks(states=(State.PREPARING, State.RUNNING))
+        waiting = client.tasks(states=(State.QUEUED,), limit=console.height, oldest=True)
         readings = {reading.id: reading for reading in read_gpus()}
         for id, reading in readings.items():
             if reading.utilization_percent is not None:

@@ -12,7 +12,7 @@ from task_agent.dispatcher.scheduling.scheduler import Group
 from task_agent.dispatcher.store import NewTask, Store, StoreFailed, Submission, Sweep, TaskRow
 from task_agent.dispatcher.store.rows import local_number
 from task_agent.model.attempt import Attempt, Moment, Outcome, Progress, Reason, State, Stop
-from task_agent.model.errors import InvalidSpec
+from task_agent.model.errors import Conflict, InvalidSpec
 from task_agent.model.settings import QueueSettings
 from task_agent.model.task import TaskSpec
 from task_agent.node.clock import Clock
@@ -178,37 +178,37 @@ class Lifecycle:
                 self._end_tasks(queued, Outcome(Reason.ABORTED, "aborted while it was queued"))
 
     def retry(self, task: str) -> int:
-        """Queue an ended task again, and return the number of its next attempt. Takes a prefix. Raises InvalidSpec."""
+        """Queue an ended task again, and return the number of its next attempt. Takes a prefix. Raises Conflict."""
         with self.store.transaction():
             row = self.store.task(task)
             if not row.state.ended:
-                raise InvalidSpec(f"task {row.id} is {row.state}", "wait for it, or abort it first")
+                raise Conflict(f"task {row.id} is {row.state}", "wait for it, or abort it first")
             if self.store.spec(row.id) is None:
                 if row.source == "local":
                     raise InvalidSpec(f"the command of task {row.id} was lost with the database", "submit it again")
                 raise InvalidSpec(f"task {row.id} came from {row.source}", "enqueue it again there")
             if failed := self.store.dependencies.first_failed(row.batch):
                 problem = f"task {row.id} comes after task {failed.task}, which {failed.state}"
-                raise InvalidSpec(problem, "retry that first")
+                raise Conflict(problem, "retry that first")
             self.store.update_task(row.id, state=State.QUEUED, outcome=None, ended_at=None, failures=0, interrupts=0)
             self._update_blocked([row.batch, *self.store.dependencies.waiting_for([row.id])])
         return row.attempts + 1
 
     def check_removable(self, tasks: Collection[str]) -> None:
-        """Raise InvalidSpec if any of the tasks is under way, unreported, or awaited by an unwritten sweep."""
+        """Raise Conflict if any of the tasks is under way, unreported, or awaited by an unwritten sweep."""
         for attempt in self.store.open_attempts.values():
             task = attempt.task
             if task in tasks and attempt.outcome:
-                raise InvalidSpec(f"task {task} has yet to be reported to {attempt.queue.source}", "try again later")
+                raise Conflict(f"task {task} has yet to be reported to {attempt.queue.source}", "try again later")
             if task in tasks:
-                raise InvalidSpec(f"task {task} is {attempt.state}", f"end it first: task-agent abort {task}")
+                raise Conflict(f"task {task} is {attempt.state}", f"end it first: task-agent abort {task}")
         for sweep in self.store.unwritten_sweeps():
             for task in self.store.dependencies.of(sweep.first_seq):
                 if task in tasks:
-                    raise InvalidSpec(f"a sweep that comes after task {task} is being stored", "try again later")
+                    raise Conflict(f"a sweep that comes after task {task} is being stored", "try again later")
 
     def remove(self, tasks: Sequence[str]) -> None:
-        """Delete the tasks' rows, but not their files. Raises InvalidSpec as `check_removable` does."""
+        """Delete the tasks' rows, but not their files. Raises Conflict as `check_removable` does."""
         self.check_removable(set(tasks))
         with self.store.transaction():
             # Aborted first, so that a task that comes after one of them does not run without it.

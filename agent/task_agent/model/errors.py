@@ -26,6 +26,14 @@ class InvalidSpec(TaskAgentError):
     """A request or a task is wrong, and is rejected."""
 
 
+class NoSuchTask(TaskAgentError):
+    """A request names a task that does not exist."""
+
+
+class Conflict(TaskAgentError):
+    """The state of a task does not allow the request now. The same request may succeed later."""
+
+
 class Unreachable(TaskAgentError):
     """The daemon does not answer."""
 

@@ -1,124 +1,139 @@
-"""Asking the dispatcher. A request is [protocol, id, body]; its reply is [protocol, id, "ok" or "error", body]."""
+"""The client's end of the protocol: sending a request, and waiting for its reply across restarts of the dispatcher.
 
+A request has the frames [protocol, id, body], and its reply has [protocol, id, status, body]. The status is OK or an
+error code. Bodies are MessagePack; that of an error is its message and its hint.
+"""
+
+import math
 import os
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, TypeVar, get_args
 
-import msgspec
-import zmq
+from msgspec import msgpack
 
-from task_agent.model.errors import InvalidSpec, TaskAgentError, Unreachable
-from task_agent.node.paths import Paths
-from task_agent.protocol.messages import PROTOCOL, GetStatistics, Request
-from task_agent.protocol.sockets import (
-    MAX_MESSAGE_BYTES,
-    control_socket,
-    endpoint,
-    listener,
-    new_socket,
-    supervisor_pid,
-)
+from task_agent.model.errors import InvalidSpec, Unreachable
+from task_agent.protocol.errors import error_type
+from task_agent.protocol.messages import MAX_MESSAGE_BYTES, OK, PROTOCOL, GetStatistics, Request
+from task_agent.protocol.transport import Transport
 
 ReplyT = TypeVar("ReplyT")
 TIMEOUT_S = 120.0
+POLL_S = 0.25
 PING_AFTER_S = 5.0
 STALLED_AFTER_S = 10.0
 
 
-class Client:
-    """`absent` is called whenever no daemon is found. It may start one, let the client wait, or raise.
+class Connection:
+    """Sends one request at a time. It connects on first use, and is not thread-safe.
 
-    `stalled` is told, once, why a daemon that is there does not answer.
+    Args:
+        transport: Carries the messages.
+        on_stopped: Called whenever no daemon is running. It may start one, sleep, or raise. Without it, the request
+            fails with Unreachable.
+        on_stalled: Called with the reason, once for each silence, when a running daemon does not answer.
     """
 
     def __init__(
-        self, paths: Paths, absent: Callable[[], None] | None = None, stalled: Callable[[str], None] = lambda why: None
+        self,
+        transport: Transport,
+        on_stopped: Callable[[], None] | None = None,
+        on_stalled: Callable[[str], None] = lambda reason: None,
     ) -> None:
-        self.paths = paths
-        self._absent = absent or self._refuse
-        self._stalled = stalled
-        self._socket: zmq.Socket[bytes] | None = None
-        self._peer: tuple[int, int] | None = None
-        self._heard_at = 0.0
-        self._has_pinged = self._has_told = False
+        self._transport, self._on_stopped, self._on_stalled = transport, on_stopped, on_stalled
+        self._is_connected = False
+        self._reset_silence()
 
     def call(self, request: Request[ReplyT], timeout_s: float | None = TIMEOUT_S) -> ReplyT:
-        """Sends it again if the dispatcher restarts before replying. The dispatcher's errors are raised here."""
-        try:
-            id, body = os.urandom(8), msgspec.msgpack.encode(request)
-        except UnicodeEncodeError as error:
-            raise InvalidSpec(f"{error.object!r} is not UTF-8 text", "rename it, or pass it in a file") from error
-        except OverflowError as error:
-            raise InvalidSpec("a number is too large", "give a smaller one") from error
-        if len(body) > MAX_MESSAGE_BYTES:
-            raise InvalidSpec(f"the request is over {MAX_MESSAGE_BYTES >> 20} MiB", "pass large data as files")
-        deadline = time.monotonic() + (timeout_s or float("inf"))
-        sent = False
-        self._note_sign_of_life()
+        """Send the request and return its reply. It is sent again if the dispatcher restarts before replying.
+
+        Args:
+            request: Any request. All are safe to repeat.
+            timeout_s: How long to wait. With None, wait without limit, even for a dispatcher that keeps dying.
+
+        Raises:
+            Unreachable: No daemon is running, or it did not answer in time.
+            InvalidSpec: The request cannot be encoded.
+            TaskAgentError: The dispatcher refused the request. The error has the type that it had there.
+        """
+        request_id, body = os.urandom(8), _encode(request)
+        deadline = time.monotonic() + (timeout_s or math.inf)
+        is_sent = False
+        self._reset_silence()
         while time.monotonic() < deadline:
-            self._look_into_silence(gives_up=timeout_s is not None)
-            if self._socket is None:
-                sent = False
+            self._check_silence(fail_on_crash_loop=timeout_s is not None)
+            if not self._is_connected:
+                is_sent = False
                 self._connect()
                 continue
-            if not sent:
-                self._socket.send_multipart([PROTOCOL, id, body])
-                sent = True
-            if self._socket.poll(250):
-                _, replied_to, kind, reply = self._socket.recv_multipart()
-                self._note_sign_of_life()
-                if replied_to == id and kind == b"ok":
-                    return msgspec.msgpack.decode(reply, type=_reply_type(request))  # type: ignore[no-any-return]
-                if replied_to == id:
-                    raise TaskAgentError(*msgspec.msgpack.decode(reply))
-            else:
-                with suppress(PermissionError):  # a task has closed the state folder, which the daemon undoes
-                    if listener(control_socket(self.paths)) != self._peer:
-                        self.close()
+            if not is_sent:
+                self._transport.send([PROTOCOL, request_id, body])
+                is_sent = True
+            try:
+                frames = self._transport.receive(POLL_S)
+            except ConnectionResetError:
+                self.close()
+                continue
+            if frames:
+                self._reset_silence()
+                _, replied_to, status, reply = frames
+                if replied_to == request_id:  # others answer a ping, or a call that was interrupted
+                    return decode_reply(request, status, reply)
         raise Unreachable(f"the daemon did not answer within {timeout_s:g} s", "its log says why")
 
-    def _note_sign_of_life(self) -> None:
-        self._heard_at, self._has_pinged, self._has_told = time.monotonic(), False, False
-
-    def _look_into_silence(self, gives_up: bool) -> None:
-        """Some replies take hours, so it takes an unanswered ping to show that the dispatcher is in trouble."""
-        quiet_s = time.monotonic() - self._heard_at
-        if quiet_s < PING_AFTER_S:
-            return
-        if self._socket and not self._has_pinged:
-            self._socket.send_multipart([PROTOCOL, b"ping", msgspec.msgpack.encode(GetStatistics())])
-            self._has_pinged = True
-        elif not self._has_told:
-            from task_agent.protocol.restarts import crash_loop
-
-            problem = crash_loop(self.paths, "dispatcher", time.monotonic())
-            if problem and gives_up:
-                raise Unreachable(problem, "the daemon keeps trying; running tasks go on")
-            if problem or quiet_s > STALLED_AFTER_S:
-                self._has_told = True
-                self._stalled(problem or "the dispatcher does not answer")
-
     def close(self) -> None:
-        if self._socket:
-            self._socket.close()
-        self._socket, self._has_pinged = None, False
+        """Disconnect. The next call connects again."""
+        self._transport.close()
+        self._is_connected = self._has_pinged = False
 
     def _connect(self) -> None:
-        self._peer = listener(control_socket(self.paths))
-        if self._peer:
-            self._socket = new_socket(zmq.DEALER)
-            self._socket.connect(endpoint(control_socket(self.paths)))
-        elif supervisor_pid(self.paths) is None:
-            self._absent()
-            self._note_sign_of_life()
+        self._is_connected = self._transport.connect()
+        if self._is_connected:
+            return
+        if self._transport.daemon_is_running():
+            time.sleep(0.01)  # its dispatcher is starting
+        elif self._on_stopped:
+            self._on_stopped()
+            self._reset_silence()
         else:
-            time.sleep(0.01)  # the dispatcher is starting
+            raise Unreachable("the daemon is not running", f"start it with: {self._transport.start_command}")
 
-    def _refuse(self) -> None:
-        raise Unreachable("the daemon is not running", f"start it with: {self.paths.start_command}")
+    def _reset_silence(self) -> None:
+        self._silent_since = time.monotonic()
+        self._has_pinged = self._has_reported_stall = False
+
+    def _check_silence(self, fail_on_crash_loop: bool) -> None:
+        """Ping a silent dispatcher, and report it if it stays silent. Silence alone is normal: `wait` takes hours."""
+        silent_s = time.monotonic() - self._silent_since
+        if silent_s < PING_AFTER_S:
+            return
+        if self._is_connected and not self._has_pinged:
+            self._transport.send([PROTOCOL, b"ping", _encode(GetStatistics())])
+            self._has_pinged = True
+        elif not self._has_reported_stall:
+            crash_loop = self._transport.crash_loop()
+            if crash_loop and fail_on_crash_loop:
+                raise Unreachable(crash_loop, "the daemon keeps trying; running tasks go on")
+            if crash_loop or silent_s > STALLED_AFTER_S:
+                self._has_reported_stall = True
+                self._on_stalled(crash_loop or "the dispatcher does not answer")
 
 
-def _reply_type(request: Request[Any]) -> Any:
-    return get_args(request.__orig_bases__[0])[0]  # type: ignore[attr-defined]
+def decode_reply(request: Request[ReplyT], status: bytes, body: bytes) -> ReplyT:
+    """Return the reply as the type that the request declares, or raise the error that it carries."""
+    if status != OK:
+        raise error_type(status)(*msgpack.decode(body))
+    [reply_type] = get_args(request.__orig_bases__[0])  # type: ignore[attr-defined]
+    return msgpack.decode(body, type=reply_type)  # type: ignore[no-any-return]
+
+
+def _encode(request: Request[Any]) -> bytes:
+    try:
+        body = msgpack.encode(request)
+    except UnicodeEncodeError as error:
+        raise InvalidSpec(f"{error.object!r} is not UTF-8 text", "rename it, or pass it in a file") from error
+    except OverflowError as error:
+        raise InvalidSpec("a number is too large", "give a smaller one") from error
+    if len(body) > MAX_MESSAGE_BYTES:
+        raise InvalidSpec(f"the request is over {MAX_MESSAGE_BYTES >> 20} MiB", "pass large data as files")
+    return body

@@ -1,5 +1,6 @@
 """Messages between processes. A request's type parameter is the type of its reply."""
 
+import os
 from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
@@ -11,11 +12,18 @@ from task_agent.model.task import Snapshot, TaskSpec
 from task_agent.model.views import DaemonStatus, Statistics, TaskDetail, TaskView
 
 PROTOCOL = b"2"
+OK = b"ok"  # the status of a reply that is no error
+MAX_MESSAGE_BYTES = 64 << 20
 ReplyT = TypeVar("ReplyT")
 
 
 class Request(Struct, Generic[ReplyT], frozen=True, tag=True, omit_defaults=True):
     """Safe to send twice: a client sends it again when the dispatcher restarts before replying."""
+
+
+def new_token() -> str:
+    """Return a token by which the dispatcher knows a repeated request, and answers it as it did the first time."""
+    return os.urandom(16).hex()
 
 
 class Submitted(Struct, frozen=True):

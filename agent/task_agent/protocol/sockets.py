@@ -13,8 +13,6 @@ import zmq
 
 from task_agent.node.paths import Paths
 
-MAX_MESSAGE_BYTES = 64 << 20
-
 
 def control_socket(paths: Paths) -> Path:
     return paths.run / "control"
@@ -82,7 +80,7 @@ def new_socket(kind: int) -> zmq.Socket[bytes]:
     return made
 
 
-def listener(path: Path) -> tuple[int, int] | None:
+def listener_identity(path: Path) -> tuple[int, int] | None:
     """Tells one listener at `path` from the next; None if there is none. ZeroMQ itself would just keep trying."""
     try:
         with socket.socket(socket.AF_UNIX) as probe:

@@ -11,6 +11,7 @@ from circus.exc import ConflictError
 from setproctitle import getproctitle
 from tornado.ioloop import IOLoop
 
+from task_agent.client.daemon import require_daemon_control
 from task_agent.config.loading import load_settings
 from task_agent.dispatcher.recovery.state_folder import repair_state_folder
 from task_agent.dispatcher.store.files import DatabaseFiles
@@ -20,7 +21,6 @@ from task_agent.protocol import restarts
 from task_agent.protocol.sockets import Binding, circus_socket, endpoint, supervisor_pid
 from task_agent.supervisor.children import take_name
 from task_agent.supervisor.forking import ForkingArbiter
-from task_agent.supervisor.launch import take_charge
 from task_agent.supervisor.pid_lock import PidLock
 
 CHECK_DELAY_S = 0.5
@@ -31,7 +31,7 @@ GUARD_S = 2.0
 def run_supervisor(paths: Paths) -> None:
     """Runs in the foreground until SIGTERM or SIGINT. Tasks keep running after it."""
     take_name("supervisor")
-    take_charge(paths)
+    require_daemon_control(paths)
     repair_state_folder(paths)
     # What would keep the dispatcher from starting is reported here, where somebody is looking. The lock comes after,
     # since clients wait for a daemon that holds it.

@@ -2,7 +2,6 @@
 
 import socket
 from collections.abc import Iterator, Mapping
-from contextlib import closing
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
@@ -12,12 +11,10 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, ge
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, SummaryMetricFamily
 from prometheus_client.registry import Collector
 
+from task_agent.client import Client
 from task_agent.model.attempt import Reason
 from task_agent.model.errors import TaskAgentError
 from task_agent.model.views import DaemonStatus, Statistics
-from task_agent.node.paths import Paths
-from task_agent.protocol.connection import Client
-from task_agent.protocol.messages import GetStatistics, GetStatus
 
 ANSWER_WITHIN_S = 5.0
 
@@ -88,9 +85,9 @@ class Handler(BaseHTTPRequestHandler):
         if path not in ("/metrics", "/health"):
             return self.send_error(HTTPStatus.NOT_FOUND, explain="There are /metrics and /health")
         try:
-            with closing(Client(Paths.find())) as client:
-                status = client.call(GetStatus(), ANSWER_WITHIN_S)
-                totals = client.call(GetStatistics(), ANSWER_WITHIN_S)
+            with Client(timeout_s=ANSWER_WITHIN_S) as client:
+                status = client.status()
+                totals = client.statistics()
         except TaskAgentError:
             return self._reply(HTTPStatus.SERVICE_UNAVAILABLE, "application/json", b'{"status":"down"}')
         if path == "/health":

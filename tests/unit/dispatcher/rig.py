@@ -17,13 +17,12 @@ from task_agent.dispatcher.recovery.state_folder import repair_state_folder
 from task_agent.dispatcher.requests.control import Control
 from task_agent.dispatcher.sources.contract import Offer, Source
 from task_agent.model.attempt import Handle, Outcome, Reason
-from task_agent.model.errors import TaskAgentError
 from task_agent.model.task import Command, TaskSpec
 from task_agent.node.attempts import live_attempts
 from task_agent.node.attempts.folder import AttemptFolder
 from task_agent.node.paths import Paths
 from task_agent.protocol import messages as m
-from task_agent.protocol.connection import _reply_type
+from task_agent.protocol.connection import decode_reply
 from task_agent.protocol.loop import Loop
 from task_agent.protocol.sockets import control_socket, endpoint, new_socket, workers_socket
 from tests.support.clock import MovableClock
@@ -220,10 +219,7 @@ class Rig:
 
     def reply(self, id, request):
         self.until(lambda: self.has_reply(id))
-        kind, body = self.replies.pop(id)
-        if kind == b"error":
-            raise TaskAgentError(*msgspec.msgpack.decode(body))
-        return msgspec.msgpack.decode(body, type=_reply_type(request))
+        return decode_reply(request, *self.replies.pop(id))
 
     def call(self, request):
         return self.reply(self.send(request), request)

@@ -13,17 +13,15 @@ from task_agent.clearml.commands.flags import queue_flags, switch
 from task_agent.clearml.commands.foreground import end_profile
 from task_agent.clearml.commands.parsing import CompatCommand
 from task_agent.clearml.commands.queues import single_task_queue
-from task_agent.cli.connection import starting_client
 from task_agent.cli.following import follow_to_the_end
 from task_agent.cli.output import say
+from task_agent.client import Client, IfStopped
+from task_agent.client.daemon import stop_daemon
 from task_agent.dispatcher.profile_marks import Mark, changing_marks, write_mark
 from task_agent.model.errors import InvalidSpec, TaskAgentError
 from task_agent.model.settings import QueueSettings
 from task_agent.model.views import TaskDetail
 from task_agent.node.paths import Paths
-from task_agent.protocol.connection import Client
-from task_agent.protocol.messages import GetStatus, SetProfile, ShowTask
-from task_agent.supervisor.launch import stop_daemon
 
 PROBLEM_WAIT_S = 30.0
 REPORT_WAIT_S = 120.0
@@ -61,7 +59,7 @@ def execute(
         say(f"running the copy {task}")
 
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-    client = starting_client(paths)
+    client = Client(paths, IfStopped.START, notify=say)
     try:
         code = _run(client, queue, task, log_file)
     finally:
@@ -80,17 +78,17 @@ def _own_folder(shared: Paths, name: str) -> Paths:
 
 
 def _run(client: Client, queue: QueueSettings, task: str, log_file: BinaryIO | None) -> int:
-    client.call(GetStatus())  # which starts the daemon
+    client.status()  # which starts the daemon
     if (before := _known(client, task)) and not before.state.ended:
         raise InvalidSpec(f"task {task} is running here already", f"follow it with: task-agent logs -f {task}")
     with changing_marks(client.paths):
         write_mark(client.paths, Mark(queue.name, worker=queue.name))  # held until this process ends
-    client.call(SetProfile(queue.name, (queue,)))
+    client.set_profile(queue.name, [queue])
     attempt = _wait_for_claim(client, queue.name, task)
     code = follow_to_the_end(client, [task], attempt=attempt, copy=log_file)
     # In a pod or a batch job the daemon ends with this command, so the server must have heard by then.
     deadline = time.monotonic() + REPORT_WAIT_S
-    while client.call(GetStatus()).unreported:
+    while client.status().unreported:
         if time.monotonic() > deadline:
             say("the server has not taken every report yet; the daemon keeps trying for as long as it runs")
             break
@@ -100,7 +98,7 @@ def _run(client: Client, queue: QueueSettings, task: str, log_file: BinaryIO | N
 
 def _known(client: Client, task: str) -> TaskDetail | None:
     with suppress(TaskAgentError):
-        return client.call(ShowTask(task), timeout_s=None)
+        return client.show(task)
     return None
 
 
@@ -111,7 +109,7 @@ def _wait_for_claim(client: Client, name: str, task: str) -> int:
     while not ((known := _known(client, task)) and known.queue == name and known.name):
         if known and known.name and not known.state.ended:
             raise InvalidSpec(f"the queue {known.queue} has just taken task {task}", "follow it with `task-agent logs`")
-        status, now = client.call(GetStatus()), time.monotonic()
+        status, now = client.status(), time.monotonic()
         if (problem := next((queue.problem for queue in status.queues if queue.name == name), None)) is None:
             raise TaskAgentError("this command was stopped before its task began")
         if not problem:

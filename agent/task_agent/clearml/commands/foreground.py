@@ -7,24 +7,22 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from typing import NoReturn
 
 import click
 
 from task_agent.cli.output import say
+from task_agent.client import Client
+from task_agent.client.daemon import ensure_daemon
 from task_agent.dispatcher.profile_marks import abandon, changing_marks, remove_mark
 from task_agent.model.errors import TaskAgentError, Unreachable
 from task_agent.model.logs import Cursor
 from task_agent.model.views import TaskView
 from task_agent.node.paths import Paths
-from task_agent.protocol.connection import Client
-from task_agent.protocol.messages import GetStatus, ListTasks, ReadLog, SetProfile, ShowTask
-from task_agent.supervisor.launch import ensure_daemon
 
 LOOK_EVERY_S = 1.0
 _ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-_START = "from task_agent.supervisor.launch import Paths, ensure_daemon; ensure_daemon(Paths.find())"
+_START = "from task_agent.client.daemon import Paths, ensure_daemon; ensure_daemon(Paths.find())"
 
 
 def in_systemd_unit() -> bool:
@@ -49,7 +47,7 @@ def end_profile(paths: Paths, profile: str) -> None:
     with changing_marks(paths):
         abandon(paths, profile)
         with suppress(Unreachable):  # the next daemon finds the mark
-            Client(paths).call(SetProfile(profile, None), timeout_s=30)
+            Client(paths, timeout_s=30).set_profile(profile, None)
             remove_mark(paths, profile)
 
 
@@ -86,7 +84,7 @@ def _stay(paths: Paths, mark: int, show_logs: bool, profile: str, queues: Sequen
     for number in _ENDING:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, signal.default_int_handler)
-    commentary = ProgressPrinter(Client(paths, absent), queues, show_logs)
+    commentary = ProgressPrinter(Client(paths, absent, timeout_s=None), queues, show_logs)
     with suppress(KeyboardInterrupt):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _ENDING)
         while True:
@@ -102,7 +100,7 @@ class ProgressPrinter:
     """Says what holds some queues up, and when their tasks start and end."""
 
     def __init__(self, client: Client, queues: Sequence[str], show_logs: bool) -> None:
-        self._call = partial(client.call, timeout_s=None)
+        self._client = client
         self._queues, self._show_logs = queues, show_logs
         self._problems = dict.fromkeys(queues, "")
         self._following: dict[str, Cursor] = {}
@@ -110,14 +108,14 @@ class ProgressPrinter:
         self._told: set[tuple[str, float | None]] | None = None  # the ends that are no news, by task and time
 
     def update(self) -> None:
-        for queue in self._call(GetStatus()).queues:
+        for queue in self._client.status().queues:
             if self._problems.get(queue.name, queue.problem) != queue.problem:
                 self._problems[queue.name] = queue.problem
                 say(f"{queue.name}: {queue.problem or 'working again'}")
-        tasks = {task.id: task for task in self._call(ListTasks(limit=100)) if task.queue in self._queues}
+        tasks = {task.id: task for task in self._client.tasks(limit=100) if task.queue in self._queues}
         for id in self._following.keys() - tasks.keys():
             try:
-                tasks[id] = self._call(ShowTask(id))
+                tasks[id] = self._client.show(id)
             except TaskAgentError:  # removed meanwhile
                 del self._following[id]
         ends = {(task.id, task.ended_at) for task in tasks.values() if task.ended_at}
@@ -132,9 +130,10 @@ class ProgressPrinter:
         if task.id not in self._following:
             say(f"task {task.id} ({task.name}) began on {task.worker}")
             self._following[task.id] = Cursor(task.attempts)
-        while self._show_logs and (chunk := self._call(ReadLog(task.id, self._following[task.id]))).data:
-            self._following[task.id] = chunk.next
-            click.echo(chunk.data, nl=False)
+        if self._show_logs:
+            for chunk in self._client.read_log(task.id, start=self._following[task.id]):
+                self._following[task.id] = chunk.next
+                click.echo(chunk.data, nl=False)
         if task.state.ended:
             say(f"task {task.id} {task.state} ({task.reason})")
             del self._following[task.id]

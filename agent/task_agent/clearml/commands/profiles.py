@@ -16,13 +16,12 @@ from task_agent.clearml.config.command_line import CommandLine
 from task_agent.clearml.source.api import ClearmlApi
 from task_agent.clearml.source.queues import find_queue, options_of, server_of
 from task_agent.cli.output import say
+from task_agent.client import Client
 from task_agent.dispatcher.profile_marks import Mark, changing_marks, live_marks, remove_mark, write_mark
 from task_agent.model.errors import InvalidConfig, TaskAgentError
 from task_agent.model.settings import QueueSettings
 from task_agent.node.clock import boot_id
 from task_agent.node.paths import Paths
-from task_agent.protocol.connection import Client
-from task_agent.protocol.messages import GetStatus, SetProfile
 
 
 def start_profile(flags: Mapping[str, Any], paths: Paths, detached: bool, show_logs: bool) -> None:
@@ -56,7 +55,7 @@ def _add(line: CommandLine, paths: Paths, held: bool) -> tuple[Mark, list[str], 
     drafts = make_queues(line, line.queue_keys("cpu"), paths)
     _find_on_server(drafts)
     client = Client(paths, lambda: start_daemon_outside_unit(paths))
-    supervisor = f"{boot_id()} {client.call(GetStatus()).supervisor.pid}"
+    supervisor = f"{boot_id()} {client.status().supervisor.pid}"
     with changing_marks(paths):
         marks = live_marks(paths)
         worker, served = _worker_id(line, marks, supervisor), line.queue_names
@@ -70,7 +69,7 @@ def _add(line: CommandLine, paths: Paths, held: bool) -> tuple[Mark, list[str], 
         queues = [msgspec.structs.replace(each, name=f"{each.name}@{place}", cpu_worker=cpu_worker) for each in drafts]
         descriptor = write_mark(paths, mark)
         try:
-            client.call(SetProfile(mark.profile, tuple(queues)))
+            client.set_profile(mark.profile, queues)
         except TaskAgentError:
             if not any(other.profile == mark.profile for other in marks):
                 remove_mark(paths, mark.profile)

@@ -21,7 +21,8 @@ from task_agent.model.logs import Chunk
 from task_agent.model.views import TaskView
 from task_agent.node.cache.eviction import prune, usage
 from task_agent.protocol import messages as m
-from task_agent.protocol.sockets import MAX_MESSAGE_BYTES, Binding, control_socket, new_socket
+from task_agent.protocol.errors import error_code
+from task_agent.protocol.sockets import Binding, control_socket, new_socket
 
 LOG_HOLD_S = 1.0
 log = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ class Control:
         self._history = History(dispatcher.paths, self._store, why_queued, why_stalled)
         self._deleted = DeletedTaskSurvey(dispatcher)
         self._socket = new_socket(zmq.ROUTER)
-        self._socket.maxmsgsize = MAX_MESSAGE_BYTES
+        self._socket.maxmsgsize = m.MAX_MESSAGE_BYTES
         # Its folder's mode decides who gets this far.
         binding = Binding(self._socket.bind, control_socket(dispatcher.paths), mode=0o666)
         dispatcher.loop.every(2, binding.restore)
@@ -62,7 +63,7 @@ class Control:
         try:
             kind, reply = b"ok", (yield from self._handle_despite_damage(_decode(protocol, body), caller))
         except TaskAgentError as error:
-            kind, reply = b"error", (error.message, error.hint)
+            kind, reply = error_code(error), (error.message, error.hint)
         except OSError as error:
             kind, reply = b"error", (f"the daemon failed: {error}", "`task-agent doctor` checks disk and permissions")
         except Exception as error:

@@ -22,7 +22,7 @@ from task_agent.dispatcher.store.rows import (
     read_task,
 )
 from task_agent.model.attempt import Attempt, Moment, Outcome, State
-from task_agent.model.errors import InvalidSpec
+from task_agent.model.errors import InvalidSpec, NoSuchTask
 from task_agent.model.resources import ResourceRequest
 from task_agent.model.settings import QueueSettings
 from task_agent.model.task import Snapshot, TaskSpec
@@ -86,7 +86,7 @@ class Store:
         return next(iter(self.select("id = ?", id)), None)
 
     def task(self, id: str) -> TaskRow:
-        """Return the task with this id, or the only foreign task whose id begins with it. Raises InvalidSpec."""
+        """Return the task with this id, or the only foreign task whose id begins with it. Raises NoSuchTask."""
         if row := self.find(id):
             return row
         # The number of a local task that was removed, or a mistyped one, must not stand for some server's task.
@@ -100,7 +100,7 @@ class Store:
             candidates = ", ".join(row.id for row in rows[:8]) + (" and more" if len(rows) > 8 else "")
             raise InvalidSpec(f"the ids of several tasks begin with {id}: {candidates}", "give more of the id")
         if not rows:
-            raise InvalidSpec(f"there is no task {id!r}", "`task-agent ls` lists the ids")
+            raise NoSuchTask(f"there is no task {id!r}", "`task-agent ls` lists the ids")
         return rows[0]
 
     def named(self, ids: Sequence[str], missing_ok: bool = False) -> list[TaskRow]:

@@ -17,6 +17,7 @@ import psutil
 from task_agent import __version__
 from task_agent.backend import Check
 from task_agent.backend.loading import make_backend
+from task_agent.client import Client
 from task_agent.config.loading import load_settings
 from task_agent.dispatcher.active_settings import Profiles
 from task_agent.dispatcher.recovery.reports import recovery_reports
@@ -32,8 +33,6 @@ from task_agent.node.gpus import driver_version
 from task_agent.node.paths import SERVICE_USER, Paths
 from task_agent.node.service_user import become_service_user, is_service_user
 from task_agent.plugins import load_plugin
-from task_agent.protocol.connection import Client
-from task_agent.protocol.messages import FindDeletedTasks, GetStatus
 from task_agent.protocol.sockets import supervisor_pid
 
 ANSWER_WITHIN_S = 15.0
@@ -216,8 +215,9 @@ def _daemon(paths: Paths, explained: Collection[str] = ()) -> Iterator[Check]:
         detail = "not running" if paths.packaged else "not running; `task-agent run` starts it"
         yield Check("daemon", not paths.packaged, detail, paths.start_command)
         return
+    client = Client(paths, timeout_s=ANSWER_WITHIN_S)
     try:
-        status = Client(paths).call(GetStatus(), ANSWER_WITHIN_S)
+        status = client.status()
     except TaskAgentError as error:
         yield Check("daemon", False, error.message, f"{log}; {restart}")
         return
@@ -231,8 +231,8 @@ def _daemon(paths: Paths, explained: Collection[str] = ()) -> Iterator[Check]:
     for notice in status.notices:
         yield Check("daemon", True, notice)
     with suppress(TaskAgentError):  # a slow server: the last survey's result is shown
-        Client(paths).call(FindDeletedTasks(), ANSWER_WITHIN_S)
-        status = Client(paths).call(GetStatus(), ANSWER_WITHIN_S)
+        client.find_deleted_tasks()
+        status = client.status()
     if status.deleted.count:
         yield Check("deleted tasks", True, status.deleted.notice)
     for queue in status.queues:
