@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import docker
-from docker.errors import DockerException, create_api_error_from_http_exception
+from docker.errors import APIError, DockerException, create_api_error_from_http_exception
 from docker.types import DeviceRequest, Ulimit
 from requests import HTTPError
 
-from task_agent.backend import InvalidSpec
-from task_agent.model.attempt import Gpu
+from task_agent.backend import Gpu, InvalidSpec
 from task_agent_backends.containers.backend import ContainerBackend
-from task_agent_backends.containers.engine import TIMEOUT_S, Engine, Spec, runtime_folder
-from task_agent_backends.containers.values import Mount
+from task_agent_backends.containers.engine import TIMEOUT_S, ContainerSpec, Engine, runtime_folder
+from task_agent_backends.images.values import ContainerMount
 
-_NOT_OF_THE_HOST = (
+# The keys of a spec that do not go into Docker's HostConfig.
+_CONFIG_KEYS = (
     "image",
     "entrypoint",
     "environment",
@@ -33,6 +33,7 @@ _NOT_OF_THE_HOST = (
 
 class Docker(Engine):
     name = "docker"
+    SdkError = APIError
     gpu_hint = "install nvidia-container-toolkit and restart Docker"
 
     @cached_property
@@ -54,7 +55,7 @@ class Docker(Engine):
         return response
 
     def shares_loopback(self) -> bool:
-        with self._asking():
+        with self._translating_errors():
             return "name=rootless" not in (self._api.info()["SecurityOptions"] or ())
 
     def _version(self) -> str:
@@ -63,23 +64,26 @@ class Docker(Engine):
     def _pull(self, name: str, login: dict[str, str] | None) -> Iterator[Any]:
         yield from self._api.pull(name, stream=True, decode=True, auth_config=login or {})
 
-    def _create(self, name: str, spec: Spec) -> None:
+    def _create(self, name: str, spec: ContainerSpec) -> None:
         for flag in ("userns", "uts"):
-            if (mode := spec.get(f"{flag}_mode", "host")) != "host":
+            mode = spec.get(f"{flag}_mode", "host")
+            if mode != "host":
                 raise InvalidSpec(f"--{flag}={mode} is not supported on Docker", f"write --{flag}=host, or omit it")
         host = dict(spec)
-        config = {key: host.pop(key) for key in _NOT_OF_THE_HOST if key in host}
+        config = {key: host.pop(key) for key in _CONFIG_KEYS if key in host}
         ports: dict[str, list[tuple[str, int | None]]] = {}
         for port in host.pop("ports", ()):
             ports.setdefault(f"{port.container}/{port.protocol}", []).append((port.address, port.host))
         devices = host.pop("devices", ())
         nodes = [":".join(device) for device in devices if device.source.startswith("/")]
         requests = []
-        if named := [device.source for device in devices if not device.source.startswith("/")]:
+        named = [device.source for device in devices if not device.source.startswith("/")]
+        if named:
             if int(self._version().partition(".")[0]) < 25:
                 raise InvalidSpec(f"the device {named[0]} needs CDI, which Docker has from version 25")
             requests.append(DeviceRequest(driver="cdi", device_ids=named))
-        if gpus := host.pop("gpus", ()):
+        gpus = host.pop("gpus", ())
+        if gpus:
             requests.append(DeviceRequest(device_ids=[gpu.uuid or gpu.id for gpu in gpus], capabilities=[["gpu"]]))
             nodes += _device_nodes(gpus)
         host |= _mounts(host.pop("mounts", ()))
@@ -97,8 +101,8 @@ class Docker(Engine):
         )
 
 
-def _mounts(mounts: Sequence[Mount]) -> dict[str, Any]:
-    """Docker has three forms. Only `binds` takes options, and only `mounts` takes a path with a colon."""
+def _mounts(mounts: Sequence[ContainerMount]) -> dict[str, Any]:
+    """Sort mounts into Docker's three forms. Only `binds` takes options, and only `mounts` a path with a colon."""
     forms: dict[str, Any] = {"tmpfs": {}, "binds": [], "mounts": []}
     for kind, source, target, read_only, options in mounts:
         modes = ",".join(("ro" if read_only else "rw", *options))
@@ -112,8 +116,9 @@ def _mounts(mounts: Sequence[Mount]) -> dict[str, Any]:
 
 
 def _with_profile(option: str) -> str:
-    """The API takes a seccomp profile's text where the command line takes its path."""
-    if not (match := re.fullmatch(r"seccomp[=:](/.*)", option)):
+    """Replace the path of a seccomp profile with its text, which is what the API takes."""
+    match = re.fullmatch(r"seccomp[=:](/.*)", option)
+    if not match:
         return option
     try:
         return f"seccomp={Path(match[1]).read_text()}"
@@ -122,7 +127,7 @@ def _with_profile(option: str) -> str:
 
 
 def _device_nodes(gpus: Sequence[Gpu], root: Path = Path("/")) -> list[str]:
-    """Unless Docker itself knows these nodes, `systemctl daemon-reload` takes them from a running container."""
+    """Return the GPUs' device nodes. Unless Docker knows them, `systemctl daemon-reload` revokes them."""
     nodes = ["nvidiactl", "nvidia-uvm", "nvidia-uvm-tools"]
     for information in root.glob("proc/driver/nvidia/gpus/*/information"):
         facts = dict(re.findall(r"^(.+?):\s*(\S+)", information.read_text(), re.MULTILINE))

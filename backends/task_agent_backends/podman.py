@@ -7,17 +7,19 @@ so the request is written here.
 import json
 import os
 from collections.abc import Iterator
+from contextlib import closing
 from functools import cached_property
 from typing import Any, ClassVar
 
 from podman.api import APIClient
+from podman.errors import APIError
 
 from task_agent.backend import InvalidSpec
 from task_agent_backends.containers.backend import ContainerBackend
-from task_agent_backends.containers.engine import PATIENT, TIMEOUT_S, Engine, Spec, runtime_folder
+from task_agent_backends.containers.engine import NO_READ_TIMEOUT, TIMEOUT_S, ContainerSpec, Engine, runtime_folder
 
-# A key's place in podman's request, where it is not the same.
-_PLACES = {
+# Where a key of a spec goes in podman's request, if it has another name there.
+_REQUEST_FIELDS = {
     "auto_remove": "remove",
     "cpu_period": "resource_limits.cpu.period",
     "cpu_quota": "resource_limits.cpu.quota",
@@ -50,6 +52,7 @@ _NETWORK_MODES = ("bridge", "container", "default", "host", "none", "ns", "pasta
 
 class Podman(Engine):
     name = "podman"
+    SdkError = APIError
     gpu_hint = "install nvidia-container-toolkit, then: nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml"
     wait_parameters: ClassVar = {"condition": ["stopped", "exited"], "interval": "100ms"}
 
@@ -81,11 +84,13 @@ class Podman(Engine):
         # A short name means Docker Hub to whoever wrote the task; podman would want to ask at a terminal.
         params = {"reference": "/".join(resolve_repository_name(name)), "policy": "always"}
         headers = {"X-Registry-Auth": encode_header(login)} if login else {}
-        response = self._call("post", "/images/pull", params=params, headers=headers, stream=True, timeout=PATIENT)
-        with response._response:
+        response = self._call(
+            "post", "/images/pull", params=params, headers=headers, stream=True, timeout=NO_READ_TIMEOUT
+        )
+        with closing(response):
             yield from map(json.loads, filter(None, response.iter_lines()))
 
-    def _create(self, name: str, spec: Spec) -> None:
+    def _create(self, name: str, spec: ContainerSpec) -> None:
         gateway = "host-gateway" in spec.get("extra_hosts", {}).values()
         if gateway and tuple(map(int, self._version().split(".")[:2])) < (4, 7):  # it would go into /etc/hosts as it is
             raise InvalidSpec("this podman does not know host-gateway", "use the name host.containers.internal")
@@ -93,7 +98,8 @@ class Podman(Engine):
         self._call("post", "/containers/create", data=request, headers={"Content-Type": "application/json"})
 
 
-def _request(spec: Spec) -> dict[str, Any]:
+def _request(spec: ContainerSpec) -> dict[str, Any]:
+    """Return the body of podman's request to create a container."""
     request: dict[str, Any] = {"command": [], "stop_signal": 15, "httpproxy": True, "systemd": "false"}
     request |= {"healthconfig": {"Test": ["NONE"]}, "devices": [], "mounts": [], "volumes": []}
     if spec.get("memswap_limit") == -1:  # its API refuses that, as smaller than the memory
@@ -131,7 +137,7 @@ def _request(spec: Spec) -> dict[str, Any]:
                 mode, _, detail = value.partition(":")
                 request[_NAMESPACES[key]] = {"nsmode": "path" if mode == "ns" else mode, "value": detail}
             case _:
-                *parents, leaf = _PLACES.get(key, key).split(".")
+                *parents, leaf = _REQUEST_FIELDS.get(key, key).split(".")
                 place = request
                 for parent in parents:
                     place = place.setdefault(parent, {})

@@ -1,5 +1,7 @@
 """What the backends of this package do beyond the contract."""
 
+from msgspec.structs import replace
+
 from task_agent.backend.suite import BackendContract
 
 
@@ -24,3 +26,14 @@ class ShippedBackendContract(BackendContract):
 
     def test_nothing_is_named_if_it_leaves_nothing(self, bench):
         assert bench.end(bench.start(bench.job("print('done')"))).killed == ()
+
+
+class ImageBackendContract(ShippedBackendContract):
+    def test_container_arguments_outrank_the_queues_variables_and_yield_to_the_tasks(self, bench):
+        names = ("OF_ARGUMENT", "OF_TASK", "TASK_AGENT_ATTEMPT")
+        arguments = [f"-e {name}=argument" for name in (*names, "PYTHONPATH")]
+        sections = {name: {**section, "arguments": arguments} for name, section in bench.queue.sections.items()}
+        bench.queue = replace(bench.queue, environment=dict.fromkeys(names, "queue"), sections=sections)
+        script = "import os, sys\nprint(*map(os.environ.get, sys.argv[1:]))"
+        handle = bench.start(bench.job(script, *names, "PYTHONPATH", OF_TASK="task", PYTHONPATH="task"))
+        assert (bench.exit_code(handle), bench.log(handle)) == (0, "argument task 1 task:argument\n")

@@ -8,8 +8,8 @@ from task_agent.backend.suite import WAITS, processes_with
 from task_agent.model.logs import Part
 from task_agent.model.settings import QueueSettings
 from task_agent.node.paths import Paths
-from task_agent_backends.containers.control import Control
-from tests.contract.shipped import ShippedBackendContract
+from task_agent_backends.containers.control import ControlFolder
+from tests.contract.shipped import ImageBackendContract
 from tests.rigs.engines import Docker, Podman
 
 pytestmark = pytest.mark.xdist_group("engine-contract")
@@ -27,7 +27,7 @@ def cache(tmp_path_factory):
     return tmp_path_factory.mktemp("cache")
 
 
-class TestEngine(ShippedBackendContract):
+class TestEngine(ImageBackendContract):
     @pytest.fixture
     def paths(self, tmp_path, cache):
         return Paths(tmp_path / "config", tmp_path / "state", cache)
@@ -58,7 +58,7 @@ class TestEngine(ShippedBackendContract):
     def test_a_stop_that_comes_after_the_command_has_ended_leaves_its_result(self, bench):
         lingers = "import os, signal\nsignal.signal(signal.SIGTERM, signal.SIG_IGN)\nos.fork() or signal.pause()"
         handle = bench.start(job := bench.job(lingers))
-        bench.until(lambda: "exited" in Control.of(job.folder, "task").record())
+        bench.until(lambda: ControlFolder.of(job.folder, "task").exit_record())
         bench.backend().stop(handle, 0)
         status = bench.end(handle)
         assert (status.code, status.by_itself) == (0, True)
@@ -97,7 +97,7 @@ class TestEngine(ShippedBackendContract):
         [copier] = (each for each in copiers if str(job.folder.output) in each.environ().values())
         copier.rlimit(psutil.RLIMIT_FSIZE, (100, psutil.RLIM_INFINITY))
         (job.cwd / "go").touch()
-        bench.until(lambda: "draining" in Control.of(job.folder, "task").record())
+        bench.until(lambda: "draining" in ControlFolder.of(job.folder, "task").notes())
         copier.rlimit(psutil.RLIMIT_FSIZE, (psutil.RLIM_INFINITY,) * 2)
         assert bench.exit_code(handle) == 0
         assert bench.log(handle).split() == ["ready", *map(str, range(9000))]

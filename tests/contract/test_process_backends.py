@@ -17,7 +17,7 @@ class TestVenv(ShippedBackendContract):
         (tmp_path / "shim.py").write_text("import os\nos.kill(os.getpid(), 9)\n")
         job = bench.job("print('ran')")
         with monkeypatch.context() as patch, pytest.raises(BackendUnavailable):
-            patch.setattr("task_agent_backends.process.SHIM", tmp_path / "shim.py")
+            patch.setattr("task_agent.backend.process.SHIM", tmp_path / "shim.py")
             bench.start(job)
         assert bench.exit_code(bench.start(job)) == 0
 

@@ -7,7 +7,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from task_agent_backends.slurm.status import FORGOTTEN, OUTPUT, Traces, status_of
+from task_agent.backend import Cause, ExitRecord
+from task_agent_backends.slurm.status import FORGOTTEN, OUTPUT, JobFiles, status_of
 from tests.rigs.clearml import SDK, UPLOADS_AND_WAITS, Clearml, wheels
 from tests.rigs.clearml_server import SECRET, StandIn
 from tests.rigs.cluster import SAVES_SLOWLY
@@ -111,7 +112,7 @@ def test_each_ending_has_its_reason(agent, cluster):
     assert {agent.log(task) for task in expected} == {"ready\nsaving\n"}
     # An agent that comes back after Slurm has forgotten these jobs has only the node's last words to go by.
     for task, folder in kept.items():
-        assert status_of(Traces(True, 0, "slurm"), FORGOTTEN, folder).reason == expected[task]
+        assert status_of(JobFiles(True, ExitRecord(0, Cause.OUTSIDE)), FORGOTTEN, folder).reason == expected[task]
 
     cluster.run("scontrol", "update", "node=n1", "state=down", "reason=test")
     try:

@@ -3,18 +3,16 @@
 docs/backends.md explains how to write one. The contract test suite is `task_agent.backend.suite`, which needs pytest.
 """
 
-from task_agent.backend.contract import (
-    Backend,
-    BackendContext,
-    Check,
-    Exited,
-    Job,
-    Lost,
-    Pending,
-    Running,
-    Status,
-)
-from task_agent.backend.setup import Result, Setup
+from task_agent.backend.contract import Backend, BackendContext, Check
+from task_agent.backend.exit_record import Cause, ExitRecord
+from task_agent.backend.job import Job
+from task_agent.backend.launch import GpuNumbering, Launch, LaunchSpec, View
+from task_agent.backend.process import ProcessBackend
+from task_agent.backend.scripts import install_log_copier, install_view
+from task_agent.backend.setup import Setup, ToolResult
+from task_agent.backend.status import Exited, Lost, Pending, Running, Status
+from task_agent.backend.unpacking import unpack_outputs
+from task_agent.backoff import Backoff
 from task_agent.model.attempt import Facts, Gpu, Handle, Moment, Reason
 from task_agent.model.base import Section
 from task_agent.model.errors import BackendUnavailable, InvalidConfig, InvalidSpec, PrepareFailed, TaskAgentError
@@ -32,12 +30,13 @@ from task_agent.node.paths import Paths
 __all__ = [  # noqa: RUF022 - grouped by purpose
     # What a backend is
     "Backend",
+    "ProcessBackend",
     "BackendContext",
     "Check",
     # What it is given
     "Job",
     "Setup",
-    "Result",
+    "ToolResult",
     "AttemptFolder",
     "Part",
     "Paths",
@@ -45,6 +44,16 @@ __all__ = [  # noqa: RUF022 - grouped by purpose
     "ContainerRequest",
     "Requirements",
     "Provenance",
+    # How it launches a command, and learns how that ended
+    "Launch",
+    "LaunchSpec",
+    "GpuNumbering",
+    "View",
+    "ExitRecord",
+    "Cause",
+    "install_log_copier",
+    "install_view",
+    "unpack_outputs",
     # What it answers
     "Handle",
     "Status",
@@ -67,6 +76,7 @@ __all__ = [  # noqa: RUF022 - grouped by purpose
     "Positive",
     "parse_size",
     # Utilities
+    "Backoff",
     "Clock",
     "Moment",
     "inherited_environment",

@@ -1,4 +1,4 @@
-"""From a queue's settings to its backend."""
+"""Creating the backend that a queue's settings name."""
 
 import os
 from collections.abc import Callable
@@ -20,7 +20,7 @@ def make_backend(queue: QueueSettings, paths: Paths, wake: Callable[[], None] = 
 
 
 def agent_id(paths: Paths) -> str:
-    """Made on first use. It is kept as a link's target, because making a link either wins or changes nothing."""
+    """Return this state folder's id, creating it on first use. It is kept in a symlink, as making one is atomic."""
     link = paths.internal / "agent-id"
     with suppress(FileExistsError):
         link.symlink_to(os.urandom(5).hex())

@@ -1,40 +1,73 @@
-"""What the steps before a launch work with: the log, tools that can be cancelled, and locks."""
+"""The tools with which an attempt is set up: its log, subprocesses, locks and waits, all of which can be cancelled."""
 
 import itertools
+import math
 import os
 import select
 import signal
 import subprocess
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent import futures
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict, Unpack
 
 from msgspec.structs import replace
 
 from task_agent.model.attempt import Facts
 from task_agent.model.errors import Cancelled, PrepareFailed, ToolKilled
 from task_agent.model.logs import Part
+from task_agent.model.secrets import mask_secrets
 from task_agent.node.attempts.folder import AttemptFolder
+from task_agent.node.cache.entries import CacheEntry
 from task_agent.node.disk.files import append
 from task_agent.node.disk.locks import locked
 from task_agent.node.environment import MARKER, inherited_environment
-from task_agent.node.logs.secret_list import add_secrets
+from task_agent.node.logs.secret_list import add_secrets, read_secrets
 from task_agent.node.paths import Paths
+from task_agent.threads import in_background
 
 _KEPT_OUTPUT_BYTES = 64 << 10
 
 
-class Result(NamedTuple):
+class ToolResult(NamedTuple):
+    """How a tool ended.
+
+    Attributes:
+        code: Its exit code.
+        stdout: Its standard output, if that was captured.
+        output: The last 64 KiB of everything else that it printed.
+    """
+
     code: int
-    stdout: bytes  # with `capture`
-    output: str  # the end of everything else that it printed
+    stdout: bytes
+    output: str
+
+
+class _FactFields(TypedDict, total=False):
+    commit: str | None
+    python: str | None
+    packages: tuple[str, ...] | None
+    conda_packages: tuple[str, ...] | None
+    image: str | None
+    environment_reused: bool | None
+    substitutions: tuple[str, ...]
 
 
 class Setup:
-    """One attempt's setup. `cancel` comes from another thread; every wait here then raises Cancelled."""
+    """The setup of one attempt, which a backend gets as `job.setup`.
+
+    When the attempt is aborted, every method that waits raises Cancelled. Let that exception pass.
+
+    Attributes:
+        paths: The agent's folders.
+        folder: The attempt's folders.
+        environment: The variables that `run` gives to tools.
+        facts: What `record` has recorded so far.
+    """
 
     def __init__(
         self,
@@ -47,7 +80,7 @@ class Setup:
     ) -> None:
         self.paths = paths
         self.folder = folder
-        self.environment = {**inherited_environment(inherited), **environment}  # what `run` gives to tools
+        self.environment = {**inherited_environment(inherited), **environment}
         self.facts = Facts()
         self._on_phase = on_phase
         self._log = folder.log(part)
@@ -55,39 +88,101 @@ class Setup:
         self._locks: list[int] = []
 
     def phase(self, name: str) -> None:
-        """Begins the next phase that `show` times and `run` displays."""
+        """Begin a phase with this name. `task-agent run` displays it, and `task-agent show` gives its duration."""
         self.check()
         self._on_phase(name)
 
     def say(self, text: str) -> None:
+        """Write a message to the log, with `task-agent: ` before each line."""
         self.write("".join(f"task-agent: {line}\n" for line in text.splitlines()).encode(errors="replace"))
 
     def write(self, data: bytes) -> None:
+        """Write bytes to the log as they are."""
         append(self._log, data)
 
     def secret(self, *values: str) -> None:
+        """Mask these values in the attempt's logs. Call this before anything can print them."""
         add_secrets(self.folder, values)
 
-    def record(self, **facts: Any) -> None:
-        """Sets fields of Facts."""
+    def known_secrets(self) -> set[str]:
+        """Return all values that are masked in the attempt's logs."""
+        return read_secrets(self.folder)
+
+    def mask(self, value: Any) -> Any:
+        """Return a copy of a string, list or dict in which known secrets, and what looks secret, are masked."""
+        return mask_secrets(value, self.known_secrets())
+
+    def record(self, **facts: Unpack[_FactFields]) -> None:
+        """Record what the attempt really got. The keywords are fields of `Facts`."""
         self.facts = replace(self.facts, **facts)
 
     def substituted(self, what: str) -> None:
-        """Logs and records a difference from what the task asked for."""
+        """Log and record a difference from what the task asked for."""
         self.say(what)
         self.record(substitutions=(*self.facts.substitutions, what))
 
     def cancel(self) -> None:
+        """Cancel the setup. The worker calls this from another thread."""
         self._cancelled.set()
 
     def check(self, wait_s: float = 0) -> None:
-        """Raises Cancelled if the attempt was told to stop, or is within `wait_s`."""
+        """Check that the setup should go on.
+
+        Args:
+            wait_s: How long to sleep first. A cancel ends the sleep.
+
+        Raises:
+            Cancelled: The attempt was told to stop.
+        """
         if self._cancelled.wait(wait_s):
             raise Cancelled("the attempt was told to stop")
 
+    def wait_for(self, call: Callable[[], object], timeout_s: float = math.inf) -> bool:
+        """Make a blocking call on another thread and wait for it. On a cancel or a timeout, it is left running.
+
+        Args:
+            call: The call. What it raises is raised here.
+            timeout_s: How long to wait.
+
+        Returns:
+            Whether it returned in time.
+
+        Raises:
+            Cancelled: The attempt was told to stop.
+        """
+        future = in_background(call)
+        deadline = time.monotonic() + timeout_s
+        while not futures.wait([future], 0.05).done:
+            self.check()
+            if time.monotonic() > deadline:
+                return False
+        future.result()
+        return True
+
+    def cache_folder(self, name: str) -> Path:
+        """Return a folder in the agent's cache that tasks share. It is not evicted until this attempt has ended.
+
+        Args:
+            name: The folder's name. It is created if need be.
+        """
+        entry = CacheEntry.of(self.paths.cache, "data", name)
+        with self.lock(entry.lock, f"the cache {name}", shared=True):
+            entry.pin(self.folder)
+        entry.path.mkdir(exist_ok=True)
+        return entry.path
+
     @contextmanager
     def lock(self, path: Path, waiting_for: str, shared: bool = False) -> Iterator[None]:
-        """Holds a lock among all workers. Tools inherit it, so it lasts while one outlives a killed worker."""
+        """Hold a lock among all workers. Tools inherit it, so it stays held while one outlives a killed worker.
+
+        Args:
+            path: The lock file. It is created if need be.
+            waiting_for: What the log says that the attempt is waiting for, if the wait lasts a second.
+            shared: Take a shared lock, not an exclusive one.
+
+        Raises:
+            Cancelled: The attempt was told to stop while it waited.
+        """
         tries = itertools.count(1)
 
         def wait() -> None:
@@ -112,8 +207,26 @@ class Setup:
         capture: bool = False,
         quiet: bool = False,
         check: bool = True,
-    ) -> Result:
-        """Runs a tool to its end, with its output in the log unless `quiet`. `env` replaces `self.environment`."""
+    ) -> ToolResult:
+        """Run a tool on this machine, and wait for it.
+
+        Args:
+            argv: Its command line.
+            cwd: Its working folder.
+            env: Its variables, in place of `environment`.
+            stdin: Its input.
+            capture: Return its standard output, and keep that out of the log.
+            quiet: Keep all its output out of the log.
+            check: Raise if it exits with a code other than 0.
+
+        Returns:
+            Its exit code and output.
+
+        Raises:
+            PrepareFailed: It cannot be started, or it failed and `check` is set.
+            ToolKilled: Something else killed it. The worker then repeats the setup.
+            Cancelled: The attempt was told to stop. The tool has been killed.
+        """
         self.check()
         with TemporaryFile(dir=self.folder.path) as given, TemporaryFile(dir=self.folder.path) as captured:
             given.write(stdin)
@@ -138,7 +251,7 @@ class Setup:
                 os.close(writer)
             output = self._follow(process, reader, quiet).decode(errors="replace")
             captured.seek(0)
-            result = Result(process.returncode, captured.read(), output)
+            result = ToolResult(process.returncode, captured.read(), output)
         if result.code in (-signal.SIGKILL, -signal.SIGTERM):
             raise ToolKilled(f"{Path(argv[0]).name} was killed by signal {-result.code}", "check for lack of memory")
         if check and result.code:
@@ -147,6 +260,7 @@ class Setup:
         return result
 
     def _follow(self, process: subprocess.Popen[bytes], reader: int, quiet: bool) -> bytes:
+        """Copy a tool's output to the log until the tool exits, and return the end of that output."""
         output = b""
         readable = select.poll()
         readable.register(reader, select.POLLIN)
@@ -156,7 +270,8 @@ class Setup:
                 # Not only end of file: a daemon that the tool left behind may hold the pipe open.
                 exited = process.poll() is not None
                 if readable.poll(0 if exited else 50):
-                    if not (data := os.read(reader, 1 << 16)):
+                    data = os.read(reader, 1 << 16)
+                    if not data:
                         break
                     output = (output + data)[-_KEPT_OUTPUT_BYTES:]
                     if not quiet:

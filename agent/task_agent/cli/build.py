@@ -102,7 +102,7 @@ def build(
         with _showing_log(folder):
             job = make_job(attempt, make_setup(attempt, own))
             if engine:
-                backend: Any = make_backend(queue, own)
+                backend = make_backend(queue, own)
                 home, result = backend.export(job, target, install_globally), f"image: {target}"
             else:
                 home, result = place, f"command: {_fill_folder(job, place, install_globally)}"

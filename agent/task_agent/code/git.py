@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from task_agent.model.errors import InvalidSpec, TaskAgentError
 
 if TYPE_CHECKING:
-    from task_agent.backend.setup import Result, Setup
+    from task_agent.backend.setup import Setup, ToolResult
 
 # A process that a git hook started has these, and they would point every git command at the hook's repository.
 _HOOK_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR")
@@ -32,7 +32,7 @@ def isolated_git_environment(environment: Mapping[str, str], **variables: str | 
 
 def git(
     setup: "Setup", folder: Path, *args: str | Path, stdin: bytes = b"", check: bool = True, objects: Path | None = None
-) -> "Result":
+) -> "ToolResult":
     """Run git in the repository at `folder`. With `objects`, it reads that folder of objects in place of its own."""
     # The folder is named, so that git never takes a repository further up for a damaged one here.
     env = isolated_git_environment(setup.environment, GIT_DIR=".git" if (folder / ".git").exists() else ".")

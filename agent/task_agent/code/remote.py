@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from task_agent.backend.setup import Result, Setup
+from task_agent.backend.setup import Setup, ToolResult
 from task_agent.code.credentials import login_environment
 from task_agent.code.git import user_git_environment
 from task_agent.code.routes import Address, Route, checked_url, rewrite_url, routes, without_login
@@ -94,7 +94,7 @@ class Remote:
             return Revision(name.lower())
         raise FetchRefused(f"{self.url} has no {kind} {name!r}", "push it, or correct the name")
 
-    def run(self, arguments: Callable[[str], list[str]], folder: Path = Path("/"), stdin: bytes = b"") -> Result:
+    def run(self, arguments: Callable[[str], list[str]], folder: Path = Path("/"), stdin: bytes = b"") -> ToolResult:
         """Run git with `arguments(url)` for each route until one works, and keep to that route from then on.
 
         Raises PrepareFailed, which lists all that was tried, if none does.
@@ -110,7 +110,7 @@ class Remote:
             failures.append((route, result.output))
         raise self._fetch_error(failures)
 
-    def _git_with_retries(self, args: list[str], route: Route, folder: Path, stdin: bytes) -> Result:
+    def _git_with_retries(self, args: list[str], route: Route, folder: Path, stdin: bytes) -> ToolResult:
         for wait_s in _RETRY_AFTER_S:
             result = self._git(args, route.login, folder, stdin)
             if not result.code or not _TRANSIENT.search(result.output):
@@ -119,7 +119,7 @@ class Remote:
             self._setup.check(wait_s)
         return self._git(args, route.login, folder, stdin)
 
-    def _git(self, args: list[str], login: GitHost | None, folder: Path, stdin: bytes) -> Result:
+    def _git(self, args: list[str], login: GitHost | None, folder: Path, stdin: bytes) -> ToolResult:
         hosts = (login, *self._settings.hosts) if login else self._settings.hosts
         env = user_git_environment(_STALL_LIMIT | self._setup.environment | login_environment(hosts, self._setup))
         env.pop("GIT_LFS_SKIP_SMUDGE", None)  # git.lfs decides

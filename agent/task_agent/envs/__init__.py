@@ -1,7 +1,7 @@
 """A task's Python and packages: a sealed base that tasks share, and a thin layer for each attempt."""
 
 from task_agent.envs.bundles import write_bundle
-from task_agent.envs.cache.integrity import View, flush, private_view, release
+from task_agent.envs.cache.integrity import flush, private_view, release
 from task_agent.envs.cache.memo import cache_key, memoize
 from task_agent.envs.environment import Environment, has_requirements, prepare
 from task_agent.envs.install.runner import ContainerRunner, Mount
@@ -11,7 +11,6 @@ __all__ = [
     "ContainerRunner",
     "Environment",
     "Mount",
-    "View",
     "cache_key",
     "flush",
     "has_requirements",

@@ -1,10 +1,10 @@
-"""From a task's spec to the Job that a backend gets."""
+"""Building the `Setup` and the `Job` that a backend is given for an attempt."""
 
 import os
 from collections.abc import Callable
 
-from task_agent.backend import Job
-from task_agent.backend.setup import Setup
+from task_agent.backend import Job, Setup
+from task_agent.backend.job import job_environment, join_paths
 from task_agent.code.checkout import code_root, place_code
 from task_agent.code.credentials import git_environment
 from task_agent.model.attempt import Attempt
@@ -18,29 +18,20 @@ from task_agent.node.paths import Paths
 from task_agent.plugins import load_plugin
 
 
-def task_environment(attempt: Attempt, folder: AttemptFolder, its_own: bool = True) -> dict[str, str]:
-    assert attempt.spec
-    return {
-        "PYTHONUNBUFFERED": "1",  # also for a Python that a shell script starts
-        **attempt.queue.environment,
-        **(attempt.spec.environment if its_own else {}),
-        "TASK_AGENT_TASK_ID": attempt.task,
-        "TASK_AGENT_ATTEMPT": str(attempt.number),
-        "TASK_AGENT_OUTPUT_DIR": str(folder.output),
-    }
-
-
 def make_setup(
     attempt: Attempt, paths: Paths, on_phase: Callable[[str], None] = lambda name: None, part: Part = Part.SETUP
 ) -> Setup:
+    """Return a setup that logs to this part of the attempt's log."""
+    assert attempt.spec
     folder = AttemptFolder.of(paths, attempt.id)
     # A task that is to run in a container must not steer git on this machine through PATH or GIT_SSH_COMMAND.
-    environment = task_environment(attempt, folder, its_own=_runs_here(attempt))
+    own = attempt.spec.environment if _runs_on_host(attempt) else {}
+    environment = job_environment(attempt.id, folder, attempt.queue, own)
     return Setup(paths, folder, environment, on_phase, part, attempt.queue.inherited)
 
 
 def make_job(attempt: Attempt, setup: Setup) -> Job:
-    """Puts the code in place. Safe to repeat until the command has started."""
+    """Put the task's code in place, and return its job. Safe to repeat until the command has started."""
     spec, folder = attempt.spec, setup.folder
     assert spec
     spec.check()
@@ -54,15 +45,13 @@ def make_job(attempt: Attempt, setup: Setup) -> Job:
         raise PrepareFailed(
             f"the working folder {spec.workdir!r} is not in the code", "check the folder and the commit"
         )
-    environment = task_environment(attempt, folder)
+    environment = job_environment(attempt.id, folder, attempt.queue, spec.environment)
     if spec.python_path:
-        given = filter(None, [(setup.environment if _runs_here(attempt) else environment).get("PYTHONPATH")])
-        environment["PYTHONPATH"] = os.pathsep.join(
-            [*(os.path.normpath(root / path) for path in spec.python_path), *given]
-        )
+        # On this machine, the PYTHONPATH that it extends may be the daemon's.
+        given = (setup.environment if _runs_on_host(attempt) else environment).get("PYTHONPATH")
+        environment["PYTHONPATH"] = join_paths(*(os.path.normpath(root / path) for path in spec.python_path), given)
     return Job(attempt.id, spec, attempt.queue, attempt.gpus, folder, root, cwd, environment, setup)
 
 
-def _runs_here(attempt: Attempt) -> bool:
-    backend = load_plugin("backend", attempt.queue.backend)
-    return not (backend.runs_images or backend.places_tasks)
+def _runs_on_host(attempt: Attempt) -> bool:
+    return bool(load_plugin("backend", attempt.queue.backend).runs_on_host)

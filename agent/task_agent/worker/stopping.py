@@ -113,5 +113,5 @@ def end_by_force(context: AttemptContext, overdue_s: float) -> bool:
 def _runs_local_processes(context: AttemptContext) -> bool:
     """Return whether the task is made of ordinary processes on this machine. Assume so if the backend fails to load."""
     with suppress(Exception):
-        return not (context.backend.runs_images or context.backend.places_tasks)
+        return context.backend.runs_on_host
     return True

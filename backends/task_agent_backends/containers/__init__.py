@@ -1,1 +1,1 @@
-"""What the backends that run images share."""
+"""The code that the docker and podman backends share. backend.py is the place to start."""

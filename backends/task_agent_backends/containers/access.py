@@ -1,4 +1,4 @@
-"""Sharing folders with a container's user, and taking back what that user wrote."""
+"""Giving a container's user access to folders, and finding the files that this user wrote."""
 
 import errno
 import os
@@ -9,8 +9,7 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
-from task_agent.backend import PrepareFailed
-from task_agent.node.disk.files import walk
+from task_agent.backend import PrepareFailed, walk
 
 # The kernel's form of a POSIX ACL: a version, then (tag, permissions, id) entries in the order of their tags.
 _OWNER, _USER, _GROUP, _MASK, _OTHERS = 0x01, 0x02, 0x04, 0x10, 0x20
@@ -20,20 +19,21 @@ _ENTRY = struct.Struct("<HHI")
 
 
 def grant(root: Path, uid: int) -> None:
-    """Gives one more user the owner's rights on the agent's files. Unlike a mode, an ACL opens them to nobody else."""
+    """Give one more user the owner's rights on the agent's files. Unlike a mode, an ACL opens them to nobody else."""
     agent = os.geteuid()
     for path in (str(root), *(entry.path for entry in walk(root))):
         with suppress(FileNotFoundError):
-            mode = (status := os.lstat(path)).st_mode
+            status = os.lstat(path)
+            mode = status.st_mode
             if status.st_uid == agent and mode >> 6 & ~mode & 7:  # its owner may do more than others
                 _add_entry(path, "system.posix_acl_access", mode, uid)
-                if stat.S_ISDIR(mode):  # keeps new files usable after they were taken back
+                if stat.S_ISDIR(mode):  # keeps new files usable once the agent owns them
                     _add_entry(path, "system.posix_acl_default", mode, uid)
 
 
 @lru_cache
 def _with_user(acl: bytes, mode: int, uid: int) -> bytes:
-    """`acl` is empty for a file that has only its mode. A checkout has many files, and few kinds of them."""
+    """Return `acl`, which is empty if the file has none, with an entry for `uid`. Cached, as most files are alike."""
     rights, group = mode >> 6 & 7, mode >> 3 & 7
     entries = {(tag, who): bits for tag, bits, who in _ENTRY.iter_unpack(acl[len(_VERSION) :])}
     entries = entries or {(_OWNER, _NO_ID): rights, (_GROUP, _NO_ID): group, (_OTHERS, _NO_ID): mode & 7}
@@ -44,7 +44,8 @@ def _with_user(acl: bytes, mode: int, uid: int) -> bytes:
 def _add_entry(path: str, attribute: str, mode: int, uid: int) -> None:
     try:
         acl = os.getxattr(path, attribute) if attribute in os.listxattr(path) else b""
-        if (wanted := _with_user(acl, mode, uid)) != acl:
+        wanted = _with_user(acl, mode, uid)
+        if wanted != acl:
             os.setxattr(path, attribute, wanted, follow_symlinks=False)
     except OSError as error:
         if error.errno != errno.EOPNOTSUPP:
@@ -55,8 +56,8 @@ def _add_entry(path: str, attribute: str, mode: int, uid: int) -> None:
         ) from error
 
 
-def foreign(root: Path) -> Iterator[str]:
-    """In a folder of the agent's: the topmost entries that now belong to someone else. Its own become readable."""
+def owned_by_others(root: Path) -> Iterator[str]:
+    """Yield the topmost entries in a folder that another user owns. Make the agent's own entries readable."""
     pending = [str(root)]
     while pending:
         path = pending.pop()
@@ -72,8 +73,8 @@ def foreign(root: Path) -> Iterator[str]:
                 pending += (entry.path for entry in os.scandir(path))
 
 
-def written(root: Path, uid: int, since: float) -> Iterator[str]:
-    """In a shared folder, which may be huge: the topmost entries that `uid` has made since then."""
+def created_by(root: Path, uid: int, since: float) -> Iterator[str]:
+    """Yield the topmost entries that `uid` has created since then, in a shared folder that may be huge."""
     pending = [str(root)]
     while pending:
         folder = pending.pop()

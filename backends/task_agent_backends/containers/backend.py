@@ -1,4 +1,4 @@
-"""The backend for an engine on this machine. The engine is the task's parent, so it needs no shim."""
+"""The backend for a container engine on this machine. The engine is the task's parent, so there is no shim."""
 
 import dataclasses
 import shlex
@@ -6,46 +6,61 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import BinaryIO, ClassVar, NamedTuple
 
 from msgspec.structs import replace
 
 from task_agent import envs
-from task_agent.backend import Backend, BackendContext, Check, Exited, Handle, Job, Lost, Reason, Running, Status
-from task_agent.model.errors import TaskAgentError
-from task_agent.model.logs import Part
-from task_agent.node.clock import boot_id
-from task_agent.node.disk.files import write_atomically
-from task_agent_backends.containers.containers import Containers
-from task_agent_backends.containers.control import exports
-from task_agent_backends.containers.engine import KILLED, Engine, Spec, State
+from task_agent.backend import (
+    Backend,
+    BackendContext,
+    Cause,
+    Check,
+    Clock,
+    Exited,
+    ExitRecord,
+    Handle,
+    Job,
+    Lost,
+    Part,
+    Reason,
+    Running,
+    Status,
+    TaskAgentError,
+    write_atomically,
+)
+from task_agent_backends.containers.engine import KILLED, ContainerSpec, ContainerState, Engine
 from task_agent_backends.containers.export import export
-from task_agent_backends.containers.options import EngineOptions, check_image_name
-from task_agent_backends.containers.sandbox import Sandbox, never_ready
+from task_agent_backends.containers.manager import ContainerManager
+from task_agent_backends.containers.options import EngineOptions
+from task_agent_backends.containers.sandbox import Sandbox, never_ready_message
+from task_agent_backends.images.options import check_image_name
+from task_agent_backends.shell import command_line, exports
 
-_OUT_OF_MEMORY = "the kernel killed it, or one of its processes, for lack of memory"
-_GONE = State(created=False, ended=False, code=KILLED, out_of_memory=False)
+_REMOVED = ContainerState(created=False, ended=False, code=KILLED, out_of_memory=False)
 
 
-class Launch(NamedTuple):
+class PreparedContainer(NamedTuple):
     sandbox: Sandbox
-    spec: Spec
+    spec: ContainerSpec
 
 
-class ContainerBackend(Backend[EngineOptions, Launch]):
+class ContainerBackend(Backend[EngineOptions, PreparedContainer]):
+    """Runs each attempt in a container. A subclass names the engine's adapter."""
+
     Adapter: ClassVar[type[Engine]]
     Options = EngineOptions
     runs_images = True
+    runs_on_host = False
     poll_s = 30.0  # the end of a container wakes the worker
 
     def __init__(self, options: EngineOptions, context: BackendContext) -> None:
         super().__init__(options, context)
         self.engine = self.Adapter(options.host)
-        self._containers = Containers(self.engine, context, options.host_paths)
+        self._containers = ContainerManager(self.engine, context, options.host_paths)
         self._watched: set[str] = set()  # attempts for whose container a thread waits
-        self._announced: dict[str, BinaryIO] = {}
+        self._announced: dict[str, BinaryIO] = {}  # by attempt: the pipe that shows init.sh that a worker lives
         self._all_asked_at = 0.0
 
     def probe(self, thorough: bool = False) -> list[Check]:
@@ -54,26 +69,31 @@ class ContainerBackend(Backend[EngineOptions, Launch]):
         except TaskAgentError as error:
             return [Check(self.engine.name, False, error.message, error.hint)]
 
-    def prepare(self, job: Job) -> Launch:
+    def prepare(self, job: Job) -> PreparedContainer:
         sandbox = Sandbox(self._containers, self.options, job)
-        job, python = self._steered(dataclasses.replace(job, environment=sandbox.spec["environment"]))
-        if sandbox.scripts and not envs.has_requirements(job):  # then it is the scripts that decide which Python runs
-            found = shlex.quote(python) if python else '"$(command -v python || echo python3)"'
-            words = (found if word == "\0" else shlex.quote(word) for word in job.spec.command.argv("\0"))
-            return Launch(sandbox, sandbox.for_task(f"exec {' '.join(words)}", (), python or "python3"))
+        job, python = self._apply_conventions(dataclasses.replace(job, environment=sandbox.spec["environment"]))
+        command = job.spec.command
+        if sandbox.scripts and not envs.has_requirements(job):  # then the scripts decide which Python runs
+            program, *args = command.argv(python or "python")
+            look_up = command.kind == "python" and not python
+            program = '"$(command -v python || echo python3)"' if look_up else shlex.quote(program)
+            body = f"exec {program} {command_line(*args)}"
+            return PreparedContainer(sandbox, sandbox.task_spec(body, (), python or "python3"))
         environment = envs.prepare(job, existing_python=Path(python) if python else None, runner=sandbox)
-        argv = job.spec.command.argv(environment.python)
-        body = exports(environment.variables("\0")) + f"exec {shlex.join(argv)}"
-        return Launch(sandbox, sandbox.for_task(body, environment.mounts, environment.python))
+        # Activated by the shell, since the image's entry point and the setup scripts may have changed PATH.
+        activation = environment.variables(path="")
+        body = f'export PATH={shlex.quote(activation.pop("PATH"))}"$PATH"\n'
+        body += exports(activation) + command_line("exec", *command.argv(environment.python))
+        return PreparedContainer(sandbox, sandbox.task_spec(body, environment.mounts, environment.python))
 
-    def start(self, job: Job, prepared: Launch) -> Handle:
+    def start(self, job: Job, prepared: PreparedContainer) -> Handle:
         if handle := self.find(job.attempt):
             return handle
         name = self._containers.name(job.attempt)
         prepared.sandbox.open_log(Part.TASK)
         self.engine.create(name, prepared.spec)
-        write_atomically(job.folder.scratch / "boot", boot_id().encode())
-        self._announce(job.attempt)
+        write_atomically(job.folder.scratch / "boot", Clock().boot_id().encode())
+        self._announce_worker(job.attempt)
         prepared.sandbox.start(name)
         return Handle(self.context.name, job.attempt)
 
@@ -83,11 +103,11 @@ class ContainerBackend(Backend[EngineOptions, Launch]):
         if state and state.created:
             self.engine.remove(name)  # a dead worker's request to start it may still be on its way
             state = None
-        ran = state or self._containers.control(attempt).record() or self._rebooted(attempt)
-        return Handle(self.context.name, attempt) if ran else None
+        may_have_run = state or self._containers.control(attempt).notes() or self._rebooted(attempt)
+        return Handle(self.context.name, attempt) if may_have_run else None
 
     def inspect(self, handles: Sequence[Handle]) -> list[Status]:
-        # Were the engine always asked, each start and end would cost a request for every other container.
+        # If the engine were always asked, each start and end would cost a request for every other container.
         ask_all = time.monotonic() - self._all_asked_at > self.poll_s
         statuses = [
             Running() if handle.attempt in self._watched and not ask_all else self._inspect(handle.attempt)
@@ -103,7 +123,8 @@ class ContainerBackend(Backend[EngineOptions, Launch]):
         self.engine.signal(self._containers.name(handle.attempt), "SIGTERM" if grace_s else "SIGKILL")
 
     def destroy(self, attempt: str) -> None:
-        if pipe := self._announced.pop(attempt, None):
+        pipe = self._announced.pop(attempt, None)
+        if pipe:
             pipe.close()
         self._containers.clear(attempt)
         envs.release(self.context.paths, self.context.folder(attempt))
@@ -112,11 +133,10 @@ class ContainerBackend(Backend[EngineOptions, Launch]):
         self._containers.sweep(live)
 
     def export(self, job: Job, target: str, globally: bool) -> Path:
-        """For `task-agent build`. Returns where the attempt's folder is in the new image."""
         check_image_name(target)
         return export(Sandbox(self._containers, self.options, job, needs_server=False), target, globally)
 
-    def _steered(self, job: Job) -> tuple[Job, str]:
+    def _apply_conventions(self, job: Job) -> tuple[Job, str]:
         """Return the job and the interpreter, after the variables by which a task asks for its image's own Python."""
         names = (job.conventions.skip_install_variable, job.conventions.image_python_variable)
         values = [job.environment.get(name, "") if name else "" for name in names]
@@ -130,19 +150,19 @@ class ContainerBackend(Backend[EngineOptions, Launch]):
     def _inspect(self, attempt: str) -> Status:
         state = self.engine.state(self._containers.name(attempt))
         if not (state and state.running):
-            return self._ending(attempt, state or _GONE)
+            return self._final_status(attempt, state or _REMOVED)
         if attempt not in self._watched:
-            self._announce(attempt)
+            self._announce_worker(attempt)
             self._watched.add(attempt)
-            threading.Thread(target=self._watch, args=[attempt], daemon=True).start()
+            threading.Thread(target=self._wake_at_exit, args=[attempt], daemon=True).start()
         return Running()
 
-    def _announce(self, attempt: str) -> None:
+    def _announce_worker(self, attempt: str) -> None:
         if attempt not in self._announced:
             with suppress(FileNotFoundError):
                 self._announced[attempt] = self._containers.control(attempt).announce_worker()
 
-    def _watch(self, attempt: str) -> None:
+    def _wake_at_exit(self, attempt: str) -> None:
         try:
             self.engine.wait(self._containers.name(attempt))
         except TaskAgentError:
@@ -151,33 +171,33 @@ class ContainerBackend(Backend[EngineOptions, Launch]):
             self._watched.discard(attempt)
             self.context.wake()
 
-    def _ending(self, attempt: str, state: State) -> Exited | Lost:
-        """init.sh's record outranks the engine, which may have been told to start or remove the container since."""
+    def _final_status(self, attempt: str, state: ContainerState) -> Exited | Lost:
+        """Return how a container ended. Its record outranks the engine, as anyone may have restarted or removed it."""
         control = self._containers.control(attempt)
-        record, asked = control.record(), (control.path / "stop").exists()
-        log_was_cut = "draining" in record and "drained" not in record
-        if recorded := record.get("exited", "").isdecimal() and not log_was_cut:
-            code, at = int(record["exited"]), (control.path / "record").stat().st_mtime
-            exited = partial(
-                Exited, at=at, by_itself="told" not in record, synced="synced" in record, killed=control.killed()
-            )
-        elif self._rebooted(attempt):
+        notes, record = control.notes(), control.exit_record()
+        log_was_cut = "draining" in notes and "drained" not in notes
+        if not record or (log_was_cut and not record.status().reason):
+            return self._status_without_record(attempt, state)
+        if record.cause is Cause.ITSELF and record.code and state.out_of_memory:
+            record = replace(record, cause=Cause.OUT_OF_MEMORY)
+        if record.cause is Cause.ITSELF and "ready" not in notes:
+            message = never_ready_message(record.code)
+            return dataclasses.replace(record.status(), code=None, reason=Reason.SETUP_FAILED, message=message)
+        return record.status()
+
+    def _status_without_record(self, attempt: str, state: ContainerState) -> Exited | Lost:
+        control = self._containers.control(attempt)
+        if self._rebooted(attempt):
             return Lost("the machine restarted while it ran")
-        else:
-            code, exited = state.code, partial(Exited)
-        if asked and ("told" in record or not recorded):
-            return exited(code)
-        if code and (state.out_of_memory or "out-of-memory" in record):
-            return exited(code, Reason.OUT_OF_MEMORY, _OUT_OF_MEMORY)
-        if "told" in record:
-            return exited(code, Reason.INTERRUPTED, "its container was stopped from outside, as at a shutdown")
-        if not record and state.ended and code != KILLED:
+        if (control.path / "stop").exists():
+            return Exited(state.code)
+        if state.code and state.out_of_memory:
+            return ExitRecord(state.code, Cause.OUT_OF_MEMORY).status()
+        if not control.notes() and state.ended and state.code != KILLED:
             output = self.engine.output(self._containers.name(attempt))
-            return exited(None, Reason.SETUP_FAILED, f"its container did not start: {output}")
-        if not recorded:
-            return Lost("its container was killed or removed from outside")
-        return exited(code) if "ready" in record else exited(None, Reason.SETUP_FAILED, never_ready(code))
+            return Exited(None, Reason.SETUP_FAILED, f"its container did not start: {output}")
+        return Lost("its container was killed or removed from outside")
 
     def _rebooted(self, attempt: str) -> bool:
         boot = self.context.folder(attempt).scratch / "boot"
-        return boot.exists() and boot.read_text() != boot_id()
+        return boot.exists() and boot.read_text() != Clock().boot_id()

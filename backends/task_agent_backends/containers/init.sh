@@ -1,6 +1,6 @@
 # Process 1 of a container. It runs its arguments with their output in the log, passes SIGTERM on to every process,
-# and adds what happened to the record. It needs only a POSIX shell. Its variables begin with an underscore, since
-# it would pass on its own value for one that the task was given.
+# and writes the exit record (task_agent/backend/exit_record.py), with notes of its own on how far it got.
+# It needs only a POSIX shell. Its variables begin with an underscore, so that none overwrites one of the task's.
 _control=/.task-agent
 
 { read -r _line && read -r _line; } <$_control/record && exit 125  # started a second time
@@ -10,7 +10,7 @@ note started
 
 # With --pid=host this is not process 1, and -1 would be the whole machine.
 signal() { if [ $$ = 1 ]; then kill -"$1" -1; else kill -"$1" -"$_command"; fi 2>/dev/null; }
-stop() { _told=yes _woken=yes; signal TERM; }
+stop() { _stopping=yes _woken=yes; signal TERM; }
 
 # Podman does not always notice that the kernel killed a process for lack of memory.
 count_kills() {
@@ -39,19 +39,21 @@ fi
 
 # In a session of its own, so that the command's `kill 0` is not taken for a stop from outside.
 command -v setsid >/dev/null && set -- setsid "$@"
-_told=
+_stopping=
 (trap - INT QUIT; exec "$@") &
 _command=$!
 trap stop TERM
 exec >/dev/null 2>&1
 # Process 1 gets no signal that came before its trap.
-[ -e $_control/stop ] && [ -z "$_told" ] && stop
+[ -e $_control/stop ] && [ -z "$_stopping" ] && stop
 
 while _woken=; wait $_command; _code=$?; [ "$_woken" ] && [ $_code -gt 128 ]; do :; done
-note exited $_code
-[ "$_told" ] && note told
 count_kills
-[ "$_kills" = "$_kills_before" ] || note out-of-memory
+_cause=itself
+[ "$_stopping" ] && _cause=outside
+[ $_code != 0 ] && [ "$_kills" != "$_kills_before" ] && _cause=oom
+[ "$_stopping" ] && [ -e $_control/stop ] && _cause=agent
+note exit $_code $_cause
 
 # Sets _left to the processes that the command has left running, and fails if there are none.
 find_leftovers() {
@@ -66,11 +68,11 @@ find_leftovers() {
     [ "$_left" ]
 }
 
-# For $1 hundredths of a second at most. After a stop, for the rest of the grace.
+# Waits for $1 hundredths of a second at most. After a stop, for the rest of the grace.
 await_leftovers() {
     _waits=0
-    while find_leftovers && { [ "$_told" ] || [ $((_waits += 1)) -le "$1" ]; }; do
-        sleep 0.01 || { [ -z "$_told" ] || wait "$_copier"; break; }
+    while find_leftovers && { [ "$_stopping" ] || [ $((_waits += 1)) -le "$1" ]; }; do
+        sleep 0.01 || { [ -z "$_stopping" ] || wait "$_copier"; break; }
     done
 }
 

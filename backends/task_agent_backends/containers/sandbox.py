@@ -1,4 +1,4 @@
-"""An attempt's image with all its settings: the place where its environment is built and its command runs."""
+"""An attempt's image with all its settings, from which the containers for its setup and its command are made."""
 
 import os
 import shlex
@@ -6,74 +6,89 @@ import shutil
 import stat
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from task_agent import envs
-from task_agent.backend import Job, PrepareFailed
-from task_agent.backend.setup import Result
-from task_agent.envs import cache_key
-from task_agent.model.logs import Part
-from task_agent.node.cache.entries import CacheEntry
-from task_agent.node.disk.files import append
-from task_agent_backends.containers import access, images, surroundings
-from task_agent_backends.containers.containers import Containers, Lent
-from task_agent_backends.containers.control import INSIDE, Control, command
-from task_agent_backends.containers.engine import KILLED, Refused, Spec
-from task_agent_backends.containers.habits import habits
+from task_agent.backend import GpuNumbering, Job, Launch, LaunchSpec, Part, PrepareFailed, ToolResult
+from task_agent_backends.containers import access, container_spec, pulling
+from task_agent_backends.containers.control import INSIDE, ControlFolder, init_command
+from task_agent_backends.containers.engine import KILLED, ContainerSpec, EngineError
+from task_agent_backends.containers.image_probe import probe_image
+from task_agent_backends.containers.manager import ContainerManager, WritableMounts
 from task_agent_backends.containers.options import EngineOptions
-from task_agent_backends.containers.policy import Policy
-from task_agent_backends.containers.values import Mount
+from task_agent_backends.images.policy import Policy, mask_variables
+from task_agent_backends.images.values import ContainerMount
 
-# A build ends with the worker that holds its lock: that closes the other end of this pipe.
-_WHILE_WORKER_LIVES = f"exec 3<{INSIDE}/worker; (read -r _ <&3; kill -KILL 0) & exec 3<&-\n"
+# A build ends with the worker that holds its lock: the worker's death closes the other end of this pipe.
+_DIE_WITH_WORKER = f"exec 3<{INSIDE}/worker; (read -r _ <&3; kill -KILL 0) & exec 3<&-\n"
 # The daemon's variables that installers need to get out of this machine's network.
-_WAY_OUT = ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "UV_PYTHON_INSTALL_MIRROR")
+_PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "UV_PYTHON_INSTALL_MIRROR")
+_SSH_SOCKET = "/run/ssh-agent.sock"
 _KEPT_OUTPUT_BYTES = 64 << 10
 
 
 class Sandbox:
-    """It is also the runner that `envs.prepare` takes."""
+    """Makes an attempt's containers. It is also the `ContainerRunner` in which `envs.prepare` builds the environment.
 
-    def __init__(self, containers: Containers, options: EngineOptions, job: Job, needs_server: bool = True) -> None:
-        """Checks what the task asks for, then gets the image."""
+    Creating one checks the task's request against the queue's policy, pulls the image if need be, and probes it.
+
+    Attributes:
+        spec: What all of the attempt's containers have in common.
+        entrypoint: The entry point that runs their commands. Empty if there is none, or if it is left out.
+        scripts: The setup scripts, which run before each of their commands.
+    """
+
+    entrypoint: list[str]
+
+    def __init__(
+        self, containers: ContainerManager, options: EngineOptions, job: Job, needs_server: bool = True
+    ) -> None:
         self.containers, self.engine, self.options, self.job = containers, containers.engine, options, job
-        self._paths = containers.context.paths
-        inherited = os.environ if job.queue.inherited is None else job.queue.inherited
-        policy = Policy(options, containers.context.name, {**inherited, **job.queue.environment}, job.setup.say)
+        of_daemon = os.environ if job.queue.inherited is None else job.queue.inherited
+        self.proxy_variables = {name: value for name, value in of_daemon.items() if name.upper() in _PROXY_VARIABLES}
+        policy = Policy(options, containers.context.name, {**of_daemon, **job.queue.environment}, job.setup.say)
         choice = policy.choose(job.spec.container)
         self.scripts = choice.scripts
-        self.way_out = {name: value for name, value in inherited.items() if name.upper() in _WAY_OUT}
-        self._users_folders = surroundings.users_folders(job, policy, self._paths)
-        spec = surroundings.from_arguments(choice, job, options, inherited)
-        if needs_server:
-            surroundings.reach_server(spec, self.engine, job)
 
-        pull = spec.pop("pull", options.pull)
-        self.image = images.obtain(self.engine, choice.image, "never" if options.pull == "never" else pull, job.setup)
-        job.setup.record(image=choice.image)
-        self.spec = surroundings.with_image(spec, self.image)
-        chosen = self.spec.pop("entrypoint", None)
-        self.entrypoint = self.image.entrypoint if chosen is None else [chosen] if chosen else []
+        self.spec = container_spec.from_arguments(choice.arguments, job, options)
+        self._defaults = choice.variables
+        image_variable = job.conventions.image_variable
+        self._overrides = {image_variable: choice.image} if image_variable else {}
+        if options.forward_ssh_agent:
+            self._forward_ssh_agent(of_daemon.get("SSH_AUTH_SOCK", ""))
+        self._launch = self.compose()
+        mask_variables(job.setup, options, choice, self._launch.variables)
+        container_spec.add_launch(self.spec, self._launch, job, options)
+        self._external_mounts = container_spec.external_mounts(self._launch, policy, containers.context.paths)
+        if needs_server:
+            container_spec.make_server_reachable(self.spec, self.engine, job)
+
+        self._add_image(choice.image)
         containers.clear(job.attempt)  # after a worker that died here
-        containers.lend(job.attempt, Lent(self.image.id))
-        self.habits = habits(containers, job, self.spec, self.entrypoint)
-        if not self.habits.passes_command:
+        containers.record_mounts(job.attempt, WritableMounts(self.image.id))
+        self.probe = probe_image(containers, job, self.spec, self.entrypoint)
+        if not self.probe.passes_command:
             job.setup.say(f"the entry point {self.entrypoint[0]} is left out: it does not run the command it is given")
             self.entrypoint = []
 
         path = self.spec["environment"].get("PATH")
-        self.identity = cache_key(self.image.id, self.habits, self.entrypoint, self.scripts, path)
+        self.identity = envs.cache_key(self.image.id, self.probe, self.entrypoint, self.scripts, path)
 
-    def run(self, argv: Sequence[str], mounts: Sequence[envs.Mount]) -> Result:
-        """Runs a step of the setup in a container of its own, after the setup scripts."""
+    def compose(self, base: Mapping[str, str] | None = None, overrides: Mapping[str, str] | None = None) -> LaunchSpec:
+        """Return the launch in this image. `base` adds the weakest variables, and `overrides` outranks the task's."""
+        launch = Launch(self.job.spec.command.argv("python"), {**self._overrides, **(overrides or {})})
+        numbering = GpuNumbering.PRIVILEGED if self.spec.get("privileged") else GpuNumbering.CONTAINER
+        return self.job.compose(launch, base=base or {}, defaults=self._defaults, numbering=numbering)
+
+    def run(self, argv: Sequence[str], mounts: Sequence[envs.Mount]) -> ToolResult:
+        """Run a step of the setup in a container of its own, after the setup scripts."""
         attempt, log = self.job.attempt, self.job.folder.log(Part.SETUP)
         control, name = self.containers.control(attempt, "setup"), self.containers.name(attempt, "setup")
-        control.create(f"{_WHILE_WORKER_LIVES}exec {shlex.join(argv)}", self.job.cwd, self.scripts)
-        spec = self._furnish(control, log, mounts)
+        control.create(f"{_DIE_WITH_WORKER}exec {shlex.join(argv)}", self._launch.cwd, self.scripts)
+        spec = self._complete_spec(control, log, mounts, self.proxy_variables)
         for key in ("ports", "pid_mode"):
             spec.pop(key, None)
-        spec["environment"] = self.way_out | spec["environment"]
         offset = self.open_log(Part.SETUP).stat().st_size
         with open(control.put_pipe("worker"), "r+b", buffering=0):
             try:
@@ -81,113 +96,153 @@ class Sandbox:
                 code = self.run_to_end(name)
             finally:
                 self.containers.clear(attempt)
-        self.containers.lend(attempt, Lent(self.image.id))
-        if "ready" not in control.record():
-            raise PrepareFailed(never_ready(code))
+        self.containers.record_mounts(attempt, WritableMounts(self.image.id))
+        if "ready" not in control.notes():
+            raise PrepareFailed(never_ready_message(code))
         with log.open("rb") as file:
             file.seek(max(offset, log.stat().st_size - _KEPT_OUTPUT_BYTES))
-            return Result(code, b"", file.read().decode(errors="replace"))
+            return ToolResult(code, b"", file.read().decode(errors="replace"))
 
     def spawn(self, argv: Sequence[str], mounts: Sequence[envs.Mount]) -> None:
+        """Start a command in a container that outlives the attempt, and return at once."""
         work = (self.image.id, argv, self.binds(mounts))
-        threading.Thread(target=self.containers.in_background, args=work, daemon=True).start()
+        threading.Thread(target=self.containers.run_in_background, args=work, daemon=True).start()
 
-    def for_task(self, body: str, mounts: Sequence[envs.Mount], python: str) -> Spec:
-        """`body` is shell code that ends by becoming the command. `python` is any interpreter of the container."""
+    def task_spec(self, body: str, mounts: Sequence[envs.Mount], python: str) -> ContainerSpec:
+        """Write the control folder of the task's own container, and return that container's spec.
+
+        Args:
+            body: Shell code that ends by executing the command.
+            mounts: The folders of the task's environment.
+            python: Any interpreter in the container. It copies the output to the log.
+        """
         control = self.containers.control(self.job.attempt)
-        control.create(body, self.job.cwd, self.scripts)
+        control.create(body, self._launch.cwd, self.scripts)
         control.add_task_files(python)
-        return self._furnish(control, self.job.folder.log(Part.TASK), mounts)
+        return self._complete_spec(control, self.job.folder.log(Part.TASK), mounts, {})
 
     def open_log(self, part: Part) -> Path:
-        append(log := self.job.folder.log(part), b"")
-        self.open_to_user(log)
+        """Create a log that the image's user can write to, and return its path."""
+        log = self.job.folder.log(part)
+        log.touch(0o600)
+        self.grant_access(log)
         return log
 
     def run_to_end(self, name: str) -> int:
+        """Start a container, wait for it, and return its exit code."""
         self.start(name)
-        images.cancellable(self.job.setup, lambda: self.engine.wait(name))
+        self.job.setup.wait_for(lambda: self.engine.wait(name))
         state = self.engine.state(name)
         return state.code if state else KILLED
 
     def start(self, name: str) -> None:
         try:
             self.engine.start(name)
-        except Refused as error:
+        except EngineError as error:
             for_gpus = self.job.gpus and any(word in error.message.lower() for word in ("gpu", "nvidia"))
             raise PrepareFailed(error.message, self.engine.gpu_hint if for_gpus else "") from error
 
-    def binds(self, mounts: Iterable[envs.Mount]) -> list[Mount]:
-        return [Mount("bind", self._visible(mount), str(mount.path), not mount.writable) for mount in mounts]
+    def binds(self, mounts: Iterable[envs.Mount]) -> list[ContainerMount]:
+        """Return bind mounts that put these paths at the same paths in a container."""
+        return [ContainerMount("bind", self._source_of(mount), str(mount.path), not mount.writable) for mount in mounts]
 
-    def open_to_user(self, *paths: Path) -> None:
-        if not self.habits.unhindered:
+    def grant_access(self, *paths: Path) -> None:
+        """Let the image's user use these files and folders of the agent's."""
+        if not self.probe.has_agents_rights:
             for path in paths:
-                access.grant(path, self.habits.host_uid)
+                access.grant(path, self.probe.host_uid)
 
-    def _visible(self, mount: envs.Mount) -> str:
-        """An agent in a container has tools that the engine cannot see. They are copied to where it can."""
+    def _forward_ssh_agent(self, socket: str) -> None:
+        if not os.path.exists(socket):
+            raise PrepareFailed("forward_ssh_agent is set, but the daemon's SSH_AUTH_SOCK names no socket")
+        self.spec["mounts"].append(ContainerMount("bind", socket, _SSH_SOCKET))
+        self._overrides["SSH_AUTH_SOCK"] = _SSH_SOCKET
+
+    def _add_image(self, name: str) -> None:
+        """Get the image, and add what depends on it: the entry point, and its PYTHONPATH after the task's."""
+        asked = self.spec.pop("pull", self.options.pull)
+        pull = "never" if self.options.pull == "never" else asked
+        self.image = pulling.get_image(self.engine, name, pull, self.job.setup)
+        self.job.setup.record(image=name)
+        self.entrypoint = self.image.entrypoint
+        if "entrypoint" in self.spec:
+            given = self.spec.pop("entrypoint")
+            self.entrypoint = [given] if given else []
+        if self.image.environment.get("PYTHONPATH"):
+            paths = (self._defaults.get("PYTHONPATH"), self.image.environment["PYTHONPATH"])
+            self._defaults["PYTHONPATH"] = ":".join(filter(None, paths))
+        self.spec |= {"image": self.image.id, "environment": self.compose().variables}
+
+    def _source_of(self, mount: envs.Mount) -> str:
+        """Return the path to mount. An agent in a container copies its tools to where the engine sees them."""
         path = mount.path
         if mount.writable or not self.options.host_paths or any(map(path.is_relative_to, self.options.host_paths)):
             return str(path)
         copy = self.job.folder.scratch / "tools" / path.relative_to("/")
         if not copy.exists():
             copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copytree(path, copy) if path.is_dir() else shutil.copy(path, copy)
+            copy_path = shutil.copytree if path.is_dir() else shutil.copy
+            copy_path(path, copy)
         return str(copy)
 
-    def _furnish(self, control: Control, log: Path, wanted: Sequence[envs.Mount]) -> Spec:
-        """Adds the attempt's folders at their own paths, and the variables that go with them."""
-        variables = dict(self.spec["environment"])
-        if not (home := self.habits.home):
-            home = str(self.job.folder.private / "home")
+    def _complete_spec(
+        self, control: ControlFolder, log: Path, wanted: Sequence[envs.Mount], base: Mapping[str, str]
+    ) -> ContainerSpec:
+        """Return the spec of one container: `spec` with the attempt's folders, and the variables that go with them."""
+        caches = {name: self._cache_folder(name, path) for name, path in self.options.caches.items()}
+        base, overrides = dict(base), {name: str(path) for name, path in caches.items()}
+        home = self.probe.home
+        if not home:
+            home = overrides["HOME"] = str(self.job.folder.private / "home")
             Path(home).mkdir(exist_ok=True)
-            variables = {"USER": "task", **variables, "HOME": home}  # without a name, getpass.getuser() raises
-        if self.habits.host_uid != os.geteuid() and "GIT_CONFIG_SYSTEM" not in self.image.environment:
+            base["USER"] = "task"  # without a name, getpass.getuser() raises
+        if self.probe.host_uid != os.geteuid() and "GIT_CONFIG_SYSTEM" not in self.image.environment:
             # git refuses a repository that belongs to another user.
             control.put("gitconfig", b"[include]\npath = /etc/gitconfig\n[safe]\ndirectory = *\n")
-            variables.setdefault("GIT_CONFIG_SYSTEM", f"{INSIDE}/gitconfig")
-        caches = {name: self._cache(name, path) for name, path in self.options.caches.items()}
-        mounts = [*control.mounts(log), *self._lend(wanted, list(caches.values())), *self._files(control, home)]
-        mounts = [*self.spec["mounts"], *map(self.containers.outside, [*self._users_folders, *mounts])]
+            base["GIT_CONFIG_SYSTEM"] = f"{INSIDE}/gitconfig"
+        ours = [
+            *self._external_mounts,
+            *control.mounts(log),
+            *self._share_folders(wanted, list(caches.values())),
+            *self._file_mounts(control, home),
+        ]
+        mounts = [*self.spec["mounts"], *map(self.containers.for_engine, ours)]
         return {
             **self.spec,
-            "entrypoint": command(self.habits.shell, self.entrypoint),
-            "environment": variables | {name: str(path) for name, path in caches.items()},
+            "entrypoint": init_command(self.probe.shell, self.entrypoint),
+            "environment": self.compose(base, overrides).variables,
             "mounts": list({os.path.normpath(mount.target): mount for mount in mounts}.values()),
         }
 
-    def _lend(self, wanted: Sequence[envs.Mount], caches: list[Path]) -> list[Mount]:
-        """Lets the image's user into the agent's folders, and notes where to look for what that user writes."""
-        job, theirs = self.job, [mount.target for mount in self._users_folders]
-        wanted = [mount for mount in wanted if not any(map(mount.path.is_relative_to, theirs))]
-        own = [job.folder.tree, job.folder.private]
-        own += [mount.path for mount in wanted if mount.writable]
-        shared = [*(mount.target for mount in self._users_folders if not mount.read_only), *map(str, caches)]
-        lent = Lent(self.image.id, list(map(str, own)), shared, self.habits.host_uid, time.time() - 1)
-        self.containers.lend(job.attempt, lent)
-        closed = [mount.path for mount in wanted if not mount.path.stat().st_mode & stat.S_IROTH]
-        self.open_to_user(*own, *caches, *closed)
+    def _share_folders(self, wanted: Sequence[envs.Mount], caches: list[Path]) -> list[ContainerMount]:
+        """Let the image's user into the agent's folders, record which of them are writable, and return their mounts."""
+        external = [mount.target for mount in self._external_mounts]
+        wanted = [mount for mount in wanted if not any(map(mount.path.is_relative_to, external))]
+        own = [*self._launch.folders, *(mount.path for mount in wanted if mount.writable)]
+        shared = [*(mount.target for mount in self._external_mounts if not mount.read_only), *map(str, caches)]
+        writable = WritableMounts(self.image.id, list(map(str, own)), shared, self.probe.host_uid, time.time() - 1)
+        self.containers.record_mounts(self.job.attempt, writable)
+        unreadable = [mount.path for mount in wanted if not mount.path.stat().st_mode & stat.S_IROTH]
+        self.grant_access(*own, *caches, *unreadable)
         return self.binds([*wanted, *(envs.Mount(path, writable=True) for path in (*own, *caches))])
 
-    def _files(self, control: Control, home: str) -> Iterator[Mount]:
-        """Copies, which the image's user can read whatever the originals' modes are."""
+    def _file_mounts(self, control: ControlFolder, home: str) -> Iterator[ContainerMount]:
+        """Yield mounts for the `files` setting. They are copies, so that the originals' modes do not matter."""
         for number, (target, source) in enumerate(self.options.files.items()):
             try:
                 copy = control.put(f"file-{number}", Path(source).expanduser().read_bytes())
             except OSError as error:
                 raise PrepareFailed(f"{source} cannot be put into the container: {error.strerror}") from error
-            yield Mount("bind", str(copy), os.path.join(home, target.removeprefix("~/")), read_only=True)
+            yield ContainerMount("bind", str(copy), os.path.join(home, target.removeprefix("~/")), read_only=True)
 
-    def _cache(self, name: str, chosen: str) -> Path:
-        entry = CacheEntry.of(self._paths.cache, "data", name)
-        path = Path(chosen).expanduser().absolute() if chosen else entry.path
-        if not chosen:
-            with self.job.setup.lock(entry.lock, f"the cache {name}", shared=True):
-                entry.pin(self.job.folder)
+    def _cache_folder(self, name: str, configured: str) -> Path:
+        if not configured:
+            return self.job.setup.cache_folder(name)
+        path = Path(configured).expanduser().absolute()
         path.mkdir(parents=True, exist_ok=True)
         return path
 
 
-def never_ready(code: int) -> str:
+def never_ready_message(code: int) -> str:
+    """Return the message for a container that ended before it reached its command."""
     return f"the setup script or the image's entry point ended with code {code}; its output is above"

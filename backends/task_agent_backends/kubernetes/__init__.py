@@ -1,8 +1,8 @@
-"""One Job for each attempt. docs/kubernetes.md shows what its pod holds.
+"""The `kubernetes` backend: one Job for each attempt. docs/kubernetes.md shows what its pod holds.
 
-backend.py submits the Job that manifests.py makes from template.py, arguments.py and launch.py. Then tracker.py tells
-the rest of the story. It hears of the pod from watcher.py, works in it through pod.py and pod.sh, keeps its place in
-record.py, and has endings.py name the result.
+backend.py submits the Job, which manifests.py builds from template.py, arguments.py and launch_script.py. From then on
+tracker.py drives the attempt: it gets the pod's status from watcher.py, works in the pod through pod.py and pod.sh,
+saves its state in record.py, and derives the result with endings.py.
 """
 
 from task_agent_backends.kubernetes.backend import KubernetesBackend

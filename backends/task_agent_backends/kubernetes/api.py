@@ -1,4 +1,4 @@
-"""The API server, through the official client's login and transports.
+"""Calls to the API server, through the official client's login and transports.
 
 The client is an extra, and so is imported only on use. Its generated models are left out: they take a third of a second
 to import, and far longer to parse 200 pods.
@@ -26,8 +26,8 @@ _STDIN, _STDOUT, _STDERR, _STATUS = b"\0", b"\1", b"\2", b"\3"
 _MAX_ERROR_BYTES = 4 << 20
 
 
-class Refused(BackendUnavailable):
-    """The API server's answer was no."""
+class ApiError(BackendUnavailable):
+    """The API server answered with an error."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(f"Kubernetes answered: {message}")
@@ -35,27 +35,28 @@ class Refused(BackendUnavailable):
 
     @property
     def final(self) -> bool:
+        """Whether the same request would fail again."""
         return self.status in (400, 403, 404, 413, 422) and "exceeded quota" not in self.message
 
 
-class Login(NamedTuple):
+class _Login(NamedTuple):
     configuration: Any
     connections: Any
     namespace: str
 
 
-def path_of(namespace: str, kind: str) -> str:
+def api_path(namespace: str, kind: str) -> str:
     return f"/{'apis/batch' if kind == 'jobs' else 'api'}/v1/namespaces/{namespace}/{kind}"
 
 
-class Api:
+class ApiClient:
     def __init__(self, options: KubernetesOptions) -> None:
         self._options = options
-        # For `exec`. They are apart, so that no signal waits behind a large checkpoint.
+        # For `exec`. They are separate, so that no signal waits behind a large checkpoint.
         self.transfers, self.short_calls = ThreadPoolExecutor(4), ThreadPoolExecutor(4)
 
     @cached_property
-    def login(self) -> Login:
+    def login(self) -> _Login:
         try:
             import websocket
             from kubernetes import client, config
@@ -82,39 +83,39 @@ class Api:
             hint = "set kubernetes.kubeconfig and kubernetes.context, or run the agent in the cluster"
             reason = str(error).partition("\n")[0]  # the rest may quote a line that holds a token
             raise BackendUnavailable(f"cannot log in to Kubernetes with {file}: {reason}", hint) from None
-        return Login(configuration, RESTClientObject(configuration).pool_manager, namespace)
+        return _Login(configuration, RESTClientObject(configuration).pool_manager, namespace)
 
     def call(self, method: str, path: str, body: object = None, **query: str) -> bytes:
-        with self._answer(method, path, body, query, _TIMEOUT_S) as response:
+        with self._request(method, path, body, query, _TIMEOUT_S) as response:
             data: bytes = response.read()
             return data
 
     def watch(self, path: str, **query: str) -> Iterator[bytes]:
-        """The events, one a line, until the server ends the watch."""
+        """Yield the events of a watch, one a line, until the server ends the watch."""
         query |= {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(_WATCH_S)}
-        with self._answer("GET", path, None, query, _WATCH_S + _TIMEOUT_S) as response:
+        with self._request("GET", path, None, query, _WATCH_S + _TIMEOUT_S) as response:
             yield from response
 
-    def exec(self, namespace: str, pod: str, container: str, *command: object) -> "Exec":
+    def exec(self, namespace: str, pod: str, container: str, *command: object) -> "ExecSession":
         configuration = self.login.configuration
         from kubernetes.stream.ws_client import create_websocket
 
         query = {"container": container, "command": command, "stdin": "true", "stdout": "true", "stderr": "true"}
-        url = self._url(f"{path_of(namespace, 'pods')}/{pod}/exec", query).replace("http", "ws", 1)
-        with _connection():
+        url = self._url(f"{api_path(namespace, 'pods')}/{pod}/exec", query).replace("http", "ws", 1)
+        with _translating_errors():
             socket = create_websocket(configuration, url, self._authorization())
         socket.settimeout(_EXEC_TIMEOUT_S)
-        return Exec(socket)
+        return ExecSession(socket)
 
     def _url(self, path: str, query: dict[str, Any]) -> str:
         return f"{self.login.configuration.host.rstrip('/')}{path}?{urlencode(query, doseq=True)}"
 
     def _authorization(self) -> dict[str, str]:
-        """Asked for each time, which renews a token that has run out."""
+        """Return the login's headers. Asking the client each time makes it renew a token that has expired."""
         return {way["key"]: way["value"] for way in self.login.configuration.auth_settings().values() if way["value"]}
 
     @contextmanager
-    def _answer(self, method: str, path: str, body: object, query: dict[str, str], timeout_s: float) -> Iterator[Any]:
+    def _request(self, method: str, path: str, body: object, query: dict[str, str], timeout_s: float) -> Iterator[Any]:
         login = self.login
         from urllib3 import Timeout
         from urllib3.exceptions import HTTPError
@@ -134,13 +135,13 @@ class Api:
                     message = response.read().decode(errors="replace")
                     with suppress(ValueError, KeyError, TypeError):
                         message = json.loads(message)["message"]
-                    raise Refused(response.status, message[:1000])
+                    raise ApiError(response.status, message[:1000])
                 yield response
         except (HTTPError, OSError) as error:
             raise BackendUnavailable(f"Kubernetes at {login.configuration.host} does not answer: {error}") from error
 
 
-class Exec:
+class ExecSession:
     """A command in a container. A broken connection raises BackendUnavailable, so it never passes for the end."""
 
     def __init__(self, socket: Any) -> None:
@@ -149,12 +150,12 @@ class Exec:
         self.code: int | None = None
 
     def send(self, data: bytes) -> None:
-        with _connection():
+        with _translating_errors():
             self.socket.send_binary(_STDIN + data)
 
     def receive(self) -> bytes:
-        """The output in the next frame, which may be none. A socket that does not wait raises BlockingIOError."""
-        with _connection():
+        """Return the output in the next frame, which may be empty. A non-blocking socket may raise BlockingIOError."""
+        with _translating_errors():
             _, data = self.socket.recv_data()
         if not self.socket.connected:
             raise BackendUnavailable("the connection to the pod was closed")
@@ -169,31 +170,33 @@ class Exec:
         return bytes(data) if channel == _STDOUT else b""
 
     def read(self, size: int = -1) -> bytes:
-        """Some output, whatever `size` is; none once the command has ended."""
+        """Return some output, whatever `size` is, or b"" once the command has ended."""
         while self.code is None:
             if data := self.receive():
                 return data
         return b""
 
     def read_line(self) -> bytes:
-        """For a command that prints one line and then waits."""
+        """Return the output up to a newline. The command must wait after printing that line."""
         line = b""
-        while not line.endswith(b"\n") and (data := self.read()):
+        for data in iter(self.read, b""):
             line += data
+            if line.endswith(b"\n"):
+                break
         return line
 
-    def failure(self) -> str:
-        """Waits for the command's end, and returns its last words if it failed."""
+    def error_output(self) -> str | None:
+        """Wait for the command to end. If it failed, return the end of its stderr."""
         while self.read():
             pass
-        return (self.stderr.decode(errors="replace").strip()[-1000:] or f"exit code {self.code}") if self.code else ""
+        return (self.stderr.decode(errors="replace").strip()[-1000:] or f"exit code {self.code}") if self.code else None
 
     def close(self) -> None:
         self.socket.shutdown()
 
 
 @contextmanager
-def _connection() -> Iterator[None]:
+def _translating_errors() -> Iterator[None]:
     from websocket import WebSocketException
 
     try:

@@ -1,10 +1,10 @@
-"""What `docker run` arguments mean in a pod."""
+"""Translating `docker run` arguments into fields of a pod."""
 
 import re
 
 from task_agent.backend import InvalidSpec
-from task_agent_backends.containers.arguments import FLAGS, Argument
-from task_agent_backends.containers.values import Mount
+from task_agent_backends.images.arguments import FLAGS, Argument
+from task_agent_backends.images.values import ContainerMount
 from task_agent_backends.kubernetes.template import Manifest
 
 _PULL_POLICIES = {"always": "Always", "missing": "IfNotPresent", "never": "Never"}
@@ -12,7 +12,7 @@ SUPPORTED = "--env, --env-file, --memory, --cpus, --shm-size, --ipc=host, --volu
 
 
 def translate(argument: Argument, volume: str) -> tuple[Manifest, list[Manifest]]:
-    """Fields of the task's container, and the volumes that they need. `volume` is a name that is free for one."""
+    """Return an argument's fields in the task's container, and the volumes that they need, named `volume`."""
     match argument.flag, argument.value:
         case flag, _ if flag == "--env" or not FLAGS[flag].key:
             return {}, []  # variables travel in the Secret
@@ -28,8 +28,10 @@ def translate(argument: Argument, volume: str) -> tuple[Manifest, list[Manifest]
             ids = zip(("runAsUser", "runAsGroup"), numbers.groups(), strict=True)
             return {"securityContext": {key: int(number) for key, number in ids if number}}, []
         case "--shm-size", size if size > 0:
-            return _mounted(Mount("tmpfs", "", "/dev/shm", options=(f"size={size}",)), volume)
-        case _, Mount() as mount if all(re.fullmatch(r"size=\d+[kmg]?|exec", option) for option in mount.options):
+            return _mounted(ContainerMount("tmpfs", "", "/dev/shm", options=(f"size={size}",)), volume)
+        case _, ContainerMount() as mount if all(
+            re.fullmatch(r"size=\d+[kmg]?|exec", option) for option in mount.options
+        ):
             return _mounted(mount, volume)
     raise InvalidSpec(
         f"the container argument {argument} has no meaning in a pod",
@@ -37,7 +39,7 @@ def translate(argument: Argument, volume: str) -> tuple[Manifest, list[Manifest]
     )
 
 
-def _mounted(mount: Mount, name: str) -> tuple[Manifest, list[Manifest]]:
+def _mounted(mount: ContainerMount, name: str) -> tuple[Manifest, list[Manifest]]:
     source: Manifest = {"emptyDir": {}}
     if mount.kind == "bind":
         source = {"hostPath": {"path": mount.source}}
@@ -45,7 +47,8 @@ def _mounted(mount: Mount, name: str) -> tuple[Manifest, list[Manifest]]:
         source = {"persistentVolumeClaim": {"claimName": mount.source}}
     elif mount.kind == "tmpfs":
         source = {"emptyDir": {"medium": "Memory"}}
-        if size := re.search(r"size=(\d+)([kmg]?)", ",".join(mount.options)):
+        size = re.search(r"size=(\d+)([kmg]?)", ",".join(mount.options))
+        if size:
             source["emptyDir"]["sizeLimit"] = size[1] + (size[2] and f"{size[2].upper()}i")
     place = {"name": name, "mountPath": mount.target, "readOnly": mount.read_only}
     return {"volumeMounts": [place]}, [{"name": name, **source}]

@@ -1,17 +1,17 @@
-"""How an attempt ended, from its record and from what the cluster says."""
+"""Deriving how an attempt ended from its record and from what the cluster says."""
 
 import re
 
 from task_agent.backend import Exited, Lost, Reason
 from task_agent_backends.kubernetes.manifests import SIDECAR
 from task_agent_backends.kubernetes.objects import Object
-from task_agent_backends.kubernetes.record import Record, Stage
+from task_agent_backends.kubernetes.record import PodRecord, PodStage
 
 _DISRUPTIONS = {
     "Evicted": Reason.EVICTED,
     "EvictionByEvictionAPI": Reason.EVICTED,
     "TerminationByKubelet": Reason.EVICTED,
-    "PodFailurePolicy": Reason.EVICTED,  # a Job's word for any of these, once the pod is gone
+    "PodFailurePolicy": Reason.EVICTED,  # a Job's reason for any of these, once the pod is gone
     "Preempting": Reason.PREEMPTED,
     "PreemptionByScheduler": Reason.PREEMPTED,
     "DeletionByPodGC": Reason.NODE_FAILED,
@@ -21,58 +21,64 @@ _DISRUPTIONS = {
     "Terminated": Reason.NODE_FAILED,
     "DeadlineExceeded": Reason.TIMEOUT,
 }
-_HOPELESS_PULL = re.compile("NeverPull|InvalidImageName|not found|manifest unknown|unauthorized|denied", re.IGNORECASE)
+_PERMANENT_PULL_ERROR = re.compile(
+    "NeverPull|InvalidImageName|not found|manifest unknown|unauthorized|denied", re.IGNORECASE
+)
 _SIGKILL_CODE = 137
 
 
 def disruption(pod: Object, code: int | None = None) -> Exited | None:
-    """What the cluster did to the pod, if anything."""
+    """Return the ending of a pod that the cluster has evicted, preempted or deleted, or else None."""
     for cause in (pod.status, pod.condition("DisruptionTarget")):
         if cause and cause.reason in _DISRUPTIONS:
             return Exited(code, _DISRUPTIONS[cause.reason], f"Kubernetes ended its pod: {cause}")
-    return Exited(code, Reason.CANCELLED, "its pod was deleted") if pod.leaving else None
+    return Exited(code, Reason.CANCELLED, "its pod was deleted") if pod.deleted else None
 
 
 def failure_to_start(pod: Object, pull_is_late: bool = False) -> Exited | None:
-    """For a pod that has not been given the code."""
+    """Return the ending of a pod that will never get as far as receiving the code, or else None."""
     if ending := disruption(pod):
         return ending
     for container in pod.containers:
-        if (end := container.state.terminated) and end.exit_code and not pod.status.reason:
+        end = container.state.terminated
+        if end and end.exit_code and not pod.status.reason:
             hint = "; the image needs sh" if end.reason == "StartError" else ""
             message = f"the container {container.name} failed ({end.exit_code}): {end}{hint}"
             return Exited(None, Reason.SETUP_FAILED, message)
-    if pod.over:
+    if pod.finished:
         return Exited(None, Reason.INTERRUPTED, f"its node refused the pod: {pod.status}")
-    if (error := pod.pull_error) and (pull_is_late or _HOPELESS_PULL.search(error)):
+    error = pod.pull_error
+    if error and (pull_is_late or _PERMANENT_PULL_ERROR.search(error)):
         return Exited(None, Reason.IMAGE_PULL_FAILED, error)
     return None
 
 
-def failed_delivery(record: Record, pod: Object | None, words: str) -> Exited:
-    return from_record(record) or (pod and disruption(pod)) or Exited(None, Reason.SETUP_FAILED, words)
+def failed_delivery(record: PodRecord, pod: Object | None, message: str) -> Exited:
+    """Return the ending of an attempt whose code could not be unpacked in its pod."""
+    return from_record(record) or (pod and disruption(pod)) or Exited(None, Reason.SETUP_FAILED, message)
 
 
-def from_record(record: Record) -> Exited | None:
-    """None if the cluster may know more."""
+def from_record(record: PodRecord) -> Exited | None:
+    """Return the ending that the record shows, or None if the cluster may know more."""
     if record.setup_timed_out:
         return Exited(None, Reason.SETUP_FAILED, "building its environment took longer than setup_timeout")
-    return _own_end(record, record.code) if record.code not in (None, _SIGKILL_CODE) else None
+    return _command_ending(record, record.code) if record.code not in (None, _SIGKILL_CODE) else None
 
 
-def from_pod(record: Record, pod: Object) -> Exited | Lost:
+def from_pod(record: PodRecord, pod: Object) -> Exited | Lost:
+    """Return the ending of an attempt whose container has ended."""
     end = pod.container(record.container).state.terminated
     code = end.exit_code if record.code is None and end else record.code
     if end and end.reason == "OOMKilled":
         return Exited(code, Reason.OUT_OF_MEMORY, "it went over its pod's memory limit")
     cause = pod.container(SIDECAR).state.terminated or pod.status
     cut_short = Lost(f"its pod's container {SIDECAR} ended too soon ({cause})")
-    return disruption(pod, code) or _own_end(record, code) or cut_short
+    return disruption(pod, code) or _command_ending(record, code) or cut_short
 
 
-def from_job(record: Record, job: Object | None) -> Exited | None:
-    """For a pod that went while nobody watched. None if it is yet to be made."""
-    if not job or job.leaving:
+def from_job(record: PodRecord, job: Object | None) -> Exited | None:
+    """Return the ending of an attempt whose pod is missing, or None if the pod is yet to be made."""
+    if not job or job.deleted:
         return Exited(record.code, Reason.CANCELLED, "its Job was deleted")
     failed = job.condition("FailureTarget") or job.condition("Failed")
     if failed and failed.reason in _DISRUPTIONS:
@@ -80,8 +86,8 @@ def from_job(record: Record, job: Object | None) -> Exited | None:
     return Exited(record.code, Reason.CANCELLED, "its pod was deleted") if failed or record.pod else None
 
 
-def _own_end(record: Record, code: int | None) -> Exited | None:
-    if record.stage < Stage.COLLECTED or record.signalled_by_cluster:
+def _command_ending(record: PodRecord, code: int | None) -> Exited | None:
+    if record.stage < PodStage.COLLECTED or record.signalled_by_cluster:
         return None
     if not record.facts:
         return Exited(None, Reason.SETUP_FAILED, f"the setup in its pod ended with code {code}; its output is above")

@@ -1,4 +1,4 @@
-"""The Job and the Secret of an attempt."""
+"""Building the Job and the Secret of an attempt."""
 
 import base64
 import hashlib
@@ -10,10 +10,8 @@ from pathlib import Path
 
 import msgspec
 
-from task_agent.backend import Job
-from task_agent.node.disk.files import walk
-from task_agent_backends.clusters import gpus_wanted
-from task_agent_backends.containers.arguments import Argument
+from task_agent.backend import Job, walk
+from task_agent_backends.images.arguments import Argument
 from task_agent_backends.kubernetes.arguments import translate
 from task_agent_backends.kubernetes.options import KubernetesOptions
 from task_agent_backends.kubernetes.template import Manifest, merge
@@ -40,7 +38,7 @@ def job_name(agent: str, attempt: str, nonce: str = "") -> str:
 
 
 def task_container(template: Manifest) -> tuple[Manifest, list[Manifest]]:
-    """The one that has no name, else the one named `task`, else the first; and the others."""
+    """Return the task's container and the others. It is the one with no name, else `task`, else the first."""
     containers: list[Manifest] = template["spec"]["template"]["spec"].get("containers") or []
     candidates = [container for container in containers if container.get("name") != SIDECAR]
     chosen = min(candidates, key=lambda found: (bool(found.get("name")), found.get("name") != "task"), default={})
@@ -50,22 +48,26 @@ def task_container(template: Manifest) -> tuple[Manifest, list[Manifest]]:
 def job_manifest(
     job: Job, agent: str, options: KubernetesOptions, template: Manifest, image: str, arguments: Sequence[Argument]
 ) -> Manifest:
-    """From weakest to strongest: defaults, the container's arguments, the template, `resources`, and what must be."""
+    """Return the Job.
+
+    Its fields come from these, weakest first: our defaults, the container's arguments, the template, the `resources`
+    setting, and what the agent needs.
+    """
     name = job_name(agent, job.attempt, job.nonce)
     written, others = task_container(template)
-    container, volumes = _with_arguments(job, merge(written, {"resources": _resources(options)}), arguments)
+    container, volumes = _apply_arguments(job, merge(written, {"resources": _resources(options)}), arguments)
     mounts, own_volumes = _storage(job, agent, options)
     shared_memory = {"name": "task-agent-shm", "mountPath": "/dev/shm"}  # the usual 64 MB break PyTorch's loaders
     container = merge({"volumeMounts": [shared_memory]}, container)
-    container = merge(container, _running("task") | {"image": image, "volumeMounts": mounts})
-    _ask_for_gpus(job, options.gpu_resource, container)
+    container = merge(container, _pod_sh_command("task") | {"image": image, "volumeMounts": mounts})
+    _request_gpus(job, options.gpu_resource, container)
     grace_s = math.ceil(job.queue.stop_grace_s)
     sidecar = {key: container[key] for key in ("image", "imagePullPolicy", "securityContext") if key in container} | {
         "env": [_NO_GPUS],
         "resources": {"requests": {"cpu": "10m", "memory": "16Mi"}, "limits": {"cpu": "1", "memory": "256Mi"}},
     }
     sidecar = merge(sidecar, next((other for other in others if other.get("name") == SIDECAR), None))
-    sidecar = merge(sidecar, _running("sidecar", str(grace_s)) | {"name": SIDECAR, "volumeMounts": mounts})
+    sidecar = merge(sidecar, _pod_sh_command("sidecar", str(grace_s)) | {"name": SIDECAR, "volumeMounts": mounts})
 
     pod = template["spec"]["template"]["spec"]
     defaults = {
@@ -76,7 +78,7 @@ def job_manifest(
     pod = merge(merge(defaults, pod), {"restartPolicy": "Never", "volumes": own_volumes})
     pod["containers"] = [container, sidecar, *(other for other in others if other.get("name") != SIDECAR)]
     labels = {AGENT_LABEL: agent, "task-agent/task": job.attempt.partition(".")[0], "task-agent/queue": job.queue.name}
-    marks = {
+    metadata = {
         "labels": {
             key: re.sub(r"[^\w.-]", "-", value, flags=re.ASCII)[:63].strip("._-") for key, value in labels.items()
         },
@@ -85,21 +87,22 @@ def job_manifest(
     # The rule changes nothing but the Job's reason for failing, which outlives an evicted pod.
     disrupted = {"action": "FailJob", "onPodConditions": [{"type": "DisruptionTarget"}]}
     once = {"backoffLimit": 0, "completions": 1, "parallelism": 1, "podFailurePolicy": {"rules": [disrupted]}}
-    ours = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": name, **marks}}
-    manifest: Manifest = merge(template, ours | {"spec": {**once, "template": {"metadata": marks}}})
+    ours = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": name, **metadata}}
+    manifest: Manifest = merge(template, ours | {"spec": {**once, "template": {"metadata": metadata}}})
     manifest["metadata"].pop("namespace", None)
     manifest["spec"]["template"]["spec"] = pod
     return manifest
 
 
-def secret_manifest(job: Job, launch: str) -> Manifest:
+def secret_manifest(job: Job, launch_script: str) -> Manifest:
+    """Return the Secret, which holds the pod's scripts and the attempt's private files."""
     files = {key: path.read_bytes() for key, path in _private_files(job).items()}
-    files |= {"pod.sh": _POD_SH, "launch.sh": os.fsencode(launch)}
+    files |= {"pod.sh": _POD_SH, "launch.sh": os.fsencode(launch_script)}
     data = {key: base64.b64encode(contents).decode() for key, contents in files.items()}
     return {"apiVersion": "v1", "kind": "Secret", "immutable": True, "data": data}
 
 
-def _running(*arguments: str) -> Manifest:
+def _pod_sh_command(*arguments: str) -> Manifest:
     return {"command": ["sh", POD_SCRIPT], "args": list(arguments), "terminationMessagePolicy": "FallbackToLogsOnError"}
 
 
@@ -107,9 +110,10 @@ def _resources(options: KubernetesOptions) -> Manifest:
     return {kind: amounts for kind, amounts in msgspec.to_builtins(options.resources).items() if amounts}
 
 
-def _with_arguments(
+def _apply_arguments(
     job: Job, queue_container: Manifest, arguments: Sequence[Argument]
 ) -> tuple[Manifest, list[Manifest]]:
+    """Return the container with the arguments that the queue does not override, and the volumes that they need."""
     asked: Manifest = {}
     volumes = []
     for number, argument in enumerate(arguments):
@@ -122,24 +126,24 @@ def _with_arguments(
     return merge(asked, queue_container), volumes
 
 
-def _ask_for_gpus(job: Job, resource: str, container: Manifest) -> None:
+def _request_gpus(job: Job, resource: str, container: Manifest) -> None:
     resources = container["resources"] = merge({"limits": {}, "requests": {}}, container.get("resources"))
-    if gpus_wanted(job) or job.spec.gpus == 0:  # otherwise the template decides
+    if job.gpu_count or job.spec.gpus == 0:  # otherwise the template decides
         for kind in ("limits", "requests"):
             resources[kind] = {name: amount for name, amount in resources[kind].items() if name != resource}
-        resources["limits"] |= {resource: gpus_wanted(job)} if gpus_wanted(job) else {}
+        resources["limits"] |= {resource: job.gpu_count} if job.gpu_count else {}
     if not any("/" in name for name in resources["limits"]) and not resources.get("claims"):
         container["env"] = merge([_NO_GPUS], container.get("env"), "env")
 
 
 def _private_files(job: Job) -> dict[str, Path]:
-    """By their keys in the Secret, which allow few characters."""
+    """Return the attempt's private files by their keys in the Secret, which cannot be paths."""
     paths = sorted(entry.path for entry in walk(job.folder.private) if entry.is_file())
     return {f"private-{number}": Path(path) for number, path in enumerate(paths)}
 
 
 def _storage(job: Job, agent: str, options: KubernetesOptions) -> tuple[list[Manifest], list[Manifest]]:
-    """The mounts and volumes that both containers have. The attempt's folders keep the paths that they have here."""
+    """Return the mounts and volumes of both containers. The attempt's folders keep the paths that they have here."""
     folder, secret = job.folder, job_name(agent, job.attempt, job.nonce)
     scripts = [{"key": name, "path": name} for name in ("pod.sh", "launch.sh")]
     private = [{"key": key, "path": str(path.relative_to(folder.private))} for key, path in _private_files(job).items()]

@@ -22,7 +22,7 @@ class Metadata(_Fields, frozen=True):
     annotations: dict[str, str] = {}
 
 
-class _Explained(_Fields, frozen=True):
+class _WithReason(_Fields, frozen=True):
     reason: str = ""
     message: str = ""
 
@@ -30,33 +30,33 @@ class _Explained(_Fields, frozen=True):
         return ": ".join(filter(None, (self.reason, self.message.strip())))
 
 
-class Condition(_Explained, frozen=True):
+class Condition(_WithReason, frozen=True):
     type: str = ""
     status: str = ""
 
 
-class StateDetail(_Explained, frozen=True):
+class StateDetail(_WithReason, frozen=True):
     exit_code: int | None = None
     finished_at: datetime | None = None
 
 
-class ContainerState(_Fields, frozen=True):
+class ContainerStates(_Fields, frozen=True):
     waiting: StateDetail | None = None
     running: StateDetail | None = None
     terminated: StateDetail | None = None
 
 
-class Container(_Fields, frozen=True, rename={"image_id": "imageID"}):
+class ContainerStatus(_Fields, frozen=True, rename={"image_id": "imageID"}):
     name: str = ""
     image_id: str = ""
-    state: ContainerState = ContainerState()
+    state: ContainerStates = ContainerStates()
 
 
-class ObjectStatus(_Explained, frozen=True):
+class ObjectStatus(_WithReason, frozen=True):
     phase: str = ""
     conditions: tuple[Condition, ...] = ()
-    container_statuses: tuple[Container, ...] = ()
-    init_container_statuses: tuple[Container, ...] = ()
+    container_statuses: tuple[ContainerStatus, ...] = ()
+    init_container_statuses: tuple[ContainerStatus, ...] = ()
 
 
 class Object(_Fields, frozen=True):
@@ -64,37 +64,39 @@ class Object(_Fields, frozen=True):
 
     metadata: Metadata = Metadata()
     status: ObjectStatus = ObjectStatus()
-    gone: bool = False  # ours: this is the last that was seen of it
+    gone: bool = False  # not Kubernetes' field: the object has been removed, and this is its last state
 
     @property
-    def over(self) -> bool:
+    def finished(self) -> bool:
         return self.gone or self.status.phase in ("Failed", "Succeeded")
 
     @property
-    def leaving(self) -> bool:
+    def deleted(self) -> bool:
         return self.gone or bool(self.metadata.deletion_timestamp)
 
     @property
-    def containers(self) -> tuple[Container, ...]:
+    def containers(self) -> tuple[ContainerStatus, ...]:
         return self.status.init_container_statuses + self.status.container_statuses
 
     @property
-    def why_waiting(self) -> str:
-        """Nothing, if the pod itself gives no reason."""
+    def why_waiting(self) -> str | None:
+        """Why the pod has not started, if the pod itself says."""
         details = (self.condition("PodScheduled", "False"), *(found.state.waiting for found in self.containers))
-        return next((str(detail) for detail in details if detail and detail.message), "")
+        return next((str(detail) for detail in details if detail and detail.message), None)
 
     @property
-    def pull_error(self) -> str:
+    def pull_error(self) -> str | None:
         details = (found.state.waiting for found in self.containers)
         errors = (str(detail) for detail in details if detail and detail.reason in _PULL_ERRORS)
-        return next((error for error in errors if "QPS exceeded" not in error), "")  # that is only the kubelet's pacing
+        return next(
+            (error for error in errors if "QPS exceeded" not in error), None
+        )  # that is only the kubelet's pacing
 
     def runs(self, *containers: str) -> bool:
-        return not (self.over or self.leaving) and all(self.container(name).state.running for name in containers)
+        return not (self.finished or self.deleted) and all(self.container(name).state.running for name in containers)
 
     def ended_at(self, container: str) -> float | None:
-        """Only if that was a while ago: Kubernetes keeps whole seconds, by the node's clock."""
+        """Return when a container ended, if that was a while ago: the time is coarse, and by the node's clock."""
         end = self.container(container).state.terminated
         at = end and end.finished_at and end.finished_at.timestamp()
         return at if at and at < time.time() - 10 else None
@@ -102,8 +104,8 @@ class Object(_Fields, frozen=True):
     def condition(self, kind: str, status: str = "True") -> Condition | None:
         return next((found for found in self.status.conditions if (found.type, found.status) == (kind, status)), None)
 
-    def container(self, name: str) -> Container:
-        return next((found for found in self.containers if found.name == name), Container())
+    def container(self, name: str) -> ContainerStatus:
+        return next((found for found in self.containers if found.name == name), ContainerStatus())
 
 
 class Event(_Fields, frozen=True):
@@ -112,6 +114,6 @@ class Event(_Fields, frozen=True):
     last_timestamp: str | None = None
 
 
-class Listing(_Fields, Generic[ItemT], frozen=True):
+class ObjectList(_Fields, Generic[ItemT], frozen=True):
     metadata: Metadata = Metadata()
     items: tuple[ItemT, ...] = ()

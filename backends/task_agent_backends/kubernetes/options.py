@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from task_agent.model.base import Section
-from task_agent.model.units import Seconds
-from task_agent_backends.containers.options import ImageOptions
+from task_agent.backend import Seconds, Section
+from task_agent_backends.images.options import ImageOptions
 
 
-class Resources(Section, frozen=True):
+class ResourceAmounts(Section, frozen=True):
     requests: dict[str, str | float] = {}
     limits: dict[str, str | float] = {}
 
@@ -17,7 +16,7 @@ class KubernetesOptions(ImageOptions, frozen=True):
     context: str = ""
     namespace: str = ""
     template: str | dict[str, Any] = {}  # a YAML file, or the same written in place
-    resources: Resources = Resources()
+    resources: ResourceAmounts = ResourceAmounts()
     gpu_resource: str = "nvidia.com/gpu"
     cache_volume: str = ""  # names of PersistentVolumeClaims
     output_volume: str = ""

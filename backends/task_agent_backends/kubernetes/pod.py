@@ -9,84 +9,84 @@ from contextlib import closing, suppress
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, cast
 
 from task_agent import envs
-from task_agent.backend import BackendUnavailable, PrepareFailed
-from task_agent.model.logs import Part
-from task_agent.node.attempts.folder import AttemptFolder
-from task_agent.node.disk.files import open_log
-from task_agent_backends.kubernetes.api import Api, Exec
+from task_agent.backend import AttemptFolder, BackendUnavailable, Part, PrepareFailed, unpack_outputs
+from task_agent_backends.kubernetes.api import ApiClient, ExecSession
 from task_agent_backends.kubernetes.manifests import BUNDLE, CACHE, POD_SCRIPT, SIDECAR, UV
-from task_agent_backends.kubernetes.record import Record
-from task_agent_backends.kubernetes.unpacking import unpack
+from task_agent_backends.kubernetes.record import PodRecord
 
 _PIECE_BYTES = 1 << 16
 _FRAMES_A_TURN = 64
 
 
 class Pod(NamedTuple):
-    """Each call is safe to repeat."""
+    """Calls of pod.sh's functions in one pod. Each is safe to repeat."""
 
-    api: Api
-    record: Record
+    api: ApiClient
+    record: PodRecord
     folder: AttemptFolder
 
     def deliver(self, image_id: str) -> Future[None]:
-        """Carries the code in, which sets the task going."""
+        """Copy the code into the pod, which starts the task."""
         return self.api.transfers.submit(self._deliver, image_id)
 
     def follow(self, part: Part) -> Future[bytes]:
-        """Copies that log until it is whole, and gives that stage's result. Cancel it to hang up."""
+        """Copy a log until it is complete. The future has that stage's result; cancel it to disconnect."""
         log, start = self.folder.log(part), self.record.setup_log_start if part is Part.SETUP else 0
-        os.close(open_log(log))
+        log.touch(0o600)
         position = log.stat().st_size
-        connecting = self.api.short_calls.submit(self._call, "follow", part.name.lower(), position - start)
+        connecting = self.api.short_calls.submit(self._exec, "follow", part.name.lower(), position - start)
         return asyncio.run_coroutine_threadsafe(_copy_log(connecting, log, start, position), _log_loop())
 
     def collect(self) -> Future[list[str]]:
-        """Brings the task's files back, and gives what went wrong."""
+        """Copy the task's files back. The future has a message for each problem."""
         return self.api.transfers.submit(self._collect)
 
-    def tell(self, function: str, *arguments: str) -> Future[str]:
-        """Gives the function's last words if it failed."""
+    def call(self, function: str, *arguments: str) -> Future[str | None]:
+        """Run a short function of pod.sh. If that fails, the future has its error output."""
 
-        def call() -> str:
-            with closing(self._call(function, *arguments)) as call:
-                return call.failure()
+        def run() -> str | None:
+            with closing(self._exec(function, *arguments)) as call:
+                return call.error_output()
 
-        return self.api.short_calls.submit(call)
+        return self.api.short_calls.submit(run)
 
-    def _call(self, function: str, *arguments: object) -> Exec:
+    def _exec(self, function: str, *arguments: object) -> ExecSession:
         # What is unpacked counts against a container's memory, and a signal must arrive also if the sidecar has died.
         container = self.record.container if function in ("deliver", "signal") else SIDECAR
+        assert self.record.pod
         return self.api.exec(self.record.namespace, self.record.pod, container, "sh", POD_SCRIPT, function, *arguments)
 
-    def _carried(self) -> list[Path]:
+    def _copied_folders(self) -> list[Path]:
         folders = (self.folder.code, self.folder.output) if self.record.carries_output else (self.folder.code,)
         return [path for path in folders if path.is_dir()]
 
     def _deliver(self, image_id: str) -> None:
         kept_uv = f"{CACHE}/uv-{os.path.getsize(envs.uv_path())}" if self.record.with_uv else ""  # one for each release
-        with closing(self._call("deliver", image_id, self.folder.code, kept_uv)) as call:
-            if b"code" in (answer := call.read_line()):
+        with closing(self._exec("deliver", image_id, self.folder.code, kept_uv)) as call:
+            answer = call.read_line()
+            if b"code" in answer:
                 with TemporaryFile(dir=self.folder.scratch) as archive:
                     self._pack(archive, with_uv=self.record.with_uv and b"uv" in answer)
-                    with suppress(BackendUnavailable):  # if it hung up because it failed, its words are still to come
+                    with suppress(BackendUnavailable):  # if it hung up because it failed, its error is still to come
                         call.send(b"%d\n" % archive.seek(0, os.SEEK_END))
                         archive.seek(0)
                         while data := archive.read(_PIECE_BYTES):
                             call.send(data)
-                if (answer := call.read_line()) == b"unpacked\n":
+                answer = call.read_line()
+                if answer == b"unpacked\n":
                     call.send(b"go\n")
                     answer = call.read_line()
-            if answer != b"delivered\n" and (failure := call.failure()):
+            failure = None if answer == b"delivered\n" else call.error_output()
+            if failure:
                 raise PrepareFailed(f"cannot unpack the code in the pod, whose image needs tar: {failure}")
 
     def _pack(self, archive: IO[bytes], with_uv: bool) -> None:
-        """With tar itself: `tarfile` would take seconds over a large repository, and hold up every other attempt."""
+        """Pack the code and the bundle with tar. `tarfile` would take seconds, and hold up every other attempt."""
         # Not the folders themselves, which may be mount points that only root can change.
-        names = (f"{folder}/{name}".lstrip("/") for folder in self._carried() for name in os.listdir(folder))
+        names = (f"{folder}/{name}".lstrip("/") for folder in self._copied_folders() for name in os.listdir(folder))
         uv = Path(envs.uv_path()).resolve()
         command = ["tar", "--create", "--file=-", "--format=gnu", "--numeric-owner", "--no-unquote", "--null"]
         command += [f"--transform=s,^\\./bundle,{BUNDLE[1:]},S", f"--transform=s,^\\./{uv.name}$,{UV[1:]},S"]
@@ -98,22 +98,25 @@ class Pod(NamedTuple):
             raise BackendUnavailable(f"cannot pack the code: {done.stderr.decode(errors='replace').strip()[-1000:]}")
 
     def _collect(self) -> list[str]:
-        places = (path.relative_to("/") for path in (self.folder.workspace, self.folder.output, *self._carried()))
-        with closing(self._call("collect", *places)) as call:
-            problems = unpack(call, self.folder)
-            return [*problems, f"not all files were brought back: {words}"] if (words := call.failure()) else problems
+        places = (
+            path.relative_to("/") for path in (self.folder.workspace, self.folder.output, *self._copied_folders())
+        )
+        with closing(self._exec("collect", *places)) as call:
+            problems = unpack_outputs(cast(IO[bytes], call), self.folder)
+            failure = call.error_output()
+            return [*problems, f"not all files were brought back: {failure}"] if failure else problems
 
 
 @cache
 def _log_loop() -> asyncio.AbstractEventLoop:
-    """One thread copies the logs of any number of pods."""
+    """Return the event loop on whose one thread the logs of all pods are copied."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop
 
 
-async def _copy_log(connecting: Future[Exec], log: Path, start: int, position: int) -> bytes:
-    """The pod's log begins at `start` in `log`, which has it up to `position`."""
+async def _copy_log(connecting: Future[ExecSession], log: Path, start: int, position: int) -> bytes:
+    """Copy a pod's log and return its stage's result. In `log` it begins at `start`, and ends at `position`."""
     with closing(await asyncio.wrap_future(connecting)) as call:
         call.socket.settimeout(0)
         loop, descriptor, readable = asyncio.get_running_loop(), call.socket.fileno(), asyncio.Event()
@@ -136,7 +139,7 @@ async def _copy_log(connecting: Future[Exec], log: Path, start: int, position: i
                         position += file.write(b"".join(pieces))
         finally:
             loop.remove_reader(descriptor)
-    with open(log, "rb") as whole:  # the record is about to say that it is, and nobody will ask the pod again
+    with open(log, "rb") as whole:  # the record is about to call it complete, and nobody will ask the pod again
         await asyncio.to_thread(os.fsync, whole.fileno())
     size, _, result = call.stderr.partition(b"\n")
     if call.code or not size.strip().isdigit() or position - start < int(size):

@@ -3,7 +3,7 @@
 cd /task-agent || exit
 mkfifo signals output 2>/dev/null
 
-# Waits for the code, runs launch.sh, and records how that ended.
+# Waits for the code, runs launch.sh, and writes the exit record (task_agent/backend/exit_record.py).
 task() {
     if [ $$ != 1 ]; then # `kill -1` below would reach beyond the task
         echo "the pod shares a process namespace; remove hostPID and shareProcessNamespace from its template" >&2
@@ -30,8 +30,8 @@ task() {
         done
         kill -s KILL -- -1
     fi 2>/dev/null
-    [ ! -e deleted ] || cause=cluster
-    { echo "$code $cause"; cat leftovers 2>/dev/null; } >task.result
+    [ ! -e deleted ] || cause=outside
+    { echo "exit $code $cause"; cat leftovers 2>/dev/null; } >task.result
     exit $code
 }
 
@@ -39,7 +39,7 @@ task() {
 end_leftovers() {
     for _ in 1 2 3; do kill -s 0 -- -1 && sleep 0.1 || return; done
     for process in /proc/[0-9]*; do
-        [ "$process" = /proc/1 ] || { head -c 200 "$process/cmdline" | tr '\0\n' '  '; echo; }
+        [ "$process" = /proc/1 ] || { printf 'killed '; head -c 200 "$process/cmdline" | tr '\0\n' '  '; echo; }
     done >leftovers
     kill -s TERM -- -1
 }
@@ -51,9 +51,9 @@ sidecar() {
     # The pipe ends when the other container does, however that came about.
     (cat output >>task.log; touch setup.end task.end) &
     until [ -e deleted ]; do sleep 86400 & wait $!; done
-    [ -e delivered ] && [ ! -e collected ] && owed=yes
+    [ -e delivered ] && [ ! -e collected ] && uncollected=yes
     signal TERM
-    [ "$owed" ] || exit 0
+    [ "$uncollected" ] || exit 0
     (sleep "$1"; signal KILL) &
     until [ -e collected ]; do sleep 0.5; done
     sleep 3 # for the last bytes to leave
@@ -105,14 +105,14 @@ follow() {
 }
 
 # Lists everything in the folder $1 but the path $2, each with what any write would change. It needs GNU's tools.
-stamps() {
+list_files() {
     find "$1" -mindepth 1 '(' -samefile "$2" -o -name __pycache__ ')' -prune -o -printf '%i %s %T@ %C@ %p\0' \
         >/task-agent/stamps && LC_ALL=C sort -z /task-agent/stamps
 }
 
 # Notes what the task is given in its tree $1, just before its launch.
 inventory() {
-    cd / && stamps "${1#/}" /dev/null >/task-agent/inventory.new && mv /task-agent/inventory.new /task-agent/inventory
+    cd / && list_files "${1#/}" /dev/null >/task-agent/inventory.new && mv /task-agent/inventory.new /task-agent/inventory
     touch /task-agent/launched
     sleep 0.01 # file times move in ticks, and what the task writes must get others
 }
@@ -127,7 +127,7 @@ collect() {
     find "$tree" -type d ! -perm -500 -exec chmod u+rx {} ';' 2>/dev/null # folders that the task closed
     if [ ! -e $control/launched ]; then
         true
-    elif [ -e $control/inventory ] && stamps "$tree" "$skipped" >$control/now &&
+    elif [ -e $control/inventory ] && list_files "$tree" "$skipped" >$control/now &&
         LC_ALL=C comm -z -13 $control/inventory $control/now >$control/written; then
         cut -z -d' ' -f5- $control/written | tar -c -f - --null --no-recursion -T -
     else # as with BusyBox: the agent leaves out what has not changed

@@ -1,10 +1,10 @@
-"""A queue's pod template, and merging by Kubernetes' own conventions."""
+"""Reading a queue's pod template, and merging manifests by Kubernetes' own conventions."""
 
 import os
 from pathlib import Path
 from typing import Any
 
-from task_agent.model.errors import InvalidConfig
+from task_agent.backend import InvalidConfig
 
 Manifest = dict[str, Any]
 # The field by which the items of each list are matched, as in `kubectl patch`. Other lists are replaced.
@@ -18,9 +18,11 @@ _MERGE_KEYS = {
 
 
 def merge(base: Any, patch: Any, key: str = "") -> Any:
+    """Return `base` with `patch` applied. `key` is the name of the field that holds them."""
     if isinstance(base, dict) and isinstance(patch, dict):
         return base | {name: merge(base.get(name), value, name) for name, value in patch.items()}
-    if isinstance(base, list) and isinstance(patch, list) and (field := _MERGE_KEYS.get(key)):
+    if isinstance(base, list) and isinstance(patch, list) and key in _MERGE_KEYS:
+        field = _MERGE_KEYS[key]
         items = {item.get(field): item for item in base}
         for item in patch:
             # A variable or a volume has one source, so two of the same name cannot be mixed.
@@ -30,7 +32,7 @@ def merge(base: Any, patch: Any, key: str = "") -> Any:
 
 
 def read_template(written: str | Manifest) -> Manifest:
-    """As a Job, whether it is written as a Job, a Pod, a PodTemplate or a pod's bare spec."""
+    """Return a template as a Job, whether it is written as a Job, a Pod, a PodTemplate or a pod's bare spec."""
     found: Any = written
     if isinstance(written, str):
         import yaml
@@ -47,10 +49,12 @@ def read_template(written: str | Manifest) -> Manifest:
         spec = job["spec"]["template"]["spec"]
         for holder in (spec, *(spec.get("containers") or ())):
             for key in _MERGE_KEYS.keys() & holder.keys():
-                [item.keys() for item in holder[key] or ()]
+                if not all(isinstance(item, dict) for item in holder[key] or ()):
+                    raise TypeError
     except (AttributeError, KeyError, TypeError):
         raise InvalidConfig("kubernetes.template is no Pod or Job", "docs/kubernetes.md shows one") from None
-    if shared := [key for key in ("hostPID", "shareProcessNamespace") if spec.get(key)]:
+    shared = [key for key in ("hostPID", "shareProcessNamespace") if spec.get(key)]
+    if shared:
         raise InvalidConfig(f"kubernetes.template: {shared[0]} would mix the task's processes with others", "remove it")
     return job
 
@@ -63,8 +67,8 @@ def _as_job(found: Manifest) -> Manifest:
     if found.get("kind", "Pod") not in ("Pod", "PodTemplate"):
         raise TypeError
     pod = found.get("template") or (found if found.keys() & {"kind", "metadata", "spec"} else {"spec": found})
-    marks = {key: value for key, value in (pod.get("metadata") or {}).items() if key in ("labels", "annotations")}
-    template = {"metadata": marks, "spec": pod.get("spec")}
+    labelled = {key: value for key, value in (pod.get("metadata") or {}).items() if key in ("labels", "annotations")}
+    template = {"metadata": labelled, "spec": pod.get("spec")}
     return dict(
-        merge(job, {"metadata": {"namespace": metadata.get("namespace"), **marks}, "spec": {"template": template}})
+        merge(job, {"metadata": {"namespace": metadata.get("namespace"), **labelled}, "spec": {"template": template}})
     )

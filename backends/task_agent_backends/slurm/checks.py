@@ -1,12 +1,11 @@
-"""What `doctor` tries: a real job that looks for the agent's folders."""
+"""The checks of the `slurm` backend. For `doctor`, they include a real job that looks for the agent's folders."""
 
 import os
 from contextlib import ExitStack, suppress
 from tempfile import NamedTemporaryFile
 
-from task_agent.backend import BackendUnavailable, Check
-from task_agent.node.paths import Paths
-from task_agent_backends.clusters import line
+from task_agent.backend import BackendUnavailable, Check, Paths
+from task_agent_backends.shell import command_line
 from task_agent_backends.slurm import controller
 from task_agent_backends.slurm.options import SlurmOptions
 
@@ -39,7 +38,10 @@ def check_nodes(options: SlurmOptions, paths: Paths) -> list[Check]:
     with ExitStack() as stack:
         files = [stack.enter_context(NamedTemporaryFile(dir=folder, prefix=".doctor-")).name for folder in fixes]
         # The answer comes back as the exit code, since no folder is known to be shared yet: 64, and a bit a folder.
-        tests = (f"{line('test', '-w', file).strip()} || code=$((code + {1 << bit}))" for bit, file in enumerate(files))
+        tests = (
+            f"{command_line('test', '-w', file).strip()} || code=$((code + {1 << bit}))"
+            for bit, file in enumerate(files)
+        )
         script = "\n".join(("#!/bin/sh", "code=64", *tests, "exit $code\n"))
         own = ["--wait", f"--job-name={name}", "--time=1", "--chdir=/", "--output=/dev/null"]
         try:
@@ -49,7 +51,7 @@ def check_nodes(options: SlurmOptions, paths: Paths) -> list[Check]:
                 controller.cancel(name)
             return [Check("a trial job", False, f"it did not run within {_WAIT_S} s", "try again when a node is free")]
     if done.returncode >> len(files) != 64 >> len(files):
-        return [Check("a trial job", False, controller.complaint(done), "correct the queue's slurm section")]
+        return [Check("a trial job", False, controller.error_text(done), "correct the queue's slurm section")]
     return [
         Check("shared file system", False, f"a compute node does not see {folder}", fix)
         if done.returncode & 1 << bit

@@ -1,4 +1,4 @@
-"""Slurm's controller, through its own commands."""
+"""Calling Slurm's commands: sbatch, squeue and scancel."""
 
 import os
 import re
@@ -6,29 +6,26 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from task_agent.backend import BackendUnavailable, PrepareFailed
-from task_agent.model.secrets import secrets_in
-from task_agent.node.environment import inherited_environment
-from task_agent_backends.clusters import GPU_VARIABLES
+from task_agent.backend import BackendUnavailable, PrepareFailed, inherited_environment, secrets_in
 
 _TIMEOUT_S = 120
-# What would filter or redirect the commands' answers, or speaks of the agent's machine or of its own job.
+# Variables that would filter or redirect the commands' output, or that describe the agent's own machine or job.
 _NOT_PASSED_ON = re.compile(
     r"SQUEUE_|SCANCEL_|SBATCH_(WAIT|ARRAY_INX|ERROR)$|SLURM_(?!CONF|CLUSTERS|JWT)|TASK_AGENT_|"
-    + "|".join(GPU_VARIABLES)
+    r"(CUDA|NVIDIA)_VISIBLE_DEVICES"
 )
-_PASSING_TROUBLE = re.compile(
+_TRANSIENT_ERROR = re.compile(
     r"unable to contact|timed out|temporarily|try again|connection|zero bytes|standby mode|authentication",
     re.IGNORECASE,
 )
 _SUBMIT_LIMIT = re.compile("MaxSubmitJob|GrpSubmitJob")
 
 
-class AtLimit(BackendUnavailable):
-    """Unlike after other passing trouble, it is certain that no job was made."""
+class SubmitLimitReached(BackendUnavailable):
+    """Slurm takes no more jobs. Unlike after other transient errors, it is certain that no job was made."""
 
 
-class Listed(NamedTuple):
+class ListedJob(NamedTuple):
     id: str
     state: str
     nodes: str
@@ -36,7 +33,7 @@ class Listed(NamedTuple):
 
 
 def split_environment(inherited: Mapping[str, str] | None = None) -> tuple[dict[str, str], dict[str, str]]:
-    """The daemon's variables: those that Slurm may store with a job, and the secret ones."""
+    """Split the daemon's variables into those that Slurm may store with a job and the secret ones."""
     variables = {
         name: value for name, value in inherited_environment(inherited).items() if not _NOT_PASSED_ON.match(name)
     }
@@ -59,29 +56,29 @@ def call(*argv: str, timeout_s: float = _TIMEOUT_S, **options: Any) -> subproces
 def submit(arguments: Sequence[str], inherited: Mapping[str, str] | None, **options: Any) -> None:
     done = call("sbatch", "--parsable", *arguments, env=split_environment(inherited)[0], **options)
     if done.returncode and _SUBMIT_LIMIT.search(done.stderr):
-        raise AtLimit(f"Slurm takes no more jobs just now: {complaint(done)}")
-    if done.returncode < 0 or (done.returncode and _PASSING_TROUBLE.search(done.stderr)):
-        raise BackendUnavailable(f"Slurm takes no job just now: {complaint(done)}")
+        raise SubmitLimitReached(f"Slurm takes no more jobs just now: {error_text(done)}")
+    if done.returncode < 0 or (done.returncode and _TRANSIENT_ERROR.search(done.stderr)):
+        raise BackendUnavailable(f"Slurm takes no job just now: {error_text(done)}")
     if done.returncode:
-        raise PrepareFailed(f"Slurm refused the job: {complaint(done)}", "check the queue's slurm section, and --gpus")
+        raise PrepareFailed(f"Slurm refused the job: {error_text(done)}", "check the queue's slurm section, and --gpus")
 
 
-def list_jobs(prefix: str) -> dict[str, Listed]:
-    """By name. Slurm forgets a job some minutes after its end."""
+def list_jobs(prefix: str) -> dict[str, ListedJob]:
+    """Return this user's jobs whose names have this prefix, by name. Slurm forgets a job some minutes after its end."""
     done = call("squeue", "--noheader", "--all", "--states=all", f"--user={os.getuid()}", "--format=%j|%i|%T|%N|%r")
     if done.returncode:
-        raise BackendUnavailable(f"Slurm does not answer: {complaint(done)}", "try `scontrol ping`")
+        raise BackendUnavailable(f"Slurm does not answer: {error_text(done)}", "try `scontrol ping`")
     rows = (row.split("|", 4) for row in done.stdout.splitlines() if row.startswith(prefix))
-    return {row[0]: Listed(*row[1:]) for row in rows if len(row) == 5}
+    return {row[0]: ListedJob(*row[1:]) for row in rows if len(row) == 5}
 
 
 def cancel(name: str, job_id: str = "", *flags: str) -> None:
-    """A job that has ended is no error. The id, where it is known, spares the controller a search."""
+    """Run scancel. A job that has ended is no error. The id, if it is known, spares the controller a search."""
     done = call("scancel", "--quiet", *flags, *([job_id] if job_id else [f"--user={os.getuid()}", f"--name={name}"]))
-    if done.returncode and _PASSING_TROUBLE.search(done.stderr):
-        raise BackendUnavailable(f"Slurm does not answer: {complaint(done)}")
+    if done.returncode and _TRANSIENT_ERROR.search(done.stderr):
+        raise BackendUnavailable(f"Slurm does not answer: {error_text(done)}")
 
 
-def complaint(done: subprocess.CompletedProcess[str]) -> str:
+def error_text(done: subprocess.CompletedProcess[str]) -> str:
     lines = (re.sub(r"^\w+: (error|fatal): ", "", text) for text in done.stderr.strip().splitlines())
     return "; ".join(lines) or f"{done.args[0]} exited with code {done.returncode}"

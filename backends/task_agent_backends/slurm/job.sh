@@ -1,13 +1,16 @@
 #!/bin/bash
 # usage: job.sh FOLDER NAME MARKER LOG PYTHON [PATH...]
-# The batch script: it runs FOLDER/launch.sh, and records how that ended. PYTHON copies the output to LOG. The task may
-# write to the file systems of FOLDER and of each PATH.
+# The batch script: it runs FOLDER/launch.sh, and writes the exit record FOLDER/exit (task_agent/backend/exit_record.py).
+# PYTHON copies the output to LOG. The task may write to the file systems of FOLDER and of each PATH.
 # The agent asks it to stop the command with SIGVTALRM, and to kill it with SIGPROF; jobs have no other use for these.
 marker=$3
 cause=itself
 command=
 continued=
 killed=
+leftovers=
+synced=
+ended_by=
 
 signal_command() { [ -n "$command" ] && kill -s "$1" -- "-$command" 2>/dev/null; }
 
@@ -34,8 +37,8 @@ signal_leftovers() {
 }
 
 # Slurm sends these two, in this order, to every process of a job that it ends. SIGCONT also ends a suspension.
-trap 'continued=yes; [ $cause = itself ] && cause=unsure' CONT
-trap 'cause=slurm' TERM
+trap 'continued=yes; [ $cause = itself ] && cause=unknown' CONT
+trap 'cause=outside' TERM
 trap 'cause=agent; stop_command' VTALRM
 trap 'cause=agent killed=yes; signal_command KILL' PROF
 trap 'signal_command USR1' USR1
@@ -58,12 +61,12 @@ if [ $cause = itself ]; then
     # A trap ends `wait` early.
     while kill -0 $command 2>/dev/null; do wait $command; done
     wait $command
-    code=$?
+    code=$? ended_by=$cause
     # After a stop, the command's children have the rest of the grace. Whatever else is left gets two seconds.
     # A SIGTERM alone is no stop: it may have reached only this script, and no SIGKILL follows.
-    while [[ ($cause = agent || ($cause = slurm && $continued)) && ! $killed ]] && signal_command 0; do sleep 0.1; done
+    while [[ ($cause = agent || ($cause = outside && $continued)) && ! $killed ]] && signal_command 0; do sleep 0.1; done
     for _ in {1..5}; do signal_leftovers 0 && sleep 0.05 || break; done # its helpers may be about to follow it
-    for pid in $(marked); do head -c 200 "/proc/$pid/cmdline" | tr '\0\n' '  ' && echo; done >killed 2>/dev/null
+    leftovers=$(for pid in $(marked); do echo "killed $(head -c 200 "/proc/$pid/cmdline" | tr '\0\n' '  ')"; done 2>/dev/null)
     if signal_leftovers TERM; then
         for _ in {1..20}; do signal_leftovers 0 && sleep 0.1; done
     fi
@@ -75,7 +78,10 @@ if [ $cause = itself ]; then
     # Only this node can write out what it holds in memory, and only while the job lasts.
     if [ $code = 0 ]; then
         for path in . "${@:6}"; do [ ! -r "$path" ] || sync -f -- "$path" 2>>"$4" || code=74; done
+        [ $code != 0 ] || synced=synced
     fi
 fi
-echo "$code $cause" >exit.new && mv exit.new exit
+# A stop that came after the command had ended does not change its result.
+[[ $ended_by != itself || $cause != agent ]] || cause=itself
+printf '%s\n' "exit $code $cause" ${leftovers:+"$leftovers"} $synced >exit.new && mv exit.new exit
 exit $code

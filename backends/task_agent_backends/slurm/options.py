@@ -4,8 +4,7 @@ import math
 import re
 import shlex
 
-from task_agent.model.base import Section
-from task_agent.model.units import Bytes, Positive, Seconds
+from task_agent.backend import Bytes, Positive, Seconds, Section
 
 # These would hide the job from the agent, or make more or fewer than one.
 _RESERVED = re.compile(
@@ -49,7 +48,7 @@ class SlurmOptions(Section, frozen=True):
         return f"{math.ceil(self.time_s / 60)}:00" if self.time_s >= 60 else "too short"
 
     def _words(self) -> list[str]:
-        """An item of the list is one word, or a flag and its value."""
+        """Split `arguments` into words. An item of a list is one word, or a flag and its value."""
         if isinstance(self.arguments, str):
             return shlex.split(self.arguments)
         return [

@@ -1,18 +1,19 @@
-"""From what a job left on the shared file system and what Slurm says of it, to its status."""
+"""Deriving a job's status from its files on the shared file system and from what Slurm says about it."""
 
 import os
 import re
-import time
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from task_agent.backend import Exited, Lost, Pending, Reason, Running, Status
-from task_agent_backends.slurm.controller import Listed
+from msgspec.structs import replace
 
-OUTPUT = "slurm.out"  # Slurm's own words; the task writes to its log
-FORGOTTEN = Listed("", "FORGOTTEN", "", "")
-_ENDS = {
+from task_agent.backend import Cause, Exited, ExitRecord, Lost, Pending, Reason, Running, Status
+from task_agent_backends.slurm.controller import ListedJob
+
+OUTPUT = "slurm.out"  # Slurm's own messages; the task writes to its log
+FORGOTTEN = ListedJob("", "FORGOTTEN", "", "")
+_REASONS = {
     "TIMEOUT": (Reason.TIMEOUT, "it reached Slurm's time limit"),
     "DEADLINE": (Reason.TIMEOUT, "it could not end by its deadline in Slurm"),
     "PREEMPTED": (Reason.PREEMPTED, "Slurm preempted it for another job"),
@@ -21,9 +22,9 @@ _ENDS = {
     "OUT_OF_MEMORY": (Reason.OUT_OF_MEMORY, "it went over its memory in Slurm; raise slurm.memory"),
     "CANCELLED": (Reason.CANCELLED, "its job was cancelled in Slurm"),
 }
-ENDED = {*_ENDS, "COMPLETED", "FAILED", FORGOTTEN.state}
+ENDED = {*_REASONS, "COMPLETED", "FAILED", FORGOTTEN.state}
 # What slurmstepd writes as it ends a job, for when Slurm has forgotten it. The first that matches counts.
-_LAST_WORDS = {
+_STEPD_MESSAGES = {
     "TIMEOUT": "DUE TO TIME LIMIT",
     "PREEMPTED": "DUE TO PREEMPTION",
     "NODE_FAIL": "DUE TO NODE FAILURE",
@@ -32,69 +33,63 @@ _LAST_WORDS = {
 }
 
 
-class Traces(NamedTuple):
+class JobFiles(NamedTuple):
     """What job.sh has recorded."""
 
     started: bool = False
-    code: int | None = None
-    cause: str = ""
+    exit: ExitRecord | None = None
     withdrawn: bool = False
-    ended_at: float | None = None
 
     @classmethod
-    def read(cls, scratch: Path, name: str) -> "Traces":
-        files = os.listdir(scratch)  # unlike a look at one name, this gets past NFS's memory of a missing file
-        record = (scratch / "exit").read_text(errors="replace").split() if "exit" in files else []
-        if len(record) == 2 and record[0].isdecimal():
-            return cls(True, int(record[0]), record[1], ended_at=min((scratch / "exit").stat().st_mtime, time.time()))
-        return cls(f"{name}.taken" in files, withdrawn=f"{name}.withdrawn" in files)
+    def read(cls, scratch: Path, name: str) -> "JobFiles":
+        names = os.listdir(scratch)  # unlike a lookup of one name, this gets past NFS's cache of missing files
+        exit = ExitRecord.read(scratch / "exit") if "exit" in names else None
+        return cls(bool(exit) or f"{name}.taken" in names, exit, f"{name}.withdrawn" in names)
 
     @property
     def conclusive(self) -> bool:
-        """Otherwise Slurm may know more: it sent a signal, or the kernel did."""
-        return self.code is not None and (self.cause == "agent" or (self.cause == "itself" and self.code < 128))
+        """Whether the exit record is final. If Slurm or the kernel may have sent a signal, Slurm knows more."""
+        exit = self.exit
+        return exit is not None and (exit.cause is Cause.AGENT or (exit.cause is Cause.ITSELF and exit.code < 128))
 
 
-def status_of(traces: Traces, job: Listed | None, scratch: Path) -> Status:
-    """`job` is what Slurm said before the traces were read, or None if it has not been asked about this job."""
-    if traces.conclusive or traces.withdrawn:
-        return _own_end(traces, scratch, by_itself=traces.cause == "itself")
+def status_of(files: JobFiles, job: ListedJob | None, scratch: Path) -> Status:
+    """Return a job's status. `job` is what Slurm said before the files were read, or None if it was not asked."""
+    if files.exit and files.conclusive:
+        return files.exit.status()
+    if files.withdrawn:
+        return Exited(None)
     if job and job.state in ENDED:
-        return _ended(traces, job, scratch)
-    if traces.started:
-        if traces.code is not None and job and job.state in ("PENDING", "SPECIAL_EXIT", "REQUEUE_HOLD"):
-            return Exited(traces.code, Reason.INTERRUPTED, "its job was requeued in Slurm")
+        return _final_status(files, job, scratch)
+    if files.started:
+        if files.exit and job and job.state in ("PENDING", "SPECIAL_EXIT", "REQUEUE_HOLD"):
+            return Exited(files.exit.code, Reason.INTERRUPTED, "its job was requeued in Slurm")
         return Running()
     if job and job.state == "PENDING" and job.reason != "None":
         return Pending(f"Slurm job {job.id} is pending: {job.reason}")
     return Pending("waiting for Slurm to start its job")
 
 
-def _own_end(traces: Traces, scratch: Path, by_itself: bool = False) -> Exited:
-    """job.sh records a success only once the files are synced."""
-    killed: tuple[str, ...] = ()
+def _final_status(files: JobFiles, job: ListedJob, scratch: Path) -> Status:
+    """Return the status of a job that Slurm says has ended."""
+    output = ""
     with suppress(FileNotFoundError):
-        killed = tuple(filter(None, (scratch / "killed").read_text(errors="replace").splitlines()))
-    return Exited(traces.code, at=traces.ended_at, by_itself=by_itself, synced=traces.code == 0, killed=killed)
-
-
-def _ended(traces: Traces, job: Listed, scratch: Path) -> Status:
-    words = ""
-    with suppress(FileNotFoundError):
-        words = (scratch / OUTPUT).read_text(errors="replace")[-2000:].strip()
+        output = (scratch / OUTPUT).read_text(errors="replace")[-2000:].strip()
     state = job.state
     if job is FORGOTTEN:
-        state = next((state for state, pattern in _LAST_WORDS.items() if re.search(pattern, words)), state)
-    if state in _ENDS:
-        reason, message = _ENDS[state]
-        return Exited(traces.code, reason, message, at=traces.ended_at, never_ran=not traces.started)
-    if traces.code is not None and (traces.cause != "slurm" or job is not FORGOTTEN):
-        return _own_end(traces, scratch)
-    if traces.started:
-        return Lost(f"its Slurm job ended, and how cannot be told any more. {words}".strip())
+        state = next((state for state, pattern in _STEPD_MESSAGES.items() if re.search(pattern, output)), state)
+    if state in _REASONS:
+        reason, message = _REASONS[state]
+        code, at = (files.exit.code, files.exit.at) if files.exit else (None, None)
+        return Exited(code, reason, message, at=at, never_ran=not files.started)
+    if files.exit and (files.exit.cause is not Cause.OUTSIDE or job is not FORGOTTEN):
+        # Slurm did not end the job. A signal may have reached only the batch script, so the exit code decides.
+        return replace(files.exit, cause=Cause.UNKNOWN).status()
+    if files.started:
+        return Lost(f"its Slurm job ended, and how cannot be told any more. {output}".strip())
     if job is FORGOTTEN:
         return Lost("its Slurm job ended without starting it, and Slurm has forgotten why")
     if not job.nodes:
         return Exited(None, Reason.SETUP_FAILED, f"Slurm refused the job: {job.reason}")
-    why = words or f"the node does not seem to see {scratch.parent}; `task-agent doctor` checks that"
+    why = output or f"the node does not seem to see {scratch.parent}; `task-agent doctor` checks that"
     return Exited(None, Reason.SETUP_FAILED, f"Slurm job {job.id} could not start it on {job.nodes}: {why}")

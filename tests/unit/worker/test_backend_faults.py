@@ -136,7 +136,7 @@ def test_an_answer_of_the_wrong_type_spoils_no_report(bench, status):
 
 
 def test_a_container_that_cannot_be_reached_keeps_its_gpus_until_it_is_destroyed(bench):
-    bench.backend.runs_images = True
+    bench.backend.runs_on_host = False
     bench.run("1.1")
     for method in ("kill", "destroy"):
         misbehave(bench, method, "1.1", "raises")

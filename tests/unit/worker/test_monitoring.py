@@ -66,7 +66,7 @@ def test_a_task_that_ended_in_time_while_no_worker_watched_did_not_time_out(benc
 
 
 def test_a_cluster_task_keeps_its_timeout_across_a_reboot(bench):
-    bench.backend.places_tasks = True
+    bench.backend.places_tasks, bench.backend.runs_on_host = True, False
     bench.run("1.1", timeout_s=HOUR_S)
     with bench.worker_dead():
         bench.clock.advance(HOUR_S / 2)

@@ -11,9 +11,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
-from task_agent.backend import Job
+from task_agent.backend import Job, View
 from task_agent.envs.portable.cache import fingerprints, seals
 from task_agent.envs.portable.cache.downloads import DownloadCache
 from task_agent.model.logs import Part
@@ -31,16 +30,6 @@ _BASES, _DOWNLOADS = ("envs", "conda"), ("uv", "packages")  # kinds of cache ent
 _watcher = TreeWatcher()
 # A thread that finds no change must not overtake the one that took the news of a change and is still checking.
 _checking: defaultdict[Path, threading.Lock] = defaultdict(threading.Lock)
-
-
-class View(NamedTuple):
-    """The arguments of `task_agent_backends.views.enter`."""
-
-    writable: list[str]
-    read_only: list[str]
-    changes: str
-    work: str
-    forced: bool
 
 
 def private_view(job: Job, shared: Iterable[Path]) -> View | None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from task_agent.backend.setup import Result
+from task_agent.backend.setup import ToolResult
 
 
 class Mount(NamedTuple):
@@ -21,7 +21,7 @@ class ContainerRunner(Protocol):
     def identity(self) -> str:
         """The image's id, and whatever else shapes an installation in it."""
 
-    def run(self, argv: Sequence[str], mounts: Sequence[Mount]) -> Result:
+    def run(self, argv: Sequence[str], mounts: Sequence[Mount]) -> ToolResult:
         """With its output in the log. A failure is a result."""
 
     def spawn(self, argv: Sequence[str], mounts: Sequence[Mount]) -> None:

@@ -1,14 +1,14 @@
-"""The values of `docker run` flags. A reader takes the text, or raises ValueError saying how to write it."""
+"""Parsers for the values of `docker run` flags. Each raises ValueError, with an example, if the text is wrong."""
 
 import csv
 import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from task_agent.model.units import parse_size
+from task_agent.backend import parse_size
 
 
-class Mount(NamedTuple):
+class ContainerMount(NamedTuple):
     kind: Literal["bind", "volume", "tmpfs"]
     source: str  # a path, a volume's name, or nothing for a tmpfs or an anonymous volume
     target: str
@@ -112,7 +112,7 @@ _VOLUME_OPTIONS = {"z", "Z", "nocopy", "shared", "rshared", "slave", "rslave", "
 _NO_EFFECT_ON_LINUX = {"cached", "delegated", "consistent"}
 
 
-def volume(text: str) -> Mount:
+def volume(text: str) -> ContainerMount:
     source, target, modes = _match(r"(?:([^:]+):)?(/[^:]*)(?::([\w,]+))?", text, "/data:/data:ro").groups("")
     if not source and modes:
         raise ValueError("write it like /data:/data:ro")
@@ -120,16 +120,16 @@ def volume(text: str) -> Mount:
     if unknown := set(options) - _VOLUME_OPTIONS:
         raise ValueError(f"the option {min(unknown)!r} is not supported")
     named = not source or re.fullmatch(_VOLUME_NAME, source, re.ASCII)
-    return Mount("volume" if named else "bind", source, target, "ro" in modes.split(","), tuple(options))
+    return ContainerMount("volume" if named else "bind", source, target, "ro" in modes.split(","), tuple(options))
 
 
-def tmpfs(text: str) -> Mount:
+def tmpfs(text: str) -> ContainerMount:
     target, modes = _match(r"(/[^:]*)(?::(.*))?", text, "/scratch:size=1g").groups("")
     options = tuple(mode for mode in modes.split(",") if mode not in ("", "ro", "rw"))
-    return Mount("tmpfs", "", target, "ro" in modes.split(","), options)
+    return ContainerMount("tmpfs", "", target, "ro" in modes.split(","), options)
 
 
-def mount(text: str) -> Mount:
+def mount(text: str) -> ContainerMount:
     kind, source, target, read_only, options = "volume", "", "", False, []
     for field in next(csv.reader([_match(r"[^\r\n]+", text, "type=bind,source=/data,target=/data")[0]])):
         key, equals, value = field.partition("=")
@@ -154,9 +154,9 @@ def mount(text: str) -> Mount:
                 raise ValueError(f"the option {key!r} is not supported")
     _match("/.*", target, "type=bind,source=/data,target=/data")
     if kind == "bind" and source:
-        return Mount("bind", source, target, read_only, tuple(options))
+        return ContainerMount("bind", source, target, read_only, tuple(options))
     if kind == "volume" and re.fullmatch(f"({_VOLUME_NAME})?", source, re.ASCII):
-        return Mount("volume", source, target, read_only, tuple(options))
+        return ContainerMount("volume", source, target, read_only, tuple(options))
     if kind == "tmpfs" and not source:
-        return Mount("tmpfs", "", target, read_only, tuple(options))
+        return ContainerMount("tmpfs", "", target, read_only, tuple(options))
     raise ValueError("write it like type=bind,source=/data,target=/data")

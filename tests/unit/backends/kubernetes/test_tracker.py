@@ -14,7 +14,7 @@ from task_agent_backends.kubernetes import tracker
 from task_agent_backends.kubernetes.manifests import SIDECAR
 from task_agent_backends.kubernetes.objects import Object
 from task_agent_backends.kubernetes.pod import Pod
-from task_agent_backends.kubernetes.record import Record, Stage
+from task_agent_backends.kubernetes.record import PodRecord, PodStage
 
 RUNS, KILLED = {"running": {}}, {"terminated": {"reason": "Error", "exitCode": 137}}
 
@@ -24,7 +24,7 @@ class Attempt:
 
     def __init__(self, folder):
         folder.scratch.mkdir()
-        self.now, self.calls, self.watcher = 0, [], Mock(trouble="")
+        self.now, self.calls, self.watcher = 0, [], Mock(error=None)
         self.folder = folder
         self.show()
 
@@ -40,7 +40,7 @@ class Attempt:
     def after(self, seconds):
         for _ in range(seconds):
             self.now += 1
-            status = self.tracker.look()
+            status = self.tracker.advance()
         return status
 
 
@@ -48,10 +48,10 @@ class Attempt:
 def attempt(tmp_path, monkeypatch):
     attempt = Attempt(AttemptFolder(tmp_path, tmp_path / "7/1"))
     monkeypatch.setattr(tracker, "time", SimpleNamespace(monotonic=lambda: attempt.now, time=lambda: attempt.now))
-    for name in ("follow", "collect", "tell"):
+    for name in ("follow", "collect", "call"):
         monkeypatch.setattr(Pod, name, lambda _, *arguments: attempt.call(*arguments))
-    record = Record("space", "job", "task", False, True, 60, 60, Stage.TASK, "pod", facts=Facts())
-    attempt.tracker = tracker.Tracker(record, attempt.folder, attempt.watcher)
+    record = PodRecord("space", "job", "task", False, True, 60, 60, PodStage.TASK, "pod", facts=Facts())
+    attempt.tracker = tracker.PodTracker(record, attempt.folder, attempt.watcher)
     assert attempt.after(1) == Running(Facts())
     return attempt
 
@@ -85,10 +85,10 @@ def test_a_task_on_a_silent_node_ends_only_with_its_pod(attempt):
 
 def test_it_goes_on_once_its_record_can_be_written_again(attempt):
     attempt.folder.scratch.rmdir()
-    attempt.calls[-1][1].set_result(b"3 itself")
+    attempt.calls[-1][1].set_result(b"exit 3 itself\n")
     assert "cannot be followed" in attempt.after(1).why
     attempt.folder.scratch.mkdir()
-    for result in (b"3 itself", []):
+    for result in (b"exit 3 itself\n", []):
         attempt.after(1)
         attempt.calls[-1][1].set_result(result)
     assert attempt.after(1).code == 3

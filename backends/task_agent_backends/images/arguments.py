@@ -1,4 +1,4 @@
-"""`docker run` arguments as people write them, and the table that says what each flag means."""
+"""Parsing `docker run` arguments as people write them, with the table of supported flags."""
 
 import csv
 import re
@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterable, Sequence
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
-from task_agent.model.errors import InvalidSpec
-from task_agent_backends.containers import values
+from task_agent.backend import InvalidSpec
+from task_agent_backends.images import values
 
 
 class Flag(NamedTuple):
-    key: str  # the SDKs' keyword for it, where they have one; empty if it changes nothing for a task
-    read: Callable[[str], Any]
-    many: bool = False
+    key: str | None  # its key in a container's spec, as the SDKs name it; None if the flag has no effect
+    parse_value: Callable[[str], Any]
+    many: bool = False  # it may be repeated
     privileged: bool = False  # whatever its value, it reaches into the host
 
 
@@ -29,7 +29,7 @@ FLAGS = {
     "--cpus": Flag("cpus", values.cpus),
     "--cpuset-cpus": Flag("cpuset_cpus", values.word),
     "--cpuset-mems": Flag("cpuset_mems", values.word),
-    "--detach": Flag("", values.switch),
+    "--detach": Flag(None, values.switch),
     "--device": Flag("devices", values.device, many=True, privileged=True),
     "--dns": Flag("dns", values.word, many=True),
     "--dns-option": Flag("dns_opt", values.word, many=True),
@@ -37,18 +37,18 @@ FLAGS = {
     "--entrypoint": Flag("entrypoint", str),
     "--env": Flag("environment", values.variable, many=True),
     "--env-file": Flag("env_files", str, many=True),
-    "--gpus": Flag("", str),
+    "--gpus": Flag(None, str),
     "--group-add": Flag("group_add", values.word, many=True),
     "--hostname": Flag("hostname", values.word),
-    "--init": Flag("", values.switch),
-    "--interactive": Flag("", values.switch),
+    "--init": Flag(None, values.switch),
+    "--interactive": Flag(None, values.switch),
     "--ipc": Flag("ipc_mode", values.word),
     "--label": Flag("labels", values.pair, many=True),
     "--memory": Flag("mem_limit", values.size),
     "--memory-reservation": Flag("mem_reservation", values.size),
     "--memory-swap": Flag("memswap_limit", values.size),
     "--mount": Flag("mounts", values.mount, many=True),
-    "--name": Flag("", values.word),
+    "--name": Flag(None, values.word),
     "--network": Flag("network_mode", values.word),
     "--pid": Flag("pid_mode", values.word, privileged=True),
     "--pids-limit": Flag("pids_limit", values.integer),
@@ -56,20 +56,20 @@ FLAGS = {
     "--publish": Flag("ports", values.ports, many=True),
     "--pull": Flag("pull", values.pull_policy),
     "--read-only": Flag("read_only", values.switch),
-    "--rm": Flag("", values.switch),
+    "--rm": Flag(None, values.switch),
     "--runtime": Flag("runtime", values.word),
     "--security-opt": Flag("security_opt", values.word, many=True, privileged=True),
     "--shm-size": Flag("shm_size", values.size),
     "--sysctl": Flag("sysctls", values.pair, many=True, privileged=True),
     "--tmpfs": Flag("mounts", values.tmpfs, many=True),
-    "--tty": Flag("", values.switch),
+    "--tty": Flag(None, values.switch),
     "--ulimit": Flag("ulimits", values.ulimit, many=True),
     "--user": Flag("user", values.word),
     "--userns": Flag("userns_mode", values.word, privileged=True),
     "--uts": Flag("uts_mode", values.word, privileged=True),
     "--volume": Flag("mounts", values.volume, many=True),
     "--volumes-from": Flag("volumes_from", values.word, many=True, privileged=True),
-    "--workdir": Flag("", str),
+    "--workdir": Flag(None, str),
 }
 _ALIASES = {
     "-c": "--cpu-shares",
@@ -99,14 +99,14 @@ class Argument(NamedTuple):
 
 
 def long_name(flag: str) -> str:
-    """`--env` for any of `-e`, `e`, `env` and `--env`."""
+    """Return a flag's long name: `--env` for any of `-e`, `e`, `env` and `--env`."""
     bare = flag.lstrip("-")
     dashed = f"-{bare}" if len(bare) == 1 else f"--{bare}"
     return _ALIASES.get(dashed, dashed)
 
 
 def parse_setting(written: str | Sequence[str]) -> list[Argument]:
-    """From a queue's file. Its lists are typed by hand, so there a known flag ends even a variable's value."""
+    """Parse arguments from a queue file. Its lists are typed by hand, so a known flag ends even a variable's value."""
     if isinstance(written, str):
         return parse(written)
     words = []
@@ -118,19 +118,20 @@ def parse_setting(written: str | Sequence[str]) -> list[Argument]:
 
 
 def parse(written: str | Iterable[str]) -> list[Argument]:
-    """From one command line, or from a list whose items are single words or a flag with its value."""
+    """Parse one command line, or a list whose items are single words or a flag with its value."""
     pending = (_split(written) if isinstance(written, str) else list(written))[::-1]
     arguments = []
     while pending:
-        if not (word := pending.pop().lstrip()):
+        word = pending.pop().lstrip()
+        if not word:
             continue
-        flag, rest = _flag_in(word)
+        flag, rest = _split_flag(word)
         name = _ALIASES.get(flag, flag)
         if _has_more_words(name, rest):
             first, *others = _split(word)
             pending += others[::-1]
             rest = first[len(flag) :]
-        if FLAGS[name].read is values.switch and not rest.startswith("="):
+        if FLAGS[name].parse_value is values.switch and not rest.startswith("="):
             pending += [f"-{rest}"] if rest else []  # as in -it
             text = "true"
         elif rest:
@@ -139,13 +140,14 @@ def parse(written: str | Iterable[str]) -> list[Argument]:
             text = pending.pop()
         else:
             raise InvalidSpec(f"the container argument {name} lacks its value")
-        arguments.append(read(name, text))
+        arguments.append(parse_argument(name, text))
     return arguments
 
 
-def _flag_in(word: str) -> tuple[str, str]:
-    """The known flag that it begins with, and the rest."""
-    if not (match := re.fullmatch(r"(--[^=\s]+|-[a-zA-Z])(.*)", word, re.DOTALL)):
+def _split_flag(word: str) -> tuple[str, str]:
+    """Split a word into the known flag that it begins with, and the rest."""
+    match = re.fullmatch(r"(--[^=\s]+|-[a-zA-Z])(.*)", word, re.DOTALL)
+    if not match:
         raise InvalidSpec(
             f"{word.partition('=')[0]!r} among the container's arguments is no flag",
             "quote a value that holds spaces; the image and the command are given elsewhere",
@@ -158,18 +160,19 @@ def _flag_in(word: str) -> tuple[str, str]:
 
 
 def _has_more_words(flag: str, rest: str) -> bool:
-    """A value that is joined to its flag may hold spaces if it is any text, or a path, which ends at the next flag."""
+    """Return whether `rest` is more than the flag's value. Text may hold spaces; a path ends at the next flag."""
     if flag in ("--entrypoint", "--env", "--label", "--sysctl"):
         return rest[:1].isspace()
     is_path = flag in ("--env-file", "--mount", "--volume", "--workdir")
     return bool(re.search(r"^\s|\s--?[a-z]" if is_path else r"\s", rest))
 
 
-def read(flag: str, text: str) -> Argument:
+def parse_argument(flag: str, text: str) -> Argument:
+    """Parse the value of one flag, which is given by its long name."""
     try:
         if "\0" in text:
             raise ValueError("it holds a NUL character")
-        return Argument(flag, text, FLAGS[flag].read(text))
+        return Argument(flag, text, FLAGS[flag].parse_value(text))
     except (ValueError, csv.Error) as error:
         shown = text.partition("=")[0] if flag == "--env" else text
         raise InvalidSpec(f"the container argument {flag} cannot be {shown!r}", str(error)) from None
@@ -183,11 +186,11 @@ def _split(line: str) -> list[str]:
 
 
 def by_key(arguments: Iterable[Argument]) -> dict[str, Any]:
-    """For each `Flag.key`, the last value, or the list of all where the flag may be repeated."""
+    """Return the last value for each `Flag.key`, or a list of all values if the flag may be repeated."""
     found: dict[str, Any] = {}
     for argument in arguments:
         flag = FLAGS[argument.flag]
-        if flag.many:
+        if flag.key and flag.many:
             found.setdefault(flag.key, []).append(argument.value)
         elif flag.key:
             found[flag.key] = argument.value

@@ -12,6 +12,7 @@ from task_agent.node.attempts.processes import KILL_PATIENCE_S, Unkillable
 
 @cache
 def _delegated() -> Path | None:
+    """Return the daemon's own cgroup, if it may create cgroups there."""
     own = Path("/proc/self/cgroup").read_text().partition("0::/")[2].strip()
     for mount in ("/sys/fs/cgroup", "/sys/fs/cgroup/unified"):
         path = Path(mount, own)
@@ -23,20 +24,21 @@ def _delegated() -> Path | None:
     return None
 
 
-def create(name: str) -> str:
-    """The new cgroup's path, or "" where there can be none."""
+def create(name: str) -> str | None:
+    """Create a cgroup and return its path, or None if the daemon may not create any."""
     if parent := _delegated():
         with suppress(OSError):
             (parent / name).mkdir(exist_ok=True)
             return str(parent / name)
-    return ""
+    return None
 
 
 def remove(name: str) -> None:
-    """Kills whatever is in it first. Raises Unkillable if something outlives that."""
+    """Kill the processes in a cgroup and remove it. Raise Unkillable if one survives."""
     deadline = time.monotonic() + KILL_PATIENCE_S
-    if (parent := _delegated()) and (path := parent / name).exists():
-        groups = sorted((members.parent for members in path.rglob("cgroup.procs")), reverse=True)
+    parent = _delegated()
+    if parent and (parent / name).exists():
+        groups = sorted((members.parent for members in (parent / name).rglob("cgroup.procs")), reverse=True)
         for group in groups:
             while pids := (group / "cgroup.procs").read_text().split():
                 if time.monotonic() > deadline:

@@ -1,9 +1,9 @@
-"""The parent of one attempt's command. It outlives the agent, owns the whole process tree, and records the exit.
+"""The shim: the parent of one attempt's command. It outlives the agent, owns the process tree, and records the exit.
 
-Run as `python -I -S shim.py FOLDER LOCK_FD`, with the launch on stdin and the task's log on stdout and stderr. The
-lock shows that it lives. It uses only the standard library, log_copier.py and views.py, and imports them first, so that
-an upgrade cannot pull anything from under it. SIGUSR1 asks the task to stop, SIGUSR2 kills it, and SIGTERM means a
-shutdown.
+It runs as `python -I -S shim.py FOLDER LOCK_FD`, with the marshalled launch on stdin and the task's log on stdout and
+stderr. It holds the lock while it lives. It does all its imports first, so that an upgrade cannot remove a module that
+it needs. SIGUSR1 asks the task to stop, SIGUSR2 kills it, and SIGTERM means a shutdown. ../exit_record.py describes
+the record.
 """
 
 import _thread
@@ -14,7 +14,7 @@ import resource
 import sys
 import time
 
-from task_agent_backends import log_copier, views
+from . import log_copier, views
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,10 +26,10 @@ PR_SET_CHILD_SUBREAPER = 36
 RLIMIT_LOCKS = 10
 SETTLE_S = 0.25  # for the command's helpers to notice that it has exited, and follow
 LEFTOVER_GRACE_S = 2.0  # for what is still running after that
-UNKILLABLE_S = 5.0
-UNCOLLECTED_S = 2.0
-RECORD_BYTES = 128
-View = tuple[list[str], list[str], str, str, bool]  # the arguments of `views.enter`
+UNKILLABLE_S = 5.0  # from SIGKILL until a process is reported as unkillable
+UNCOLLECTED_S = 2.0  # for a new worker to collect the result
+FIRST_LINE_BYTES = 128
+ViewArguments = tuple[list[str], list[str], str, str, bool]  # of `views.enter`
 SIGNALS = {signal.SIGCHLD, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGHUP, signal.SIGINT}
 
 
@@ -44,7 +44,8 @@ def read(path: str) -> str:
 def descendants() -> list[int]:
     children: dict[int, list[int]] = {}
     for name in os.listdir("/proc"):
-        if name.isdigit() and (fields := read(f"/proc/{name}/stat").rpartition(")")[2].split()):
+        fields = read(f"/proc/{name}/stat").rpartition(")")[2].split() if name.isdigit() else []
+        if fields:
             children.setdefault(int(fields[1]), []).append(int(name))
     found = list(children.get(os.getpid(), ()))
     for pid in found:
@@ -65,22 +66,34 @@ def oom_kills() -> str:
 
 
 def write_record(descriptor: int, *words: object) -> None:
-    """Overwrites one block in place, which needs no free space and is never seen half-written."""
-    os.pwrite(descriptor, " ".join(map(str, words)).ljust(RECORD_BYTES).encode(), 0)
+    """Overwrite the record's first line in place, which needs no free space and is never seen half-written."""
+    line = " ".join(map(str, words)).ljust(FIRST_LINE_BYTES - 1) + "\n"
+    os.pwrite(descriptor, line.encode(), 0)
     os.fsync(descriptor)
 
 
+def append_to_record(descriptor: int, lines: list[str]) -> None:
+    """Add lines to the record if the disk has room. Its modification time is kept, as that tells the time of exit."""
+    before = os.fstat(descriptor)
+    try:
+        os.pwrite(descriptor, "".join(f"\n{line}\n" for line in lines).encode(), before.st_size)
+        os.utime(descriptor, ns=(before.st_atime_ns, before.st_mtime_ns))
+    except OSError:
+        pass
+
+
 def set_mark(mark: int) -> None:
-    """Lets the agent find this process and all that it starts, should the shim be killed."""
+    """Let the agent find this process and its descendants, should the shim be killed."""
     try:  # noqa: SIM105
         resource.setrlimit(RLIMIT_LOCKS, (mark, resource.getrlimit(RLIMIT_LOCKS)[1]))
     except ValueError:  # an administrator has lowered the hard limit
         pass
 
 
-def become_command(
-    argv: list[str], cwd: str, environment: dict[str, str], cgroup: str, view: View | None, output: int
+def exec_command(
+    argv: list[str], cwd: str, environment: dict[str, str], cgroup: str | None, view: ViewArguments | None, output: int
 ) -> None:
+    """Turn this child of the shim into the command. Never returns."""
     try:
         os.dup2(output, 1)
         os.dup2(output, 2)
@@ -96,32 +109,32 @@ def become_command(
         os.chdir(cwd)
         os.execvpe(argv[0], argv, environment)
     except (OSError, ValueError) as error:
-        os.write(2, f"task-agent: cannot run {argv[0]!r}: {getattr(error, 'strerror', error)}\n".encode())
+        why = error.strerror if isinstance(error, OSError) else error
+        os.write(2, f"task-agent: cannot run {argv[0]!r}: {why}\n".encode())
         os._exit(127 if isinstance(error, FileNotFoundError) else 126)
     finally:
         os._exit(126)
 
 
-def name_leftovers(folder: str) -> None:
-    """Notes the command line of each process that is about to be ended."""
-    lines = (read(f"/proc/{pid}/cmdline")[:200].replace("\0", " ").replace("\n", " ") for pid in descendants())
-    try:
-        with open(f"{folder}/killed", "w", encoding="utf-8") as file:
-            file.writelines(f"{line}\n" for line in lines if line)
-    except OSError:
-        pass
+def record_leftovers(record: int) -> None:
+    """Record the command line of each process that is about to be killed."""
+    commands = (read(f"/proc/{pid}/cmdline")[:200].replace("\0", " ").replace("\n", " ") for pid in descendants())
+    append_to_record(record, [f"killed {command}" for command in commands if command])
 
 
-def watch(command: int, grace_s: float, folder: str, record: int) -> tuple[int, str]:
-    """Returns when every descendant is gone, with the command's exit code and who ended it."""
+def supervise(command: int, grace_s: float, record: int) -> tuple[int, str]:
+    """Pass on signals until every descendant has ended. Return the command's exit code and the cause of its end."""
     code, cause, oom_before = 0, "itself", oom_kills()
     term_at = kill_at = None
     while True:
         exited = False
         try:
-            while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
-                if reaped[0] == command:
-                    code, exited = os.waitstatus_to_exitcode(reaped[1]), True
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if not pid:
+                    break
+                if pid == command:
+                    code, exited = os.waitstatus_to_exitcode(status), True
                     if cause == "itself" and code in (-signal.SIGKILL, 137) and oom_kills() != oom_before:
                         cause = "oom"
         except ChildProcessError:
@@ -132,7 +145,7 @@ def watch(command: int, grace_s: float, folder: str, record: int) -> tuple[int, 
             kill_at = term_at + min(grace_s, LEFTOVER_GRACE_S)
         if term_at is not None and now >= term_at:
             term_at = None
-            name_leftovers(folder)
+            record_leftovers(record)
             signal_tree(signal.SIGTERM)
         wait_s = 3600.0 if kill_at is None else max(min(kill_at, term_at or kill_at) - now, 0.02)
         if kill_at is not None and now >= kill_at:
@@ -143,9 +156,9 @@ def watch(command: int, grace_s: float, folder: str, record: int) -> tuple[int, 
         received = signal.sigtimedwait(SIGNALS, wait_s)
         if received and received.si_signo in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM):
             if kill_at is None:
-                cause = "shutdown" if received.si_signo == signal.SIGTERM else "stop"
+                cause = "outside" if received.si_signo == signal.SIGTERM else "agent"
                 # The agent times its own stops, and may allow more than the queue's grace.
-                kill_at = time.monotonic() + (grace_s if cause == "shutdown" else 86400)
+                kill_at = time.monotonic() + (grace_s if cause == "outside" else 86400)
                 if received.si_signo != signal.SIGUSR2:
                     signal_tree(signal.SIGTERM)
             if received.si_signo == signal.SIGUSR2:
@@ -166,7 +179,7 @@ class Copier:
         self._busy.release()
 
     def finish(self, record: int, command: int) -> bool:
-        """Waits for the last output to reach the log. Returns False if the task is killed while the disk is full."""
+        """Wait for the last output to reach the log. Return False if the task is killed while the disk is full."""
         os.eventfd_write(self._finish, 1)
         while not self._busy.acquire(timeout=1):
             write_record(record, "started", os.getpid(), command, "disk-full")
@@ -175,8 +188,8 @@ class Copier:
         return True
 
 
-def sync_if_uncollected(folder: str, record: int, worker: int) -> None:
-    """With the daemon stopped, nobody else gets the task's files onto the disk before the machine next goes down."""
+def sync_if_uncollected(record: int, worker: int) -> None:
+    """Write the task's files to disk if no worker is there to do it, as while the daemon is stopped."""
     if os.path.exists(f"/proc/{worker}"):
         return
     deadline = time.monotonic() + UNCOLLECTED_S
@@ -184,8 +197,8 @@ def sync_if_uncollected(folder: str, record: int, worker: int) -> None:
         time.sleep(0.05)
     if os.fstat(record).st_nlink:
         os.sync()
-        os.close(os.open(f"{folder}/synced", os.O_WRONLY | os.O_CREAT, 0o600))
-        os.fsync(os.open(folder, os.O_RDONLY))
+        append_to_record(record, ["synced"])
+        os.fsync(record)
 
 
 def main() -> None:
@@ -196,7 +209,7 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     record = os.open(f"{folder}/record", os.O_WRONLY | os.O_CREAT, 0o600)
     # circus kills all descendants of a worker that it stops, so the shim must not be one.
-    if shim := os.fork():
+    if os.fork():
         os._exit(0)
     shim = os.getpid()
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -206,16 +219,16 @@ def main() -> None:
     command = os.fork()
     if command == 0:
         set_mark(mark)
-        become_command(argv, cwd, environment, cgroup, view, output)
+        exec_command(argv, cwd, environment, cgroup, view, output)
     os.close(output)
     copier = Copier(pipe, folder)
     write_record(record, "started", shim, command)
-    code, cause = watch(command, grace_s, folder, record)
+    code, cause = supervise(command, grace_s, record)
     if not copier.finish(record, command):
-        cause = "stop"
-    write_record(record, "exited", code, cause)
+        cause = "agent"
+    write_record(record, "exit", code, cause)
     os.close(lock)
     try:
-        sync_if_uncollected(folder, record, worker)
+        sync_if_uncollected(record, worker)
     finally:
         os._exit(0)

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from task_agent_backends.containers.control import script_files
+from task_agent_backends.images.setup_scripts import script_files
 
 
 @pytest.fixture(params=["sh", "bash"])

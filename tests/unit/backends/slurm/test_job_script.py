@@ -1,7 +1,6 @@
 """The batch script, which needs no Slurm to run a command."""
 
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from task_agent_backends import log_copier
+from task_agent.backend import install_log_copier
 from task_agent_backends.slurm.backend import JOB_SCRIPT
 from tests.support.waiting import wait_for
 
@@ -22,7 +21,7 @@ def start(tmp_path):
     def start(commands):
         (tmp_path / "job.ticket").touch()
         (tmp_path / "launch.sh").write_text(f"echo $$ >group\n{commands}")
-        shutil.copy(log_copier.__file__, tmp_path)
+        install_log_copier(tmp_path)
         arguments = [tmp_path, "job", f"MARK={tmp_path}", tmp_path / "log", sys.executable]
         jobs.append(subprocess.Popen(["bash", JOB_SCRIPT, *arguments], start_new_session=True))
         wait_for((tmp_path / "ready").exists)
@@ -54,4 +53,4 @@ def test_when_slurm_ends_the_job_a_child_keeps_its_grace(start, tmp_path):
         os.killpg(int((tmp_path / "group").read_text()), number)
     job.wait(30)
     assert (tmp_path / "log").read_text() == "saved\n"
-    assert (tmp_path / "exit").read_text() == "143 slurm\n"
+    assert (tmp_path / "exit").read_text() == "exit 143 outside\n"

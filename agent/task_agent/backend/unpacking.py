@@ -1,46 +1,59 @@
-"""Putting what a task wrote in its pod into the same folders here."""
+"""Unpacking the files that a task wrote on another machine into the same folders on this one."""
 
 import filecmp
 import os
 import shutil
-import tarfile
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, TYPE_CHECKING
 
-from task_agent.backend import InvalidSpec
+from task_agent.model.errors import InvalidSpec
 from task_agent.node.attempts.folder import AttemptFolder
 from task_agent.node.attempts.layout_migration import format_1_records
 from task_agent.node.disk.durability import sync_file_system
 from task_agent.node.disk.files import path_inside
-from task_agent_backends.kubernetes.api import Exec
+
+if TYPE_CHECKING:
+    import tarfile
 
 
-def unpack(call: Exec, attempt: AttemptFolder) -> list[str]:
-    """Reads the output of pod.sh's `collect`, and returns what went wrong. The pod is not trusted."""
+def unpack_outputs(stream: IO[bytes], attempt: AttemptFolder) -> list[str]:
+    """Unpack a tar stream into the task's tree, and write the files to disk.
+
+    The stream is not trusted: nothing outside the tree is changed. Each file is replaced atomically.
+
+    Args:
+        stream: A tar archive whose names are the files' absolute paths. A missing or truncated archive is no error
+            here, so check the exit code of the program that wrote it.
+        attempt: The attempt's folders.
+
+    Returns:
+        A message for each file that was left out.
+    """
+    import tarfile  # slow to import, and most backends never get here
+
     problems, wrote = [], False
-    # No archive, or half of one: the call's exit code tells which.
-    with suppress(tarfile.ReadError), tarfile.open(fileobj=cast(IO[bytes], call), mode="r|") as archive:
+    with suppress(tarfile.ReadError), tarfile.open(fileobj=stream, mode="r|") as archive:
         for member in archive:
             wrote = True
             try:
-                _put(archive, member, attempt)
+                _extract(archive, member, attempt)
             except (InvalidSpec, IsADirectoryError, NotADirectoryError, FileExistsError) as error:
                 problems.append(f"/{member.name} was not brought back: {error}".splitlines()[0])
-    if wrote:  # the pod's copy is about to go; an fsync for each of many small files would take minutes
+    if wrote:  # the remote copy is about to go; an fsync for each of many small files would take minutes
         sync_file_system(attempt.tree)
     return problems
 
 
-def _place(name: str, attempt: AttemptFolder) -> Path:
+def _destination(name: str, attempt: AttemptFolder) -> Path:
     path = Path(os.path.normpath(f"/{name.lstrip('/')}"))
     if attempt.tree not in path.parents or any(map(path.is_relative_to, format_1_records(attempt))):
         raise InvalidSpec("it is outside the task's folders")
     return path_inside(attempt.tree, str(path.parent.relative_to(attempt.tree)), "its folder") / path.name
 
 
-def _put(archive: tarfile.TarFile, member: tarfile.TarInfo, attempt: AttemptFolder) -> None:
-    path = _place(member.name, attempt)
+def _extract(archive: "tarfile.TarFile", member: "tarfile.TarInfo", attempt: AttemptFolder) -> None:
+    path = _destination(member.name, attempt)
     if member.isdir():
         if path.is_symlink() or path.is_file():
             path.unlink()
@@ -54,8 +67,10 @@ def _put(archive: tarfile.TarFile, member: tarfile.TarInfo, attempt: AttemptFold
         if member.issym():
             new.symlink_to(member.linkname)
         elif member.islnk():
-            os.link(_place(member.linkname, attempt), new, follow_symlinks=False)
-        elif member.isfile() and (contents := archive.extractfile(member)):
+            os.link(_destination(member.linkname, attempt), new, follow_symlinks=False)
+        elif member.isfile():
+            contents = archive.extractfile(member)
+            assert contents
             with open(new, "xb") as file:
                 shutil.copyfileobj(contents, file)
                 file.flush()

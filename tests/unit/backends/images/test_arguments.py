@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from task_agent.model.errors import InvalidSpec
 from task_agent.model.task import ContainerRequest
-from task_agent_backends.containers.arguments import FLAGS, by_key, parse
 from task_agent_backends.containers.options import EngineOptions
-from task_agent_backends.containers.policy import Policy, reaches_host
-from task_agent_backends.containers.values import Device, Mount, Port, Ulimit
+from task_agent_backends.images.arguments import FLAGS, by_key, parse
+from task_agent_backends.images.policy import Policy, reaches_host
+from task_agent_backends.images.values import ContainerMount, Device, Port, Ulimit
 
 
 def values(written):
@@ -51,12 +51,15 @@ def test_a_flag_may_be_written_in_any_usual_way(written):
         ("-it --rm --privileged=false", [True, True, True, False]),
         ("-m 1.5GB --memory-swap -1 --cpus .5", [3 << 29, -1, 0.5]),
         ("--ulimit memlock=-1 --ulimit nofile=1:2", [Ulimit("memlock", -1, -1), Ulimit("nofile", 1, 2)]),
-        ("-v /a:/b:ro,z -v cache:/c", [Mount("bind", "/a", "/b", True, ("z",)), Mount("volume", "cache", "/c")]),
+        (
+            "-v /a:/b:ro,z -v cache:/c",
+            [ContainerMount("bind", "/a", "/b", True, ("z",)), ContainerMount("volume", "cache", "/c")],
+        ),
         (
             "-v /scratch --tmpfs /t:size=1m",
-            [Mount("volume", "", "/scratch"), Mount("tmpfs", "", "/t", False, ("size=1m",))],
+            [ContainerMount("volume", "", "/scratch"), ContainerMount("tmpfs", "", "/t", False, ("size=1m",))],
         ),
-        (["--mount", 'type=bind,"src=/a,b",dst=/c,readonly'], [Mount("bind", "/a,b", "/c", True)]),
+        (["--mount", 'type=bind,"src=/a,b",dst=/c,readonly'], [ContainerMount("bind", "/a,b", "/c", True)]),
         ("-p 80 -p [::1]:8080:80/udp", [(Port("", None, 80, "tcp"),), (Port("::1", 8080, 80, "udp"),)]),
         (
             "-p 127.0.0.1::80 -p 1-2:3-4",
@@ -236,7 +239,7 @@ def test_a_task_is_refused_or_stays_out_of_the_host(words):
         policy = Policy(EngineOptions(image="base:1"), "docker", {"TOKEN": "of the host"}, print)
         for argument in policy.choose(ContainerRequest(arguments=tuple(words))).arguments:
             assert not reaches_host(argument)
-            assert not (isinstance(argument.value, Mount) and argument.value.source)
+            assert not (isinstance(argument.value, ContainerMount) and argument.value.source)
             assert "of the host" not in repr(argument.value)
 
 

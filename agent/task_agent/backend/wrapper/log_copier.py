@@ -17,18 +17,18 @@ _MAX_PIPE_BYTES = 1 << 20
 
 
 def make_spare(path: str) -> None:
-    """Sets space aside for the last output, so that a task that has filled the disk can still end."""
+    """Set space aside for the last output, so that a task that has filled the disk can still end."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
     try:
         os.posix_fallocate(descriptor, 0, SPARE_BYTES)
-    except OSError:  # then the end waits for room
+    except OSError:  # the last output will have to wait for room
         pass
     finally:
         os.close(descriptor)
 
 
 def copy(pipe: int, log: int, finish: int, spare: str) -> None:
-    """Returns when the pipe's writers are gone. Once `finish` is readable, it takes only what the pipe then holds."""
+    """Copy until the pipe's writers are gone. Once `finish` is readable, copy only what the pipe then holds."""
     events = select.poll()
     events.register(pipe, select.POLLIN)
     events.register(finish, select.POLLIN)
@@ -41,15 +41,15 @@ def copy(pipe: int, log: int, finish: int, spare: str) -> None:
                 data = data[os.write(log, data) :]
             except OSError:  # the task waits, and loses nothing
                 ready = dict(events.poll(0))
-                is_over = finish in ready or ready.get(pipe, 0) & select.POLLHUP
-                if not (is_over and _give_up(spare)):
+                task_ended = finish in ready or ready.get(pipe, 0) & select.POLLHUP
+                if not (task_ended and _release_spare(spare)):
                     time.sleep(0.2)
         if last:
             return
 
 
-def _give_up(spare: str) -> bool:
-    """Returns whether that has made room."""
+def _release_spare(spare: str) -> bool:
+    """Free the spare space, and return whether there was any."""
     try:
         had_room = os.stat(spare).st_size > 0
         os.truncate(spare, 0)
@@ -59,7 +59,7 @@ def _give_up(spare: str) -> bool:
 
 
 def main() -> None:
-    """SIGWINCH, which does nothing to other processes, says that the task is over."""
+    """Copy stdin to stdout. SIGWINCH, which other processes ignore, says that the task has ended."""
     import signal
 
     finish, wakeup = os.pipe2(os.O_NONBLOCK)

@@ -54,7 +54,7 @@ def unshare(as_root: bool) -> None:
 
 
 def user_namespace_works() -> bool:
-    """Try it in a child: AppArmor lets a process enter one and then refuses the rest, and there is no way back."""
+    """Try a user namespace in a child. AppArmor may let a process in and refuse the rest, with no way back."""
     child = os.fork()
     if child == 0:
         try:
@@ -66,13 +66,13 @@ def user_namespace_works() -> bool:
 
 
 def needs_real_ids() -> bool:
-    """Whether this account has a use for other users' or groups' ids, which a user namespace hides."""
+    """Return whether this account needs other users' or groups' ids, which a user namespace hides."""
     try:
         names = {str(os.geteuid()), pwd.getpwuid(os.geteuid()).pw_name}
     except KeyError:
         names = {str(os.geteuid())}
     has_groups = bool(set(os.getgroups()) - {os.getegid()})  # also the usual way to be allowed sudo
-    has_subordinate_ids = any(line.partition(":")[0] in names for line in lines_of("/etc/subuid"))
+    has_subordinate_ids = any(line.partition(":")[0] in names for line in read_lines("/etc/subuid"))
     runs_containers = has_subordinate_ids and os.path.exists("/usr/bin/newuidmap")
     mounts_fuse = os.access("/dev/fuse", os.W_OK) and any(map(os.path.exists, ("/bin/fusermount", "/bin/fusermount3")))
     needs_nvidia_modprobe = os.path.exists("/proc/driver/nvidia") and not os.path.exists("/dev/nvidia-uvm")
@@ -82,8 +82,8 @@ def needs_real_ids() -> bool:
 
 
 def has_private_automounts() -> bool:
-    """Whether autofs serves a folder whose mounts would not reach another namespace. Under systemd they all do."""
-    mounts = (line.partition(" - ") for line in lines_of("/proc/self/mountinfo"))
+    """Return whether autofs has a folder whose mounts would not reach a new namespace. Under systemd they all do."""
+    mounts = (line.partition(" - ") for line in read_lines("/proc/self/mountinfo"))
     return any(kind.startswith("autofs ") and " shared:" not in at and " master:" not in at for at, _, kind in mounts)
 
 
@@ -93,7 +93,7 @@ def overlay(folder: str, upper: str, work: str, as_root: bool) -> bool:
         os.makedirs(work, exist_ok=True)
     except OSError:
         return False
-    options = f"lowerdir={escaped(folder)},upperdir={escaped(upper)},workdir={escaped(work)}"
+    options = f"lowerdir={escape(folder)},upperdir={escape(upper)},workdir={escape(work)}"
     options += "" if as_root else ",userxattr"
     # Without `volatile` (Linux 5.10), the task's exit waits until the whole file system of `upper` is synced.
     return any(mount("overlay", folder, "overlay", 0, options + more) for more in (",volatile", ""))
@@ -109,11 +109,11 @@ def mount(source: str, target: str, kind: str, flags: int, options: str = "") ->
     return not libc.mount(*names, ctypes.c_ulong(flags), os.fsencode(options))
 
 
-def escaped(path: str) -> str:
+def escape(path: str) -> str:
     return path.replace("\\", "\\\\").replace(",", "\\,").replace(":", "\\:")
 
 
-def lines_of(path: str) -> "list[str]":
+def read_lines(path: str) -> "list[str]":
     try:
         with open(path, errors="replace") as file:
             return file.readlines()

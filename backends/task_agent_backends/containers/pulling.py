@@ -1,15 +1,11 @@
-"""Getting an image onto this machine."""
+"""Pulling an image, with its progress in the log."""
 
 import os
 import time
-from collections.abc import Callable
-from concurrent.futures import wait
 from typing import Any
 
-from task_agent.backend import PrepareFailed, Reason
-from task_agent.backend.setup import Setup
-from task_agent.threads import in_background
-from task_agent_backends.containers.engine import Engine, Image, Refused
+from task_agent.backend import PrepareFailed, Reason, Setup
+from task_agent_backends.containers.engine import Engine, EngineError, Image
 
 PROGRESS_EVERY_S = 5.0
 
@@ -18,28 +14,18 @@ class PullFailed(PrepareFailed):
     reason = Reason.IMAGE_PULL_FAILED
 
 
-def cancellable(setup: Setup, call: Callable[[], object], timeout_s: float = float("inf")) -> bool:
-    """Makes a call that blocks on the engine, and says whether it ended in time. It is left behind on a cancel."""
-    done = in_background(call)
-    deadline = time.monotonic() + timeout_s
-    while not wait([done], 0.05).done:
-        setup.check()
-        if time.monotonic() > deadline:
-            return False
-    done.result()
-    return True
-
-
-def obtain(engine: Engine, name: str, policy: str, setup: Setup) -> Image:
-    if policy != "always" and (image := engine.image(name)):
+def get_image(engine: Engine, name: str, policy: str, setup: Setup) -> Image:
+    """Return an image, after pulling it if the policy (`always`, `missing` or `never`) calls for that."""
+    image = None if policy == "always" else engine.image(name)
+    if image:
         return image
     if policy == "never":
         raise PullFailed(f"the image {name} is not on this machine", f"pull it, or change {engine.name}.pull")
     setup.phase("image")
     setup.say(f"pulling {name}")
     try:
-        cancellable(setup, lambda: _pull(engine, name, setup))
-    except Refused as error:
+        setup.wait_for(lambda: _pull(engine, name, setup))
+    except EngineError as error:
         hint = f"check its name; for a private registry, run `{engine.name} login` as the agent's user"
         raise PullFailed(f"the image {name} cannot be pulled: {error.message}", hint) from error
     if image := engine.image(name):
@@ -52,7 +38,8 @@ def _pull(engine: Engine, name: str, setup: Setup) -> None:
     shown_at = time.monotonic()
     for event in engine.pull(name, _login(engine, name, setup)):
         setup.check()
-        if not (progress := event.get("progressDetail")):
+        progress = event.get("progressDetail")
+        if not progress:
             setup.say(event.get("stream") or ": ".join(filter(None, (event.get("id"), event.get("status")))))
         elif event.get("status") == "Downloading":
             downloads[event["id"]] = progress
@@ -63,7 +50,7 @@ def _pull(engine: Engine, name: str, setup: Setup) -> None:
 
 
 def _login(engine: Engine, name: str, setup: Setup) -> dict[str, str] | None:
-    """Read for each pull, so that a new login needs no restart."""
+    """Return the login for an image's registry. It is read at each pull, so that a new one needs no restart."""
     from docker import auth, errors
 
     try:
@@ -74,5 +61,5 @@ def _login(engine: Engine, name: str, setup: Setup) -> dict[str, str] | None:
                 setup.secret(login.get("password", ""), login.get("identitytoken", ""))
                 return login
     except errors.DockerException as error:
-        raise Refused(str(error)) from error
+        raise EngineError(str(error)) from error
     return None

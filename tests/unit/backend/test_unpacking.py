@@ -3,9 +3,8 @@ import tarfile
 
 import pytest
 
-from task_agent.backend import BackendUnavailable
+from task_agent.backend import BackendUnavailable, unpack_outputs
 from task_agent.node.attempts.folder import AttemptFolder
-from task_agent_backends.kubernetes.unpacking import unpack
 
 
 class Answer:
@@ -47,7 +46,7 @@ def test_nothing_is_written_outside_the_tasks_tree(tmp_path, attempt):
         (code / "stolen", tarfile.LNKTYPE, tmp_path / "other"),
         (code / "shared", tarfile.REGTYPE, "changed"),
     )
-    assert len(unpack(answer, attempt)) == 4
+    assert len(unpack_outputs(answer, attempt)) == 4
     assert (tmp_path / "other").read_text() == "the host's" and not attempt.progress.exists()
     assert sorted(path.name for path in code.iterdir()) == ["shared", "up"]
     assert ((code / "shared").read_text(), (code / "shared").stat().st_mode & 0o7777) == ("changed", 0o755)
@@ -55,19 +54,21 @@ def test_nothing_is_written_outside_the_tasks_tree(tmp_path, attempt):
 
 def test_files_beside_and_above_the_code_come_back_whatever_their_names(attempt):
     paths = [attempt.workspace / "progress.json", attempt.workspace / "backend/record.json", attempt.tree / "a/score"]
-    assert unpack(Answer(*((path, tarfile.REGTYPE, "1") for path in paths)), attempt) == []
+    assert unpack_outputs(Answer(*((path, tarfile.REGTYPE, "1") for path in paths)), attempt) == []
     assert [path.read_text() for path in paths] == ["1"] * 3
 
 
 def test_an_attempt_of_format_1_replaces_none_of_the_records_beside_its_code(attempt):
     attempt = attempt._replace(path=attempt.workspace)
     answer = Answer((attempt.progress, tarfile.REGTYPE, "1"), (attempt.scratch / "record.json", tarfile.REGTYPE, "1"))
-    assert len(unpack(answer, attempt)) == 2
+    assert len(unpack_outputs(answer, attempt)) == 2
     assert not attempt.progress.exists() and not attempt.scratch.exists()
 
 
 def test_a_broken_connection_leaves_the_old_file_whole(attempt):
     (attempt.code / "checkpoint").write_text("epoch 1")
     with pytest.raises(BackendUnavailable):
-        unpack(Answer((attempt.code / "checkpoint", tarfile.REGTYPE, "x" * 50_000), breaks_after=20_480), attempt)
+        unpack_outputs(
+            Answer((attempt.code / "checkpoint", tarfile.REGTYPE, "x" * 50_000), breaks_after=20_480), attempt
+        )
     assert [(path.name, path.read_text()) for path in attempt.code.iterdir()] == [("checkpoint", "epoch 1")]

@@ -12,7 +12,7 @@ from task_agent.model.settings import QueueSettings
 from task_agent.model.task import Command, TaskSpec
 from task_agent.node.attempts.folder import AttemptFolder
 from task_agent.node.paths import Paths
-from task_agent_backends.containers.arguments import parse
+from task_agent_backends.images.arguments import parse
 from task_agent_backends.kubernetes.manifests import SIDECAR, job_manifest, job_name
 from task_agent_backends.kubernetes.options import KubernetesOptions
 from task_agent_backends.kubernetes.template import read_template
