@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from contextlib import suppress
@@ -12,6 +13,7 @@ import psutil
 from tests.support.waiting import wait_for
 
 COMMAND = Path(sys.executable).with_name("task-agent")
+PYTHON_WARNING = re.compile(r"^\S+\.py:\d+: \w*Warning: .*", re.MULTILINE)
 FOREIGN = ("PIP_", "UV_", "CLEARML_", "TRAINS_", "TASK_AGENT_", "VIRTUAL_ENV", "CONDA_", "XDG_", "GIT_", "CUDA_VISIBLE")
 
 
@@ -34,6 +36,7 @@ class Agent:
             PIP_NO_INDEX="1",
             PIP_FIND_LINKS=str(self.wheels),
         )
+        self._commands = []
         self.configure()
 
     def configure(self, text="", gpus=()):
@@ -49,9 +52,11 @@ class Agent:
         return path
 
     def popen(self, *args, **options):
+        """Starts a command. It is killed, and its pipes are closed, when the agent's block ends."""
         options = {"cwd": self.project, "env": self.env, "stdin": subprocess.DEVNULL, "text": True, **options}
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
-        return subprocess.Popen([*self.prefix, self.command, *map(str, args)], **options)
+        self._commands.append(subprocess.Popen([*self.prefix, self.command, *map(str, args)], **options))
+        return self._commands[-1]
 
     def __call__(self, *args, code=0, **options):
         """Runs a command and checks its exit code, unless that is None."""
@@ -119,6 +124,12 @@ class Agent:
 
     def __exit__(self, *error):
         self.kill_all()
+        for command in self._commands:
+            with command:
+                command.kill()
         with suppress(FileNotFoundError):
             if "PYTEST_CURRENT_TEST" in os.environ:
-                print((self.state / "daemon.log").read_text(errors="replace")[-8000:])  # shown if the test failed
+                log = (self.state / "daemon.log").read_text(errors="replace")
+                print(log[-8000:])  # shown if the test failed
+                warnings = PYTHON_WARNING.findall(log)
+                assert not warnings, f"the daemon issued Python warnings: {warnings}"

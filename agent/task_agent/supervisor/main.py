@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import time
+import warnings
 from contextlib import suppress
 
 from circus.exc import ConflictError
@@ -32,6 +33,7 @@ def run_supervisor(paths: Paths) -> None:
     """Runs in the foreground until SIGTERM or SIGINT. Tasks keep running after it."""
     take_name("supervisor")
     require_daemon_control(paths)
+    _log_deprecation_warnings()
     repair_state_folder(paths)
     # What would keep the dispatcher from starting is reported here, where somebody is looking. The lock comes after,
     # since clients wait for a daemon that holds it.
@@ -47,6 +49,13 @@ def run_supervisor(paths: Paths) -> None:
     os.chdir("/")
     _run_circus(paths, lock)
     lock.clear()
+
+
+def _log_deprecation_warnings() -> None:
+    """Have the daemon's log show, once, each deprecated call that the agent's own code makes. Children inherit this."""
+    warnings.filterwarnings("default", category=DeprecationWarning, module="task_agent")
+    # The supervisor's only other threads are ZeroMQ's, and a child makes a ZeroMQ context of its own.
+    warnings.filterwarnings("ignore", r"This process .* is multi-threaded, use of fork\(\)", DeprecationWarning)
 
 
 def _run_circus(paths: Paths, lock: PidLock) -> None:

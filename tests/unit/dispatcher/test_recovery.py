@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 import sqlite3
+import subprocess
 from contextlib import closing
 
 import pytest
@@ -32,10 +33,8 @@ def busy(rig):
 
 def overwrite(path, offset, data):
     """Through another process: closing the file in this one would release SQLite's locks."""
-    if (pid := os.fork()) == 0:
-        os.pwrite(os.open(path, os.O_WRONLY), data, offset)
-        os._exit(0)
-    os.waitpid(pid, 0)
+    command = ["dd", f"of={path}", f"seek={offset}", "oflag=seek_bytes", "conv=notrunc", "status=none"]
+    subprocess.run(command, input=data, check=True)
 
 
 def root_page(path, name):
