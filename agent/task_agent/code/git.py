@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from subprocess import PIPE
@@ -57,6 +58,8 @@ class GitProcess:
             self._process = subprocess.Popen(["git", *args], cwd=cwd, env=env, stdin=stdin, stdout=stdout, stderr=PIPE)
         except FileNotFoundError as error:
             raise InvalidSpec("git is not installed", "install it: sudo apt install git") from error
+        # An error in one command leaves those that run beside it unread. This closes their pipes and reaps them.
+        weakref.finalize(self, self._process.__exit__, None, None, None)
 
     def output(self, stdin: str = "", check: bool = True) -> str:
         """Send `stdin`, wait for the end, and return its stdout. With `check`, raise GitFailed if it failed."""
