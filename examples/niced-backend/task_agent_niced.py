@@ -3,8 +3,7 @@
 import os
 import shutil
 
-from task_agent.backend import Check, Job, Section
-from task_agent_backends.process import Launch, ProcessBackend
+from task_agent.backend import Check, Job, Launch, ProcessBackend, Section
 
 
 class NicedOptions(Section, frozen=True):
