@@ -26,7 +26,8 @@ def _delegated() -> Path | None:
 
 def create(name: str) -> str | None:
     """Create a cgroup and return its path, or None if the daemon may not create any."""
-    if parent := _delegated():
+    parent = _delegated()
+    if parent:
         with suppress(OSError):
             (parent / name).mkdir(exist_ok=True)
             return str(parent / name)

@@ -1,5 +1,10 @@
 """Expected errors, one class for each way that a caller reacts."""
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from task_agent.model.attempt import Reason
+
 
 class TaskAgentError(Exception):
     """Base of all expected errors, which are shown without a traceback.
@@ -45,8 +50,11 @@ class BackendUnavailable(TaskAgentError):
 class PrepareFailed(TaskAgentError):
     """The task's code or environment cannot be prepared. The task fails and keeps its log.
 
-    A subclass may have a `reason` attribute: a Reason that is more specific than `setup-failed`.
+    Attributes:
+        reason: A subclass may set this to a Reason that is more specific than `setup-failed`.
     """
+
+    reason: "Reason | None" = None
 
 
 class ToolKilled(TaskAgentError):

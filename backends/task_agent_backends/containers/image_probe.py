@@ -30,6 +30,8 @@ _PROBE = f"""\
 
 
 class ImageProbe(msgspec.Struct):
+    """What a trial run has shown about an image and its user."""
+
     user: str  # "UID:GID" inside
     host_uid: int  # of the files that it makes
     has_agents_rights: bool  # it can use the agent's files without an ACL

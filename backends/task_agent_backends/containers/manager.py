@@ -28,7 +28,7 @@ class WritableMounts(msgspec.Struct):
     """The folders that an attempt's containers may write to. It is saved first, so that a later worker can clean up."""
 
     image: str
-    own: list[str] = []  # all in these is given to the agent's user
+    own: list[str] = []  # everything in these is given to the agent's user
     shared: list[str] = []  # others write there too: only what `uid` has made there since `since` is touched
     uid: int = 0
     since: float = 0
@@ -109,7 +109,7 @@ class ContainerManager:
     def _change_owners(self, attempt: str, writable: WritableMounts, to_chown: dict[str, list[str]]) -> None:
         """Give each list of paths to the owner of its key. Only root may do that, so a container does."""
         batches = [
-            [owned, *paths[at : at + 200]] for owned, paths in to_chown.items() for at in range(0, len(paths), 200)
+            [folder, *paths[at : at + 200]] for folder, paths in to_chown.items() for at in range(0, len(paths), 200)
         ]
         control, name = self.control(attempt, "owner"), self.name(attempt, "owner")
         control.create(_CHOWN_FUNCTIONS + "\n".join(f"give {shlex.join(batch)}" for batch in batches))
