@@ -21,14 +21,13 @@ from task_agent.client import Client
 from task_agent.config.loading import load_settings
 from task_agent.dispatcher.active_settings import Profiles
 from task_agent.dispatcher.recovery.reports import recovery_reports
-from task_agent.dispatcher.recovery.state_folder import read_only_disk
 from task_agent.dispatcher.scheduling.gpus import gpu_inventory
 from task_agent.dispatcher.scheduling.placement import GpuInventory, Placement, place_all
 from task_agent.dispatcher.store import Store
 from task_agent.model.errors import TaskAgentError
 from task_agent.model.settings import AgentSettings, MetricsSettings, QueueSettings
 from task_agent.model.units import format_size
-from task_agent.node.disk.space import folder_low_on_space
+from task_agent.node.disk.space import folder_low_on_space, read_only_disk
 from task_agent.node.gpus import driver_version
 from task_agent.node.paths import SERVICE_USER, Paths
 from task_agent.node.service_user import become_service_user, is_service_user

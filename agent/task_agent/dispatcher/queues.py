@@ -11,7 +11,7 @@ from task_agent.dispatcher.sources.manager import SourceManager
 from task_agent.dispatcher.store import Store
 from task_agent.dispatcher.worker_pool import WorkerPool
 from task_agent.model.attempt import Attempt, State
-from task_agent.model.errors import InvalidSpec
+from task_agent.model.errors import InvalidSpec, on_one_line
 from task_agent.model.units import format_list
 from task_agent.protocol.loop import Loop
 
@@ -55,7 +55,7 @@ class Queues:
         if not placement:
             return f'the queue "{name}" is no longer configured; the task is kept until it is again'
         problem = placement.problem or self._sources.problem(placement.queue) or self._workers.queue_problem(name)
-        return problem.replace("\nhint: ", "; ") if problem else None
+        return on_one_line(problem) if problem else None
 
     def update_sources(self) -> None:
         """Give each source its open attempts and its workers, if they may have changed."""

@@ -19,9 +19,9 @@ def move_foreign_folders_aside(paths: Paths, task: str) -> None:
     It must not be taken for this task's result, nor be deleted with that.
     """
     for folder in (paths.tasks / task, paths.records / task):
-        if os.path.lexists(folder):
-            move_aside(folder)
-            log.info("task %s: what was there under its id is kept as %s-before-*", task, folder)
+        kept_as = move_aside(folder)
+        if kept_as:
+            log.info("task %s: what was there under its id is kept as %s", task, kept_as)
 
 
 def folders_of(paths: Paths, row: TaskRow) -> list[Path]:

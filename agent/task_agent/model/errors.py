@@ -66,3 +66,8 @@ class Cancelled(TaskAgentError):
 
     def __init__(self, message: str = "the attempt was told to stop") -> None:
         super().__init__(message)
+
+
+def on_one_line(error: Exception | str) -> str:
+    """Return an error's text with its hint on the same line, for a status or a table."""
+    return str(error).replace("\nhint: ", "; ")

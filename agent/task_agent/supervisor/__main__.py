@@ -1,4 +1,4 @@
-"""A daemon in the background."""
+"""The entry point of a daemon that was started in the background."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""What the supervisor's children run, from their first moment to their last."""
+"""What a child of the supervisor runs after the fork: the dispatcher, a worker or the metrics server."""
 
 import ctypes
 import logging
@@ -8,7 +8,7 @@ import time
 from typing import NoReturn
 
 from task_agent.dispatcher.main import run_dispatcher
-from task_agent.model.errors import TaskAgentError
+from task_agent.model.errors import TaskAgentError, on_one_line
 from task_agent.node.clock import Clock
 from task_agent.node.logs.daemon_log import MaskingFormatter
 from task_agent.node.paths import Paths
@@ -19,8 +19,8 @@ from task_agent.worker.main import run_worker
 PR_SET_PDEATHSIG = 1
 
 
-def take_name(name: str) -> None:
-    """For `ps` and for the log."""
+def set_process_name(name: str) -> None:
+    """Set the name under which `ps` shows this process, and send its log to stderr with that name on each line."""
     set_title(f"task-agent: {name}")
     stamp = "" if "JOURNAL_STREAM" in os.environ else "%(asctime)s "
     handler = logging.StreamHandler()
@@ -28,22 +28,23 @@ def take_name(name: str) -> None:
     logging.basicConfig(level=logging.INFO, handlers=[handler], force=True)
 
 
-def serve(supervisor: int, role: str, arguments: list[str]) -> NoReturn:
+def run_child(supervisor_pid: int, role: str, arguments: list[str]) -> NoReturn:
+    """Run the role until it fails. Then wait before exiting, longer after each failure in a row."""
     name, paths, clock = " ".join((role, *arguments)), Paths.find(), Clock()
-    take_name(name)
+    set_process_name(name)
     restarts.note_start(paths, name, clock.uptime())
     # A child dies with its supervisor, which leaves its place free for the next one's.
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     try:
-        if os.getppid() == supervisor:
-            _run(paths, role, arguments)
+        if os.getppid() == supervisor_pid:  # it may have died before the line above
+            _run_role(paths, role, arguments)
     except Exception as error:
         logging.error("cannot go on: %s", error, exc_info=not isinstance(error, TaskAgentError))
-        time.sleep(restarts.note_failure(paths, name, clock.uptime(), str(error).replace("\nhint: ", "; ")))
+        time.sleep(restarts.note_failure(paths, name, clock.uptime(), on_one_line(error)))
     os._exit(1)  # without waiting for threads
 
 
-def _run(paths: Paths, role: str, arguments: list[str]) -> None:
+def _run_role(paths: Paths, role: str, arguments: list[str]) -> None:
     match role:
         case "dispatcher":
             run_dispatcher(paths)

@@ -1,6 +1,9 @@
 """circus, made to fork its children where it would start a new Python for each.
 
 They then share the memory of all that the supervisor has imported, and are up within milliseconds.
+
+This uses two private names of circus, `Watcher._process_class` and `Process._worker`. pyproject.toml therefore has an
+upper bound on it, and tests/unit/supervisor/test_forking.py fails if they change.
 """
 
 import gc
@@ -17,11 +20,11 @@ from circus.sighandler import SysHandler
 from circus.watcher import Watcher
 
 from task_agent.protocol.sockets import forget_descriptors
-from task_agent.supervisor.children import serve
+from task_agent.supervisor.children import run_child
 
 
 class ForkingArbiter(Arbiter):  # type: ignore[misc]
-    """A watcher's `cmd` is the child's role."""
+    """An Arbiter whose watchers each fork one child. A watcher's `cmd` is that child's role."""
 
     def add_watcher(self, name: str, cmd: str, **options: Any) -> Any:
         # Without send_hup, a reload would start a second child beside the first.
@@ -42,19 +45,19 @@ class _ForkingWatcher(Watcher):  # type: ignore[misc]
 
 class _ForkedProcess(Process):  # type: ignore[misc]
     def spawn(self) -> None:
-        self.started, supervisor = time.time(), os.getpid()
+        self.started, supervisor_pid = time.time(), os.getpid()
         gc.freeze()  # a collection in the child would write to every object, and so copy its page
         # Until the child has its own handlers, a signal for it would be passed on to the supervisor's loop.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, SysHandler.SIGNALS)
         try:
             if (pid := os.fork()) == 0:
-                self._become_child(supervisor)
+                self._become_child(supervisor_pid)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             gc.unfreeze()
-        self._worker = _Child(pid)
+        self._worker = _PopenLike(pid)
 
-    def _become_child(self, supervisor: int) -> None:
+    def _become_child(self, supervisor_pid: int) -> None:
         try:
             os.setsid()
             _drop_descriptors()
@@ -64,7 +67,7 @@ class _ForkedProcess(Process):  # type: ignore[misc]
             # circus passes a reload on to every child. Not SIG_IGN, which tools and tasks would inherit.
             signal.signal(signal.SIGHUP, lambda *_: None)
             signal.pthread_sigmask(signal.SIG_SETMASK, ())
-            serve(supervisor, self.cmd, self.args or [])
+            run_child(supervisor_pid, self.cmd, self.args or [])
         except BaseException:
             traceback.print_exc()
         finally:
@@ -72,15 +75,15 @@ class _ForkedProcess(Process):  # type: ignore[misc]
 
 
 def _drop_descriptors() -> None:
-    """All but the log's. Their numbers stay taken, since inherited objects still think them theirs."""
+    """Point every descriptor but stdout and stderr at /dev/null. Closing would let inherited objects hit new files."""
     null = os.open(os.devnull, os.O_RDWR)
     for descriptor in {*map(int, os.listdir("/proc/self/fd"))} - {1, 2, null}:
         os.dup2(null, descriptor, inheritable=descriptor == 0)
     forget_descriptors()
 
 
-class _Child(psutil.Process):
-    """As much of a Popen as circus uses."""
+class _PopenLike(psutil.Process):
+    """A forked child, with as much of Popen's interface as circus uses."""
 
     stdout = stderr = None
     returncode: int | None = None

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from circus.exc import ConflictError
 from setproctitle import getproctitle
-from tornado.ioloop import IOLoop
+from tornado.ioloop import IOLoop, PeriodicCallback
 
 from task_agent.client.daemon import require_daemon_control
 from task_agent.config.loading import load_settings
@@ -20,18 +20,22 @@ from task_agent.model.errors import TaskAgentError
 from task_agent.node.paths import Paths
 from task_agent.protocol import restarts
 from task_agent.protocol.sockets import Binding, circus_socket, endpoint, supervisor_pid
-from task_agent.supervisor.children import take_name
+from task_agent.supervisor.children import set_process_name
 from task_agent.supervisor.forking import ForkingArbiter
 from task_agent.supervisor.pid_lock import PidLock
 
 CHECK_DELAY_S = 0.5
-REVIVE_S = 3.0
-GUARD_S = 2.0
+RESTART_CHECK_MS = 3000
+STATE_FOLDER_CHECK_MS = 2000
 
 
 def run_supervisor(paths: Paths) -> None:
-    """Runs in the foreground until SIGTERM or SIGINT. Tasks keep running after it."""
-    take_name("supervisor")
+    """Run the daemon in the foreground until SIGTERM or SIGINT. Tasks keep running after that.
+
+    Raises:
+        TaskAgentError: A daemon is running already, the configuration is bad, or a later release wrote the database.
+    """
+    set_process_name("supervisor")
     require_daemon_control(paths)
     _log_deprecation_warnings()
     repair_state_folder(paths)
@@ -69,9 +73,9 @@ def _run_circus(paths: Paths, lock: PidLock) -> None:
     # This comes before the first of them, the watchdog's, which would never come again if its clock were changed.
     IOLoop.current().time = time.monotonic  # type: ignore[method-assign]
     if "NOTIFY_SOCKET" in os.environ:
-        from task_agent.supervisor.systemd import inform_systemd
+        from task_agent.supervisor.systemd import start_notifying_systemd
 
-        inform_systemd(paths)
+        start_notifying_systemd(paths)
     # With no multicast endpoint, circus opens no port.
     arbiter = ForkingArbiter(
         [],
@@ -84,44 +88,40 @@ def _run_circus(paths: Paths, lock: PidLock) -> None:
     arbiter.add_watcher("dispatcher", "dispatcher")
     for number in (signal.SIGTERM, signal.SIGINT):
         arbiter.loop.asyncio_loop.add_signal_handler(number, _quit, arbiter)
-    arbiter.loop.call_later(REVIVE_S, _revive, arbiter)
-    arbiter.loop.add_callback(_guard_state_folder, arbiter, paths, lock)
+    PeriodicCallback(lambda: _restart_dispatcher(arbiter), RESTART_CHECK_MS).start()
+    arbiter.loop.add_callback(_watch_state_folder, arbiter, paths, lock)  # once circus has made its socket
     arbiter.start().result()
 
 
-def _guard_state_folder(arbiter: ForkingArbiter, paths: Paths, lock: PidLock) -> None:
-    """Restores the pid file and circus's socket whenever they are gone, and quits if the state folder is."""
+def _watch_state_folder(arbiter: ForkingArbiter, paths: Paths, lock: PidLock) -> None:
+    """From now on, restore the pid file and circus's socket if they are deleted, and quit if the state folder is."""
     internal = os.open(paths.internal, os.O_PATH)
     binding = Binding(arbiter.ctrl.ctrl_socket.bind, circus_socket(paths), is_bound=True)
 
-    def look() -> None:
+    def is_same_folder() -> bool:
         try:
-            is_ours = os.path.samestat(os.fstat(internal), paths.internal.stat())
+            return os.path.samestat(os.fstat(internal), paths.internal.stat())
         except FileNotFoundError:
-            is_ours = False
-        if is_ours:
-            paths.create()
-        if is_ours and lock.take():
-            binding.restore()
-        else:  # this daemon is out of reach, and would share the GPUs with the next
-            _quit(arbiter)
+            return False
 
-    def look_again_and_again() -> None:
+    def check() -> None:
         with suppress(OSError):  # a task has closed a folder, which the dispatcher undoes
-            look()
-        arbiter.loop.call_later(GUARD_S, look_again_and_again)
+            if is_same_folder():
+                paths.create()
+                if lock.take():
+                    return binding.restore()
+            _quit(arbiter)  # this daemon is out of reach, and would share the GPUs with the next
 
-    arbiter.loop.call_later(GUARD_S, look_again_and_again)
+    PeriodicCallback(check, STATE_FOLDER_CHECK_MS).start()
 
 
-def _revive(arbiter: ForkingArbiter) -> None:
-    """circus gives up on a child that it could not fork, as when memory is short. The dispatcher revives the rest."""
+def _restart_dispatcher(arbiter: ForkingArbiter) -> None:
+    """Start the dispatcher if circus has given up on it, as after a failed fork. It starts the others itself."""
     if arbiter.get_watcher("dispatcher").is_stopped():
         arbiter.ctrl.dispatch((None, b'{"command": "start", "properties": {"name": "dispatcher"}}'))
-    arbiter.loop.call_later(REVIVE_S, _revive, arbiter)
 
 
 def _quit(arbiter: ForkingArbiter) -> None:
-    """circus drops a request to quit that comes while it is busy, so it is asked until it takes it."""
+    """Ask circus to quit until it does, since it drops a request that comes while it is busy."""
     arbiter.ctrl.dispatch((None, b'{"command": "quit"}'))
     arbiter.loop.call_later(0.05, _quit, arbiter)

@@ -1,4 +1,4 @@
-"""Serves /metrics and /health, as a client of the dispatcher."""
+"""The HTTP server for /metrics and /health. It is a process of its own, and a client of the dispatcher."""
 
 import socket
 from collections.abc import Iterator, Mapping
@@ -19,7 +19,7 @@ from task_agent.model.views import DaemonStatus, Statistics
 ANSWER_WITHIN_S = 5.0
 
 
-class Figures(Collector):
+class _StatusCollector(Collector):
     def __init__(self, status: DaemonStatus, totals: Statistics) -> None:
         self._status, self._totals = status, totals
 
@@ -65,8 +65,8 @@ def _counters(totals: Statistics, queues: list[str]) -> Iterator[Metric]:
     yield from (ended, wait, setup, hits, misses)
 
 
-def health(status: DaemonStatus) -> dict[str, Any]:
-    """Names only: anyone who reaches the port may read this, and the problems' texts hold paths and addresses."""
+def _health(status: DaemonStatus) -> dict[str, Any]:
+    """Return the body of /health. Anyone may read it, so it omits the problems' texts, which hold paths and hosts."""
     blocked = [queue.name for queue in status.queues if queue.problem]
     down = [worker.name for worker in status.workers if not worker.pid]
     return {
@@ -77,7 +77,7 @@ def health(status: DaemonStatus) -> dict[str, Any]:
     }
 
 
-class Handler(BaseHTTPRequestHandler):
+class _MetricsHandler(BaseHTTPRequestHandler):
     timeout = 30  # for a client that connects and says nothing
 
     def do_GET(self) -> None:
@@ -91,9 +91,9 @@ class Handler(BaseHTTPRequestHandler):
         except TaskAgentError:
             return self._reply(HTTPStatus.SERVICE_UNAVAILABLE, "application/json", b'{"status":"down"}')
         if path == "/health":
-            return self._reply(HTTPStatus.OK, "application/json", msgspec.json.encode(health(status)))
+            return self._reply(HTTPStatus.OK, "application/json", msgspec.json.encode(_health(status)))
         registry = CollectorRegistry()
-        registry.register(Figures(status, totals))
+        registry.register(_StatusCollector(status, totals))
         self._reply(HTTPStatus.OK, CONTENT_TYPE_LATEST, generate_latest(registry))
 
     def _reply(self, code: HTTPStatus, content_type: str, body: bytes) -> None:
@@ -103,7 +103,7 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def log_message(self, format: str, *args: Any) -> None:
-        """A line for each scrape would drown the daemon's log."""
+        """Log nothing, since a line for each scrape would drown the daemon's log."""
 
 
 def run_metrics(address: str, port: int) -> None:
@@ -111,7 +111,7 @@ def run_metrics(address: str, port: int) -> None:
         address_family = socket.AF_INET6 if ":" in address else socket.AF_INET
 
     try:
-        server = Server((address, port), Handler)
+        server = Server((address, port), _MetricsHandler)
     except OSError as error:
         problem = f"cannot listen on {address} port {port}: {error.strerror}"
         raise TaskAgentError(problem, "change metrics.address or metrics.port in agent.conf") from error

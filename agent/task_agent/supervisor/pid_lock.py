@@ -1,4 +1,4 @@
-"""The lock on the pid file, by which there is one daemon for a state folder."""
+"""The lock on the pid file, which allows only one daemon for each state folder."""
 
 import fcntl
 import os
@@ -9,14 +9,14 @@ from task_agent.protocol.sockets import pid_file
 
 
 class PidLock:
-    """Nothing else in this process may open the file: closing any descriptor of it would release the lock."""
+    """A POSIX lock. Nothing else in this process may open the file: closing any descriptor of it would release it."""
 
     def __init__(self, paths: Paths) -> None:
         self._path = pid_file(paths)
         self._descriptor: int | None = None
 
     def take(self) -> bool:
-        """Returns whether it is ours. Once it is, another call takes it again if the file was deleted or replaced."""
+        """Try to take the lock, and return whether we hold it. Call it again to restore a deleted or replaced file."""
         with suppress(FileNotFoundError):
             if self._descriptor is not None and os.path.samestat(os.fstat(self._descriptor), self._path.stat()):
                 return True
@@ -33,6 +33,6 @@ class PidLock:
         return True
 
     def clear(self) -> None:
-        """An empty file tells clients that the daemon was stopped, and did not crash."""
+        """Empty the file, which tells clients that the daemon was stopped and did not crash."""
         assert self._descriptor is not None
         os.ftruncate(self._descriptor, 0)

@@ -1,4 +1,4 @@
-"""Readiness and the watchdog. systemd hears from the supervisor only when the dispatcher has answered it."""
+"""Notifying systemd. It hears from the supervisor only when the dispatcher has answered it."""
 
 import os
 import socket
@@ -16,22 +16,26 @@ from task_agent.protocol.sockets import control_socket, endpoint, new_socket
 MAX_INTERVAL_MS = 10_000
 
 
-def inform_systemd(paths: Paths) -> None:
-    """Runs on circus's loop, so that a hang of either process is noticed. Call it before starting any child."""
+def start_notifying_systemd(paths: Paths) -> None:
+    """Ping the dispatcher regularly, and report readiness and feed the watchdog after each answer.
+
+    This runs on circus's loop, so systemd notices a hang of either process. Call it before starting any child, as it
+    takes systemd's variables out of the environment.
+    """
     address = os.environ.pop("NOTIFY_SOCKET")
     watchdog_ms = int(os.environ.pop("WATCHDOG_USEC", 0)) / 1000
 
-    def answered(reply: list[bytes]) -> None:
+    def notify(reply: list[bytes]) -> None:
         with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as systemd:
             systemd.sendto(b"READY=1\nWATCHDOG=1", "\0" + address[1:] if address.startswith("@") else address)
 
-    def ask() -> None:
+    def ping() -> None:
         dispatcher.send_multipart([PROTOCOL, b"watchdog", msgspec.msgpack.encode(GetStatistics())])
 
     # Not a Client: that opens the pid file, and closing it again would release this process's lock on it.
     connection = new_socket(zmq.DEALER)
     connection.connect(endpoint(control_socket(paths)))
     dispatcher = ZMQStream(connection)
-    dispatcher.on_recv(answered)
-    ask()
-    PeriodicCallback(ask, min(watchdog_ms / 4 or MAX_INTERVAL_MS, MAX_INTERVAL_MS)).start()
+    dispatcher.on_recv(notify)
+    ping()
+    PeriodicCallback(ping, min(watchdog_ms / 4 or MAX_INTERVAL_MS, MAX_INTERVAL_MS)).start()

@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.inspect import type_info
 
-from task_agent.config.checking import key_paths
 from task_agent.config.hocon import parse_hocon
 from task_agent.config.loading import load_settings
 from task_agent.config.queues import make_queue, queue_keys
+from task_agent.config.validation import key_paths
 from task_agent.model.errors import InvalidConfig
 from task_agent.model.units import parse_duration, parse_size
 from task_agent.plugins import load_plugin, plugin_names

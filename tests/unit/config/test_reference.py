@@ -5,8 +5,8 @@ from pathlib import Path
 
 from msgspec import inspect, json
 
-from task_agent.config.checking import Checker
 from task_agent.config.hocon import parse_hocon
+from task_agent.config.validation import Validator
 from task_agent.model.settings import AgentSettings, QueueSettings
 from task_agent.plugins import load_plugin, plugin_names
 
@@ -70,4 +70,4 @@ def test_a_default_that_is_given_as_a_value_is_the_real_one():
     for key, value in zip(keys, written.values(), strict=True):
         field = KEYS[key]
         real = field.default if field.default_factory is inspect.NODEFAULT else field.default_factory()
-        assert (key, Checker(key, {}).check(value, field.type)) == (key, json.decode(json.encode(real)))
+        assert (key, Validator(key, {}).validate(value, field.type)) == (key, json.decode(json.encode(real)))

@@ -12,7 +12,7 @@ FORKS = """
 import asyncio, os, signal, sys
 from task_agent.supervisor import forking
 
-def serve(supervisor, role, arguments):
+def run_child(supervisor, role, arguments):
     print(role, *arguments, "is forked:", os.getppid() == supervisor, flush=True)
     os.kill(supervisor, signal.SIGUSR1)
     signal.pause()
@@ -27,7 +27,7 @@ def quit():
     arbiter.ctrl.dispatch((None, b'{"command": "quit"}'))
     loop.call_later(0.05, quit)
 
-forking.serve = serve
+forking.run_child = run_child
 asyncio.set_event_loop(loop := asyncio.new_event_loop())
 arbiter = forking.ForkingArbiter([], f"ipc://{sys.argv[1]}/a", f"ipc://{sys.argv[1]}/b", multicast_endpoint="")
 watcher = arbiter.add_watcher("name", "role", args=["argument"])

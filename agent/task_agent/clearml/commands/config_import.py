@@ -17,9 +17,8 @@ from task_agent.clearml.config.conf import read_conf
 from task_agent.clearml.config.translate import translate
 from task_agent.clearml.config.tree import Tree, durations_as_text, masked
 from task_agent.cli.output import say
-from task_agent.config.hocon import merge, read_hocon
+from task_agent.config.hocon import format_hocon, merge, read_hocon
 from task_agent.config.loading import queue_files
-from task_agent.config.writing import format_hocon
 from task_agent.model.errors import InvalidConfig
 from task_agent.node.disk.files import write_atomically
 from task_agent.node.paths import Paths

@@ -15,8 +15,7 @@ from task_agent.clearml.commands.parsing import CompatCommand
 from task_agent.clearml.config.conf import config_files
 from task_agent.clearml.config.server import Server
 from task_agent.clearml.config.tree import Tree, get, put
-from task_agent.config.hocon import parse_hocon
-from task_agent.config.writing import format_hocon
+from task_agent.config.hocon import format_hocon, parse_hocon
 from task_agent.model.errors import InvalidConfig, TaskAgentError
 from task_agent.model.units import parse_duration
 from task_agent.node.disk.files import write_atomically

@@ -15,6 +15,7 @@ from task_agent.dispatcher.recovery.reports import write_report
 from task_agent.dispatcher.store import StoreFailed
 from task_agent.dispatcher.store.connection import Rebuild
 from task_agent.dispatcher.store.files import MISSING, OLDER_COPY
+from task_agent.model.errors import on_one_line
 from task_agent.node.clock import Clock
 from task_agent.node.paths import Paths
 from task_agent.protocol.loop import Loop
@@ -73,7 +74,7 @@ class DatabaseRecovery:
                 self._db.rebuild(self._db.damage)
             self._restore_rows()
         except (StoreFailed, OSError) as error:
-            self.problem = f"the database is damaged, and is yet to be repaired: {error}".replace("\nhint: ", "; ")
+            self.problem = f"the database is damaged, and is yet to be repaired: {on_one_line(error)}"
             log.error("%s", self.problem)
             return False
         self.problem = None

@@ -1,6 +1,5 @@
 """Repairing what a task or an accident has done to the daemon's own folders and small files."""
 
-import errno
 import logging
 import os
 import re
@@ -96,14 +95,3 @@ def _restore_agent_id(paths: Paths, store: Store) -> None:
             link.symlink_to(remembered)
     if not remembered:
         store.remember("agent id", agent_id(paths))
-
-
-def read_only_disk(paths: Paths) -> str | None:
-    """Return a message if the disk of one of the daemon's folders takes no writes."""
-    for folder in (paths.internal, paths.tasks, paths.cache):
-        try:
-            os.utime(folder)  # a file system that has given up after an error may still be listed as writable
-        except OSError as error:
-            if error.errno in (errno.EROFS, errno.EIO):
-                return f"the disk that holds {folder} is read-only or has failed; `dmesg` says why"
-    return None

@@ -6,12 +6,11 @@ from contextlib import contextmanager, suppress
 from task_agent.dispatcher.active_settings import ActiveSettings
 from task_agent.dispatcher.lifecycle import Lifecycle
 from task_agent.dispatcher.recovery.database import DatabaseRecovery
-from task_agent.dispatcher.recovery.state_folder import read_only_disk
 from task_agent.dispatcher.store import StoreFailed
 from task_agent.model.attempt import Reason, Stop
 from task_agent.node.clock import Clock
 from task_agent.node.disk.files import write_atomically
-from task_agent.node.disk.space import folder_low_on_space
+from task_agent.node.disk.space import folder_low_on_space, read_only_disk
 from task_agent.node.paths import Paths
 from task_agent.plugins import load_plugin
 from task_agent.protocol.loop import Loop

@@ -88,10 +88,11 @@ def restore_access(folder: Path) -> None:
         folder.chmod(stat.S_IMODE(mode) | stat.S_IRWXU)
 
 
-def move_aside(path: Path) -> None:
-    """Rename a file or folder, if it exists, to NAME-before-XXXXXXXX."""
+def move_aside(path: Path) -> Path | None:
+    """Rename a file or folder to NAME-before-XXXXXXXX. Return the new path, or None if there was nothing."""
     with suppress(FileNotFoundError):
-        path.rename(path.with_name(f"{path.name}-before-{os.urandom(4).hex()}"))
+        return path.rename(path.with_name(f"{path.name}-before-{os.urandom(4).hex()}"))
+    return None
 
 
 def remove_tree(root: Path) -> None:

@@ -1,5 +1,6 @@
 """Checking that the agent's folders have free space and can be written."""
 
+import errno
 import os
 import tempfile
 from pathlib import Path
@@ -24,6 +25,17 @@ def folder_low_on_space(paths: Paths, needed: DiskSettings) -> Path | None:
     return None
 
 
+def read_only_disk(paths: Paths) -> str | None:
+    """Return a message if a disk of the agent's folders is read-only or has failed. Quick, and creates no file."""
+    for folder in (paths.internal, paths.tasks, paths.cache):
+        try:
+            os.utime(folder)  # a file system that has given up after an error may still be listed as writable
+        except OSError as error:
+            if error.errno in (errno.EROFS, errno.EIO):
+                return f"the disk that holds {folder} is read-only or has failed; `dmesg` says why"
+    return None
+
+
 def storage_problem(paths: Paths) -> str | None:
     """Return why the disks allow no attempt to be set up just now, or None if they do. This tries a write."""
     try:
@@ -34,5 +46,5 @@ def storage_problem(paths: Paths) -> str | None:
             with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
                 file.write(b"?")
     except OSError as error:
-        return f"the agent's folders cannot be written: {error}"
+        return read_only_disk(paths) or f"the agent's folders cannot be written: {error}"
     return None

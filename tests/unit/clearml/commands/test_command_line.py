@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 from task_agent.clearml.commands.flags import daemon_flags
 from task_agent.clearml.commands.parsing import CompatCommand, normalise
 from task_agent.clearml.commands.queues import make_queues, read_command_line
-from task_agent.config.hocon import parse_hocon
-from task_agent.config.writing import format_hocon
+from task_agent.config.hocon import format_hocon, parse_hocon
 from task_agent.model.errors import TaskAgentError
 from task_agent.node.paths import Paths
 

@@ -1,4 +1,4 @@
-"""Holding plain data from a file against a settings type, with errors that name the key and the likely fix."""
+"""Validating plain data from a file against a settings type, with errors that name the key and the likely fix."""
 
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
@@ -16,7 +16,7 @@ _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False,
 
 
 def key_paths(kind: inspect.Type, prefix: str = "") -> Iterator[str]:
-    """Every key of a settings type, as `section.key`."""
+    """Yield every key of a settings type, as `section.key`."""
     for member in kind.types if isinstance(kind, inspect.UnionType) else (kind,):
         if isinstance(member, inspect.StructType):
             for field in member.fields:
@@ -25,7 +25,7 @@ def key_paths(kind: inspect.Type, prefix: str = "") -> Iterator[str]:
 
 
 def convert(data: Mapping[str, Any], kind: type[T], origin: str, section: str = "") -> T:
-    """The typed value of checked data. This is where the types' own rules apply."""
+    """Convert validated data to its type, which applies that type's own constraints. Raises InvalidConfig."""
     try:
         return msgspec.convert(data, kind)
     except msgspec.ValidationError as error:
@@ -34,31 +34,37 @@ def convert(data: Mapping[str, Any], kind: type[T], origin: str, section: str = 
         raise InvalidConfig(f"{origin}: {key}: {problem}" if key else f"{origin}: {problem}") from error
 
 
-class Checker:
-    """Checks one file. `places` says for each key that is valid anywhere how to write it here."""
+class Validator:
+    """Validates the data of one file.
 
-    def __init__(self, origin: str, places: Mapping[str, str]) -> None:
+    Args:
+        origin: What error messages call the file.
+        suggestions: For each key that is valid in any file, what to suggest to someone who seems to have meant it.
+    """
+
+    def __init__(self, origin: str, suggestions: Mapping[str, str]) -> None:
         self.origin = origin
-        self.places = places
+        self.suggestions = suggestions
 
-    def check(self, value: Any, kind: inspect.Type, key: str = "") -> Any:
-        """`value`, with durations in seconds and sizes in bytes. A section may be incomplete."""
+    def validate(self, value: Any, kind: inspect.Type, key: str = "") -> Any:
+        """Return the value with durations in seconds and sizes in bytes. Keys may be missing. Raises InvalidConfig."""
         match kind:
             case inspect.Metadata(extra={"unit": unit}):
-                return self._quantity(value, unit, key)
+                return self._parse_quantity(value, unit, key)
             case inspect.Metadata():
-                return self.check(value, kind.type, key)
+                return self.validate(value, kind.type, key)
             case inspect.UnionType():
-                return self._first_fit(value, kind, key)
+                return self._validate_union(value, kind, key)
             case inspect.StructType() if isinstance(value, Mapping):
                 fields = {field.encode_name: field.type for field in kind.fields}
-                if unknown := [name for name in value if name not in fields]:
-                    raise self.unknown(_join(key, unknown[0]))
-                return {name: self.check(item, fields[name], _join(key, name)) for name, item in value.items()}
+                for name in value:
+                    if name not in fields:
+                        raise self.unknown_key_error(_join(key, name))
+                return {name: self.validate(item, fields[name], _join(key, name)) for name, item in value.items()}
             case inspect.DictType() if isinstance(value, Mapping):
-                return {name: self.check(item, kind.value_type, _join(key, name)) for name, item in value.items()}
+                return {name: self.validate(item, kind.value_type, _join(key, name)) for name, item in value.items()}
             case inspect.CollectionType() if isinstance(value, list | tuple):
-                return [self.check(item, kind.item_type, key) for item in value]
+                return [self.validate(item, kind.item_type, key) for item in value]
             case inspect.LiteralType() if value in kind.values:
                 return value
             case inspect.StrType() if isinstance(value, str):
@@ -74,40 +80,42 @@ class Checker:
             case inspect.NoneType() if value is None:
                 return value
             case inspect.AnyType() if not isinstance(value, timedelta):
-                return self._anything(value, kind, key)
-        raise self._mistyped(value, kind, key)
+                return self._validate_untyped(value, kind, key)
+        raise self._type_error(value, kind, key)
 
-    def unknown(self, key: str) -> InvalidConfig:
+    def unknown_key_error(self, key: str) -> InvalidConfig:
         leaf = key.rpartition(".")[2]
-        elsewhere = [path for path in self.places if path.rpartition(".")[2] == leaf]
-        likely = elsewhere or get_close_matches(key, self.places, n=1)
-        advice = " or ".join(self.places[path] for path in likely[:3])
+        elsewhere = [path for path in self.suggestions if path.rpartition(".")[2] == leaf]
+        likely = elsewhere or get_close_matches(key, self.suggestions, n=1)
+        advice = " or ".join(self.suggestions[path] for path in likely[:3])
         hint = f"did you mean {advice}?" if advice else "remove it; docs/configuration.md lists the keys"
         return InvalidConfig(f"{self.origin}: {key}: unknown key", hint)
 
-    def _anything(self, value: Any, kind: inspect.Type, key: str) -> Any:
+    def _validate_untyped(self, value: Any, kind: inspect.Type, key: str) -> Any:
         if isinstance(value, Mapping):
-            return {name: self.check(item, kind, _join(key, name)) for name, item in value.items()}
-        return [self.check(item, kind, key) for item in value] if isinstance(value, list) else value
+            return {name: self.validate(item, kind, _join(key, name)) for name, item in value.items()}
+        return [self.validate(item, kind, key) for item in value] if isinstance(value, list) else value
 
-    def _first_fit(self, value: Any, kind: inspect.UnionType, key: str) -> Any:
+    def _validate_union(self, value: Any, kind: inspect.UnionType, key: str) -> Any:
         errors = []
         # Text comes last, as it would also take a number or a switch.
         for member in sorted(kind.types, key=lambda member: isinstance(member, inspect.StrType)):
             try:
-                return self.check(value, member, key)
+                return self.validate(value, member, key)
             except InvalidConfig as error:
                 if not isinstance(member, inspect.NoneType):
                     errors.append(error)
-        deeper = [error for error in errors if not error.message.startswith(f"{self.origin}: {key}: expected")]
-        raise (deeper or errors)[0] if deeper or len(errors) == 1 else self._mistyped(value, kind, key)
+        for failure in errors:  # one about a part of the value says more than "expected this or that"
+            if not failure.message.startswith(f"{self.origin}: {key}: expected"):
+                raise failure
+        raise errors[0] if len(errors) == 1 else self._type_error(value, kind, key)
 
-    def _quantity(self, value: Any, unit: str, key: str) -> float:
+    def _parse_quantity(self, value: Any, unit: str, key: str) -> float:
         if isinstance(value, timedelta):
             if unit != "size":
                 return value.total_seconds()
-            raise self._unquoted(value, key)
-        # 30 may have meant days, 0 for ever, and 6M months. A float is a value that has been through here.
+            raise self._needs_quotes_error(value, key)
+        # 30 may have meant days, 0 for ever, and 6M months. A float has been validated before.
         if unit == "retention" and not isinstance(value, float) and not str(value)[-1:].islower():
             hint = f"write it as in {key} = 30d, or leave it out to keep them"
             raise InvalidConfig(f"{self.origin}: {key}: this deletes files, so it needs a unit: s, m, h, d or w", hint)
@@ -116,16 +124,16 @@ class Checker:
         except ValueError as error:
             raise InvalidConfig(f"{self.origin}: {key}: {error}", "write a number and a unit") from error
 
-    def _mistyped(self, value: Any, kind: inspect.Type, key: str) -> InvalidConfig:
+    def _type_error(self, value: Any, kind: inspect.Type, key: str) -> InvalidConfig:
         if isinstance(value, float | timedelta) and isinstance(kind, inspect.StrType | inspect.AnyType):
-            return self._unquoted(value, key)
+            return self._needs_quotes_error(value, key)
         wanted, example = _describe(kind)
         found = {dict: "a section", list: "a list", timedelta: "a duration", type(None): "null"}.get(type(value))
         if found is None:  # text is shown only where it cannot be a secret
             found = repr(value) if not isinstance(value, str) or isinstance(kind, inspect.LiteralType) else "text"
         return InvalidConfig(f"{self.origin}: {key}: expected {wanted}, found {found}", f"write {key} {example}")
 
-    def _unquoted(self, value: float | timedelta, key: str) -> InvalidConfig:
+    def _needs_quotes_error(self, value: float | timedelta, key: str) -> InvalidConfig:
         if isinstance(value, timedelta):
             read_as, example = "a duration", f"{value.total_seconds() / 60:g}m"
         else:
@@ -139,6 +147,7 @@ def _join(section: str, name: str) -> str:
 
 
 def _describe(kind: inspect.Type) -> tuple[str, str]:
+    """Return what messages call a type, and an example of how to write it."""
     match kind:
         case inspect.UnionType():
             members = [_describe(member) for member in kind.types if not isinstance(member, inspect.NoneType)]
