@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from task_agent.backend import BackendUnavailable
-from task_agent_backends.venv import VenvBackend, VenvSettings
+from task_agent_backends.venv import VenvBackend, VenvOptions
 
 ERRORS = [
     lambda: urllib.error.HTTPError("http://scheduler.invalid", 500, "on purpose", None, None),
@@ -23,7 +23,7 @@ ERRORS = [
 LONGEST_HANG_S = 3
 
 
-class ShakySettings(VenvSettings, frozen=True):
+class ShakySettings(VenvOptions, frozen=True):
     notebook: str = ""
 
 

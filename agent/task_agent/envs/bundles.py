@@ -1,46 +1,68 @@
-"""An environment as a folder of plain files, to be built later and elsewhere with no agent present."""
+"""Write a task's environment as a bundle: a folder that builds it later and elsewhere, with no agent present."""
 
-import json
-import time
 from pathlib import Path
 
 from task_agent.backend import Job
 from task_agent.envs import machine
 from task_agent.envs.cache.memo import cache_key
-from task_agent.envs.install import interpreter as interpreters
-from task_agent.envs.install.program import write_program
-from task_agent.envs.plan import git as git_requirements
-from task_agent.envs.plan import packages as planning
-from task_agent.envs.plan import python_version as versions
+from task_agent.envs.install.interpreter import needs_python, own_packages_count, python_request
+from task_agent.envs.install.program import write_program, write_request
+from task_agent.envs.plan import git, python_version
+from task_agent.envs.plan.packages import install_options, local_digests, make_plans, own_index_lines
+from task_agent.envs.portable.protocol import StandaloneRequest
 
 
 def write_bundle(job: Job, into: Path, image: bool, gpus: bool) -> bool:
-    """`sh INTO/build.sh CODE_ROOT ENV_DIR` builds it. Returns whether that would gain from having uv."""
-    setup, planned = job.setup, planning.plan(job)
-    need, own_packages = versions.required(job, planned.python), interpreters.own_packages_count(job, image)
-    wishes = versions.requests(job, need)
-    planned.announce(setup)
-    setup.say(planned.words)
+    """Write a folder with which the task's environment can be built on another machine.
+
+    There, `sh INTO/build.sh CODE_ROOT ENV_DIR` builds it. `ENV_DIR/activate.sh` then enters it, and
+    `ENV_DIR/facts.json` has its `python`, `packages` and `substitutions`. The script reads these variables:
+
+    - TASK_AGENT_UV: the path of uv, if that is not on PATH. Without uv, it uses pip.
+    - TASK_AGENT_ENV_CACHE: a folder that keeps bases, downloads and interpreters for later tasks.
+    - TASK_AGENT_IMAGE_ID: identifies the image, so that each has its own entries in that cache.
+
+    Args:
+        job: The attempt, with its code in place.
+        into: The folder to write, which need not exist. It may get the passwords of indexes, so keep it private.
+        image: Whether it will be built in a container image, whose own packages then count as installed.
+        gpus: Whether the task will have GPUs there.
+
+    Returns:
+        Whether the build may install something, and so gains from having uv.
+
+    Raises:
+        InvalidSpec: The task's requirements cannot be read.
+        PrepareFailed: A git requirement cannot be checked out.
+    """
+    setup, plan_set = job.setup, make_plans(job)
+    required = python_version.required(job, plan_set.python)
+    choices = python_version.choices(job, required)
+    plan_set.log_changes(setup)
+    setup.say(plan_set.description)
     write_program(into)
-    first, *reserve = planned.plans
-    plans = [git_requirements.with_commits(job, first, []), *reserve]
-    defaults = machine.index_settings(setup.environment, folders=False)
-    method = planning.method(job, gpus, here=False)._replace(defaults=defaults)
-    period = time.time() // max(job.queue.packages.refresh_s, 1) if planned.moves else 0
-    key = cache_key(plans, [planning.local_digests(job, plan) for plan in plans], method, own_packages, period)
-    plans, origins = git_requirements.checked_out(job, plans, into)
-    orders = {
-        **interpreters.order(job, planned, wishes, into),
-        "need": (need, versions.accepted(need)),
-        "as_is": planned.empty and own_packages,
-        "on_own_packages": own_packages,
-        "key": key,
-        "plans": plans,
-        "indexes": [planning.own_indexes(job, plan) for plan in plans],
-        "origins": origins,
-        "method": method,
-    }
-    (into / "orders.json").write_text(json.dumps(orders))
-    if installs := not planned.empty or wishes[0] != versions.ANY:
+
+    first, *fallbacks = plan_set.plans
+    plans = [git.pin_commits(job, first, installed=[]), *fallbacks]
+    options = install_options(job, gpus, machine.index_settings(setup.environment, folders=False), elsewhere=True)
+    own_packages = own_packages_count(job, image)
+    key = cache_key(plans, [local_digests(job, plan) for plan in plans], options, own_packages)
+    plans, git_origins = git.check_out(job, plans, into)
+    request = StandaloneRequest(
+        python=python_request(job, choices, needs_python(job, plan_set), into),
+        required_python=(required, python_version.prefixes(required)),
+        options=options,
+        plans=plans,
+        git_origins=git_origins,
+        index_lines=[own_index_lines(job, plan) for plan in plans],
+        on_own_packages=own_packages,
+        use_as_is=plan_set.empty and own_packages,
+        key=key,
+        max_age_s=plan_set.max_age_s(job),
+    )
+    write_request(into, request)
+
+    installs = not plan_set.empty or choices[0] != python_version.ANY
+    if installs:
         machine.copy_certificates(setup.environment, into)
     return installs

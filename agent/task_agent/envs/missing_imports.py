@@ -1,4 +1,4 @@
-"""What to tell the owner of a task that died on a missing import."""
+"""Advise the owner of a task that failed on a missing import."""
 
 import re
 import sys
@@ -47,6 +47,7 @@ _LAST_LINES = 8
 
 
 def missing_import_advice(log_tail: str, spec: TaskSpec) -> str | None:
+    """Return which package to install and where, if the end of the log shows a failed import."""
     found = _MISSING.findall("\n".join(log_tail.splitlines()[-_LAST_LINES:]))
     if not found:
         return None
@@ -57,11 +58,11 @@ def missing_import_advice(log_tail: str, spec: TaskSpec) -> str | None:
     if top != module and module != "google.protobuf":  # else Python would have named the top one
         return f"{top} is there but has no module {module}; the task may need another version of it"
     package, asked = _PACKAGES.get(top, top.replace("_", "-")), spec.requirements
-    if asked.packages or asked.file:
-        where = f"add it to {asked.file}" if asked.file else f"add --package '{package}'"
-        where += (
-            "" if asked.file else " (with --package, the project's own list counts only if --requirements names it)"
-        )
+    if asked.file:
+        where = f"add it to {asked.file}"
+    elif asked.packages:
+        where = f"add --package '{package}'"
+        where += " (with --package, the project's own list counts only if --requirements names it)"
     elif asked.recorded and asked.recorded.strip():
         where = "add it to the task's installed packages"
     else:

@@ -1,21 +1,14 @@
-"""micromamba, mamba or conda, which take the same arguments for all that is needed here."""
+"""Run micromamba, mamba or conda. They take the same arguments for all that is needed here."""
 
 import json
 import os
 import re
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping
 from pathlib import Path
 
-from task_agent.backend import PrepareFailed
-from task_agent.backend.setup import Setup
-from task_agent.envs.install.program import IndexUnreachable, downloads_in
-from task_agent.envs.portable.cache import seals
-from task_agent.envs.portable.cache.fingerprints import FileStamp
-from task_agent.model.secrets import secrets_in
-from task_agent.node.cache.entries import CacheEntry
-from task_agent.node.disk.files import remove_tree
+from task_agent import envs
+from task_agent.backend import PrepareFailed, Setup, remove_tree, secrets_in
 from task_agent_backends.conda.options import CondaOptions
 
 _NAMES = ("micromamba", "mamba", "conda")
@@ -33,22 +26,21 @@ class Unsolvable(PrepareFailed):
     """The channels answered, and do not have what the list asks for."""
 
 
-class _Broken(PrepareFailed):
-    """The failure names a file in the package cache."""
-
-
 def find_executable(options: CondaOptions, environment: Mapping[str, str]) -> str:
-    """An absolute path."""
+    """Return the absolute path of the configured program, or of the first of the three that is found."""
     path = os.pathsep.join([environment.get("PATH", os.defpath), *map(os.path.expanduser, _USUAL_FOLDERS)])
     names = [*_NAMES, *filter(None, map(environment.get, ("MAMBA_EXE", "CONDA_EXE")))]
     for name in [os.path.expanduser(options.executable)] if options.executable else names:
-        if found := shutil.which(name, path=path):
+        found = shutil.which(name, path=path)
+        if found:
             return os.path.abspath(found)
     missing = options.executable or "micromamba, mamba or conda"
     raise PrepareFailed(f"cannot find {missing}", "install one of the three, or give its path in conda.executable")
 
 
 class CondaTool:
+    """Runs the program for one attempt, with `variables` added to its environment."""
+
     def __init__(self, options: CondaOptions, setup: Setup, variables: Mapping[str, str] = {}) -> None:
         self._executable = find_executable(options, setup.environment)
         self._arguments = options.arguments
@@ -56,6 +48,7 @@ class CondaTool:
         self._setup = setup
 
     def prefix_named(self, name: str) -> Path | None:
+        """Return the path of the user's environment with this name, if there is one."""
         if name in ("base", "root"):
             info = json.loads(self._ask("info"))
             return Path(info.get("root_prefix") or info["base environment"])
@@ -63,58 +56,39 @@ class CondaTool:
         named = sorted((path for path in known if path.name == name), key=lambda path: path.parent.name != "envs")
         return named[0] if named else None
 
-    def create(
-        self, prefix: Path, specs: Sequence[str], channels: Sequence[str], clone: Path | None = None
-    ) -> Iterable[FileStamp]:
-        """Make the environment, as a copy of `clone` if that is given. Return the stamps of the package cache."""
-        packages = CacheEntry.of(self._setup.paths.cache, "packages", "conda")
-        create = partial(self._create, prefix, specs, channels, clone, packages)
-        # Not shared: two of these programs unpacking into one cache spoil it.
-        with downloads_in(self._setup, packages, "another task's conda packages", shared=False) as downloads:
-            had_cache = packages.path.exists()
-            try:
-                downloads.install(create)
-            except _Broken:
-                if not had_cache:
-                    raise
-                self._setup.say("conda's package cache may be damaged; trying again without it")
-                remove_tree(packages.path)
-                downloads.install(create)
-            return downloads.stamps.values()
-
-    def _create(
-        self, prefix: Path, specs: Sequence[str], channels: Sequence[str], clone: Path | None, packages: CacheEntry
-    ) -> None:
+    def create(self, prefix: Path, wanted: envs.CondaList, package_cache: Path, clone: Path | None) -> None:
+        """Make the environment at `prefix`, starting from a copy of `clone` if that is given."""
+        specs, channels = wanted.specs, wanted.channels
         remove_tree(prefix)
-        env = {**self._setup.environment, **self._variables, "CONDA_PKGS_DIRS": str(packages.path)}
+        env = {**self._setup.environment, **self._variables, "CONDA_PKGS_DIRS": str(package_cache)}
         env["CONDA_REGISTER_ENVS"] = "false"
-        if certificates := env.get("SSL_CERT_FILE"):  # mamba would use only the ones that it came with
-            env.setdefault("MAMBA_SSL_VERIFY", certificates)
+        if env.get("SSL_CERT_FILE"):  # mamba would use only the certificates that it came with
+            env.setdefault("MAMBA_SSL_VERIFY", env["SSL_CERT_FILE"])
         options = ["--yes", f"--prefix={prefix}", *self._arguments]
-        if secrets := [*secrets_in(channels), *re.findall(r"/t/([\w-]+)/", " ".join(channels))]:
+        secrets = [*secrets_in(channels), *re.findall(r"/t/([\w-]+)/", " ".join(channels))]
+        if secrets:
             self._setup.secret(*secrets)
             env["CONDA_CHANNELS"] = ",".join(channels)  # arguments are open to every user of the machine
         elif channels:
             options += ["--override-channels", *(f"--channel={channel}" for channel in channels)]
         if clone:
-            self._run(["create", *options, f"--clone={clone}"], env, packages)
+            self._run(["create", *options, f"--clone={clone}"], env, package_cache)
         if specs:
-            self._run(["install" if clone else "create", *options, *specs], env, packages)
-        seals.make_files_read_only(prefix)
+            self._run(["install" if clone else "create", *options, *specs], env, package_cache)
 
-    def _run(self, arguments: list[str], env: dict[str, str], packages: CacheEntry) -> None:
+    def _run(self, arguments: list[str], env: dict[str, str], package_cache: Path) -> None:
         result = self._setup.run([self._executable, *arguments], cwd=Path("/"), env=env, check=False)
         if not result.code:
             return
         name = os.path.basename(self._executable)
         if _NETWORK.search(result.output):
             hint = "check conda.channels, the channels in environment.yml, and this machine's proxy settings"
-            raise IndexUnreachable(f"{name} cannot read a channel; its output is above", hint)
+            raise envs.IndexUnreachable(f"{name} cannot read a channel; its output is above", hint)
         if _UNSOLVABLE.search(result.output):
             hint = "loosen the versions, or add the channel that has them to conda.channels"
             raise Unsolvable(f"{name} cannot satisfy the conda packages; its output is above", hint)
-        failure = _Broken if str(packages.path) in result.output else PrepareFailed
-        raise failure(f"{name} exited with code {result.code}; its output is above")
+        error_type = envs.DamagedDownloads if str(package_cache) in result.output else PrepareFailed
+        raise error_type(f"{name} exited with code {result.code}; its output is above")
 
     def _ask(self, *arguments: str) -> bytes:
         return self._setup.run([self._executable, *arguments, "--json"], capture=True, quiet=True).stdout

@@ -1,7 +1,7 @@
-"""Keeping what tasks share as it was built.
+"""Keep what tasks share as it was built.
 
-The first line is a private view, in which a task's writes stay its own. Not every system allows one, and disks fail, so
-a sealed folder is also compared with its fingerprint before each use. A watch makes that free while nothing happens.
+A private view keeps a task's writes to itself. But not every system allows one, and disks fail, so each sealed folder
+is also compared with its fingerprint before use. An inotify watch makes that free while nothing touches the folder.
 """
 
 import logging
@@ -24,7 +24,7 @@ from task_agent.node.paths import Paths
 
 log = logging.getLogger(__name__)
 
-CHANGED = f"{fingerprints.NOTES}/changed"  # in a base that was found damaged: the first few paths
+DAMAGE_MARKER = f"{fingerprints.META}/changed"  # a file in a damaged base, which lists the first few changed paths
 _BASES, _DOWNLOADS = ("envs", "conda"), ("uv", "packages")  # kinds of cache entries
 
 _watcher = TreeWatcher()
@@ -33,7 +33,15 @@ _checking: defaultdict[Path, threading.Lock] = defaultdict(threading.Lock)
 
 
 def private_view(job: Job, shared: Iterable[Path]) -> View | None:
-    """The view for a task that runs on these folders. What it changes in them is kept with its layer."""
+    """Return the view for a task's launch, in which its writes to shared folders stay its own.
+
+    Args:
+        job: The attempt. What its task changes is kept with its layer.
+        shared: The `shared` folders of its `Environment`. The rest of the cache is read-only in the view.
+
+    Returns:
+        None if the queue turns private views off.
+    """
     setting, cache = job.queue.packages.private_view, job.setup.paths.cache
     if setting == "never":
         return None
@@ -48,18 +56,19 @@ def changes(root: Path, written_elsewhere: bool = False) -> list[str]:
         touched = None if written_elsewhere else _watcher.take_changes(root)
         if touched is not None and not touched:
             return []
-        if touched and seals.is_sound_bytecode(root, touched):
+        if touched and seals.is_intact_bytecode(root, touched):
             _watcher.watch_more(root, [(path, False) for path in touched if (root / path).is_file()])
             return []
-        # Watched first, so that what happens during the check is heard of next time.
+        # Watched first, so that a change during the check is noticed next time.
         entries = fingerprints.walk(root, seals.is_exempt)
         _watcher.watch(root, ((path, entry.is_dir(follow_symlinks=False)) for path, entry in entries))
-        changed = [fingerprints.NOTES]
         try:
             changed = seals.check(root)
-        finally:
-            if changed:
-                _watcher.forget(root)
+        except BaseException:
+            _watcher.forget(root)
+            raise
+        if changed:
+            _watcher.forget(root)
         return changed
 
 
@@ -74,18 +83,35 @@ def verify(cache: Path, base: Path, written_elsewhere: bool = False) -> bool:
     log.warning("%s was changed, and will be built anew: %s", base, names)
     seals.retire(base)
     with suppress(OSError):
-        if changed != [fingerprints.NOTES]:  # a lost fingerprint says nothing against the packages
-            (base / CHANGED).write_bytes(os.fsencode(names))
+        if changed != [fingerprints.FINGERPRINT]:  # a lost fingerprint says nothing against the packages
+            (base / DAMAGE_MARKER).write_bytes(os.fsencode(names))
+    with suppress(OSError):
         _repair_downloads(cache)
     return False
 
 
+def verify_bases_in_use(cache: Path) -> None:
+    """Verify each base that a task is running on. The others were verified when their last task ended."""
+    for entry in entries_of(cache / "envs"):
+        if entry.in_use():
+            verify(cache, entry.path)
+
+
 def release(paths: Paths, folder: AttemptFolder, ran_elsewhere: bool = False) -> None:
-    """After an attempt: check its bases, and delete those that are retired. Safe to repeat."""
+    """Verify the bases that an attempt has used, and delete those that are damaged or retired. Safe to repeat.
+
+    If one was changed, a warning goes into the attempt's log.
+
+    Args:
+        paths: The agent's folders.
+        folder: The attempt's folder. Its task must have ended.
+        ran_elsewhere: Whether the task used the bases from another machine, through a shared file system.
+    """
     for entry in _entries(paths.cache, _BASES):
         if not entry.is_pinned_by(folder) or verify(paths.cache, entry.path, ran_elsewhere):
             continue
-        if names := fingerprints.read_or_empty(entry.path / CHANGED):
+        names = fingerprints.read_or_empty(entry.path / DAMAGE_MARKER)
+        if names:
             warning = b"task-agent: WARNING: files of the shared environment changed while this task used it: "
             with suppress(OSError):
                 append(folder.log(Part.CLOSING), warning + names + b"\n")
@@ -94,7 +120,7 @@ def release(paths: Paths, folder: AttemptFolder, ran_elsewhere: bool = False) ->
 
 
 def retire(entry: CacheEntry) -> None:
-    """It is never handed out again, and is deleted now unless it is in use."""
+    """Never hand the base out again, and delete it now unless it is in use."""
     seals.retire(entry.path)
     _delete_if_idle(entry)
 
@@ -112,11 +138,16 @@ def _delete_if_idle(entry: CacheEntry) -> None:
 
 
 def _repair_downloads(cache: Path) -> None:
-    """A file that was written in place is also the installer's copy. A cache that is in use is checked by its user."""
+    """Repair the download caches after a base was changed, since its files are hard links into one.
+
+    A cache that is in use is left to the next installation, which will check all of it.
+    """
     for entry in _entries(cache, _DOWNLOADS):
+        downloads = DownloadCache(entry.path, log.warning)
+        downloads.distrust()
         with entry.if_idle() as idle:
             if idle and entry.path.is_dir():
-                DownloadCache(entry.path, log.warning).repair()
+                downloads.repair()
 
 
 def _entries(cache: Path, kinds: Iterable[str]) -> Iterator[CacheEntry]:

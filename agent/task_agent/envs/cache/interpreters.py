@@ -1,49 +1,53 @@
-"""The interpreters that uv has downloaded. Each is sealed and checked as a base is."""
+"""The interpreters that uv has downloaded into the agent's own cache."""
 
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 from task_agent.backend.setup import Setup
 from task_agent.envs.cache import integrity
-from task_agent.envs.portable.cache import fingerprints, seals
+from task_agent.envs.portable.cache import fingerprints, python_store, seals
 from task_agent.envs.portable.protocol import Interpreter
 from task_agent.node.cache.entries import CacheEntry
-from task_agent.node.disk.files import remove_tree
 
 
-def entry(setup: Setup, for_containers: bool) -> CacheEntry:
-    return CacheEntry.of(setup.paths.cache, "python", "for-containers" if for_containers else "for-host")
+class InterpreterStore:
+    """One attempt's access to the folder that uv downloads interpreters into. Containers have one of their own."""
 
+    def __init__(self, setup: Setup, for_containers: bool) -> None:
+        self._setup = setup
+        self._entry = CacheEntry.of(setup.paths.cache, "python", "for-containers" if for_containers else "for-host")
+        self.path = self._entry.path
 
-def home_of(python: Interpreter) -> Path:
-    return Path(python.executable).parent.parent
+    def holds(self, python: Interpreter) -> bool:
+        return python.home.parent == self.path
 
+    def is_damaged(self, python: Interpreter) -> bool:
+        """Return whether the interpreter is one of the store's, and is not as it was sealed."""
+        return self.holds(python) and not (seals.sealed_at(python.home) and not integrity.changes(python.home))
 
-def is_sound(store: CacheEntry, python: Interpreter) -> bool:
-    """True also for an interpreter that is not in the store."""
-    home = home_of(python)
-    return home.parent != store.path or (bool(seals.sealed_at(home)) and not integrity.changes(home))
+    @contextmanager
+    def verified(self) -> Iterator[None]:
+        """Delete the damaged interpreters, and keep the store from eviction while the block searches it."""
+        with self._lock_against_eviction():
+            with self._lock_against_checks():
+                # Once the store was checked in this boot, an interpreter without a seal is another task's new download.
+                marker = self.path / f".boot-{fingerprints.boot_id()}"
+                python_store.delete_damaged(self.path, integrity.changes, lambda _: marker.exists(), self._setup.say)
+                marker.touch()
+            yield
 
+    def seal(self, python: Interpreter) -> None:
+        """Seal the interpreter if it has just been downloaded. Call this within `verified`."""
+        if self.holds(python):
+            with self._lock_against_checks():
+                python_store.seal_if_new(python.home)
 
-def drop_unsound(setup: Setup, store: CacheEntry) -> None:
-    """Delete the interpreters that are damaged, so that they are downloaded again. Hold the store's lock.
+    def pin(self) -> None:
+        with self._lock_against_eviction():
+            self._entry.pin(self._setup.folder)
 
-    One without a seal is another task's new download, unless an earlier boot left it.
-    """
-    mark = store.path / f".boot-{fingerprints.boot_id()}"
-    with setup.lock(store.path / ".check", "the check of the interpreters"):
-        for home in store.path.glob("[!.]*/"):
-            if not home.is_symlink() and (integrity.changes(home) if seals.sealed_at(home) else not mark.exists()):
-                setup.say(f"the downloaded {home.name} is damaged; deleting it")
-                seals.retire(home)
-                remove_tree(home)
-        mark.touch()
+    def _lock_against_eviction(self) -> AbstractContextManager[None]:
+        return self._setup.lock(self._entry.lock, "the cache of interpreters", shared=True)
 
-
-def seal(setup: Setup, store: CacheEntry, python: Interpreter) -> None:
-    """Seal the interpreter if it has just been downloaded. Hold the store's lock."""
-    home = home_of(python)
-    if home.parent == store.path:
-        with setup.lock(store.path / ".check", "the check of the interpreters"):
-            if not seals.sealed_at(home):
-                home.chmod(home.stat().st_mode | 0o200)
-                seals.seal(home)
+    def _lock_against_checks(self) -> AbstractContextManager[None]:
+        return self._setup.lock(self.path / ".check", "the check of the interpreters")

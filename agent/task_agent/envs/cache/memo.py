@@ -1,9 +1,9 @@
-"""Small answers that took a process to find out. Any of them may be deleted at any time."""
+"""Cache keys, and small cached answers that took a process to find out. Any answer may be deleted at any time."""
 
 import hashlib
 import zlib
 from collections.abc import Callable
-from contextlib import suppress
+from pathlib import Path
 from typing import TypeVar
 
 import msgspec
@@ -15,28 +15,46 @@ from task_agent.node.disk.files import write_atomically
 T = TypeVar("T")
 
 
-def cache_key(*facts: object) -> str:
-    """For plain data. Another release of the agent may build things differently, so it has other keys."""
-    return hashlib.sha256(msgspec.json.encode([__version__, facts], order="sorted")).hexdigest()[:24]
+def cache_key(*inputs: object) -> str:
+    """Return a short digest of the inputs, which can be a file's name.
+
+    Another release of the agent may build things differently, so it gives other keys.
+
+    Args:
+        inputs: Anything that msgspec can encode as JSON. The order of a dict or a set does not count.
+    """
+    return hashlib.sha256(msgspec.json.encode([__version__, inputs], order="sorted")).hexdigest()[:24]
 
 
-def memoize(setup: Setup, key: str, kind: type[T], find: Callable[[], T], holds: Callable[[T], bool] = bool) -> T:
-    """Of the tasks that ask at once, one finds the answer and the others wait for it."""
+def memoize(setup: Setup, key: str, kind: type[T], find: Callable[[], T], is_valid: Callable[[T], bool] = bool) -> T:
+    """Return the answer that is cached under `key`, or else call `find` and cache its answer for all workers.
+
+    Of the tasks that ask at once, one finds the answer and the others wait for it.
+
+    Args:
+        setup: The attempt's setup.
+        key: The `cache_key` of all that the answer depends on.
+        kind: The answer's type, which msgspec must be able to decode.
+        find: Finds the answer. If it raises, nothing is cached.
+        is_valid: Says whether a cached answer can still be used.
+    """
     path = setup.paths.cache / "notes" / key
-
-    def noted() -> T | None:
-        with suppress(OSError, msgspec.DecodeError):
-            checksum, _, text = path.read_bytes().partition(b"\n")
-            if checksum != b"%d" % zlib.crc32(text):
-                return None
-            answer = msgspec.json.decode(text, type=kind)
-            return answer if holds(answer) else None
-        return None
-
-    if (answer := noted()) is None:
-        with setup.lock(path.with_suffix(".lock"), "another task, which is finding out the same"):
-            if (answer := noted()) is None:
-                answer = find()
-                text = msgspec.json.encode(answer)
-                write_atomically(path, b"%d\n%s" % (zlib.crc32(text), text), durable=False)
+    answer = _load(path, kind)
+    if answer is not None and is_valid(answer):
+        return answer
+    with setup.lock(path.with_suffix(".lock"), "another task, which is finding out the same"):
+        answer = _load(path, kind)
+        if answer is None or not is_valid(answer):
+            answer = find()
+            text = msgspec.json.encode(answer)
+            write_atomically(path, b"%d\n%s" % (zlib.crc32(text), text), durable=False)
     return answer
+
+
+def _load(path: Path, kind: type[T]) -> T | None:
+    """Return the answer in the file, or None if that is missing or damaged."""
+    try:
+        checksum, _, text = path.read_bytes().partition(b"\n")
+        return msgspec.json.decode(text, type=kind) if checksum == b"%d" % zlib.crc32(text) else None
+    except (OSError, msgspec.DecodeError):
+        return None

@@ -1,134 +1,157 @@
-"""One task's plans on one interpreter: the key of their base, and the calls that fill base and layer."""
+"""Install a task's packages: most into a base that is shared, and the repository's own into the attempt's layer."""
 
-import os
+import importlib.util
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import unquote
-
-import msgspec
 
 from task_agent.backend import Job
 from task_agent.envs import machine
-from task_agent.envs.cache import bases
+from task_agent.envs.cache import integrity
+from task_agent.envs.cache.bases import LocalBases
+from task_agent.envs.cache.downloads import hold_downloads
 from task_agent.envs.cache.memo import cache_key
+from task_agent.envs.errors import IndexUnreachable
 from task_agent.envs.install import bytecode
 from task_agent.envs.install.interpreter import FoundInterpreter
-from task_agent.envs.install.program import IndexUnreachable, PortableProgram, downloads_in, program, spare_pip
+from task_agent.envs.install.program import PortableProgram, portable_program
 from task_agent.envs.install.runner import ContainerRunner, Mount
-from task_agent.envs.plan import git as git_requirements
-from task_agent.envs.plan import packages as planning
-from task_agent.envs.plan.packages import PlanSet
-from task_agent.envs.portable.cache import seals
+from task_agent.envs.plan import git
+from task_agent.envs.plan.packages import PlanSet, install_options, local_digests, queue_index_lines
+from task_agent.envs.portable.cache import keys, seals
+from task_agent.envs.portable.cache.bases import Base, write_manifest
 from task_agent.envs.portable.cache.fingerprints import FileStamp
-from task_agent.envs.portable.protocol import BaseManifest, Plan
+from task_agent.envs.portable.protocol import BaseManifest, BaseRequest, LayerRequest, Plan, from_json
 from task_agent.node.cache.entries import CacheEntry
 
-_BUILD_VARIABLES = re.compile(
-    r"CC|CXX|(C|CPP|CXX|LD)FLAGS|CMAKE_ARGS|CUDA_HOME|TORCH_CUDA_ARCH_LIST|FORCE_CUDA"
-    r"|(HOROVOD|FLASH_ATTENTION|APEX|DS_BUILD)_.*"
-)
-_INSTALLER_VARIABLES = re.compile(r"(PIP|UV)_(?!CACHE_DIR|.*TIMEOUT|DISABLE_PIP|NO_CACHE|PYTHON).*")
 # uv would put such a URL's login into git's command line, and hardly any server still speaks git://.
 _NOT_FOR_UV = re.compile(r"https?://[^/]*@|git://")
-_MANIFEST = "manifest.json"
 
 
 class EnvironmentBuilder:
-    def __init__(
-        self, job: Job, runner: ContainerRunner | None, found: FoundInterpreter, planned: PlanSet, gpus: bool
-    ) -> None:
-        self._job, self._runner, self._found, self._planned = job, runner, found, planned
-        self._python = found.python
-        self._method = planning.method(job, gpus and not planned.empty)
-        if runner:
-            self._method = self._method._replace(defaults=machine.index_settings(job.setup.environment, folders=True))
-        self._variables = job.environment if runner else job.setup.environment
-        self._build_variables = self._matching(_BUILD_VARIABLES)
-        # Wheels that were built from source fit only the system and the variables that they were built with.
-        self._cache = CacheEntry.of(
-            job.setup.paths.cache, "uv", cache_key(runner and runner.identity, self._build_variables)
-        )
-        first, *reserve = planned.plans
-        present = found.python.packages if found.own_packages else []
-        self.plans = [git_requirements.with_commits(job, first, present), *reserve]
+    """Carries out one task's plans on one interpreter, through the portable program."""
 
-    def base(self, heading: str) -> tuple[bases.Base, BaseManifest]:
-        job, site = self._job, self._python.site
+    def __init__(
+        self, job: Job, runner: ContainerRunner | None, found: FoundInterpreter, plan_set: PlanSet, gpus: bool
+    ) -> None:
+        self._job, self._runner, self._found, self._plan_set = job, runner, found, plan_set
+        self._python = found.python
+        pip_defaults = machine.index_settings(job.setup.environment, folders=True) if runner else {}
+        self._options = install_options(job, gpus and not plan_set.empty, pip_defaults)
+        self._image = runner.identity if runner else None
+        self._variables = job.environment if runner else job.setup.environment
+        downloads_key = cache_key(keys.download_cache_inputs(self._image, self._variables))
+        self._downloads = CacheEntry.of(job.setup.paths.cache, "uv", downloads_key)
+        first, *fallbacks = plan_set.plans
+        installed = found.python.packages if found.own_packages else []
+        self.plans = [git.pin_commits(job, first, installed), *fallbacks]
+
+    def obtain_base(self, heading: str) -> Base:
+        """Find or build the base, and log which after `heading`."""
+        setup = self._job.setup
 
         def build(path: Path) -> list[FileStamp]:
-            job.setup.say(f"{heading}: building the environment")
+            setup.say(f"{heading}: building the environment")
             path.mkdir()
-            with downloads_in(job.setup, self._cache, "the package cache", shared=True) as downloads:
-                built = downloads.install(lambda: self._fill_base(path))
-            (path / _MANIFEST).write_bytes(msgspec.json.encode(built))
-            return [*downloads.stamps.values(), *bytecode.borrow(path, site)]
+            with hold_downloads(setup, self._downloads, "the package cache", shared=True) as downloads:
+                manifest = downloads.install(lambda: self._fill_base(path))
+            write_manifest(path, manifest)
+            return [*downloads.stamps.values(), *bytecode.link_from_other_bases(path, self._python.site)]
 
-        refresh_s = job.queue.packages.refresh_s if self._planned.moves else None
-        base = bases.obtain(job.setup, "envs", self._key(), build, refresh_s)
+        base = LocalBases(setup, "envs").obtain(self._base_key(), build, self._plan_set.max_age_s(self._job))
         if base.reused:
-            job.setup.say(f"{heading}: reusing the environment")
-        return base, msgspec.json.decode((base.path / _MANIFEST).read_bytes(), type=BaseManifest)
+            setup.say(f"{heading}: reusing the environment")
+        return base
 
     def fill_layer(self, layer: Path, base: Path, plan: Plan) -> None:
-        self._job.setup.say(f"installing the repository's own packages: {', '.join(plan.for_layer)}")
-        below = [str(base / self._python.site), *(self._python.sites if self._found.own_packages else [])]
+        """Install the repository's own packages into the layer."""
+        job, python = self._job, self._python
+        job.setup.say(f"installing the repository's own packages: {', '.join(plan.for_layer)}")
+        if not self._runner:
+            # The build tools come from the download cache, whose files a running task can change through its base.
+            integrity.verify_bases_in_use(job.setup.paths.cache)
+        below = [str(base / python.site), *(python.sites if self._found.own_packages else [])]
+        request = LayerRequest(str(layer), str(job.root), python, self._options, plan, below)
         with (
-            program(self._job, self._runner) as run,
-            downloads_in(self._job.setup, self._cache, "the package cache", shared=True) as downloads,
+            portable_program(job, self._runner) as program,
+            hold_downloads(job.setup, self._downloads, "the package cache", shared=True) as downloads,
         ):
-            orders = {"plan": plan, "below": below}
             downloads.install_quickly(
-                lambda: self._install(run, "local", layer, orders, [Mount(base)]), builds=len(plan.for_layer)
+                lambda: self._call(program, "layer", request, [Mount(base)]), builds=len(plan.for_layer)
             )
 
-    def _key(self) -> str:
-        place = self._runner and self._runner.identity, self._found.identity
-        if self._planned.empty:
-            return cache_key(place)
-        pip = {} if self._runner else machine.own_settings(self._variables, self._python.prefix)
-        digests = [planning.local_digests(self._job, plan) for plan in self.plans]
-        variables = self._build_variables | self._matching(_INSTALLER_VARIABLES)
-        files = map(Path, f"{pip.get('constraint', '')} {variables.get('UV_CONSTRAINT', '')}".split())
-        constraints = [file.read_bytes() for file in files if os.path.isfile(file) and os.access(file, os.R_OK)]
-        return cache_key(place, self.plans, digests, self._method, variables, pip, constraints)
+    def _base_key(self) -> str:
+        if self._plan_set.empty:
+            return cache_key(self._image, self._found.identity)
+        pip_settings = {} if self._runner else machine.pip_settings(self._variables, self._python.prefix)
+        inputs = keys.base_inputs(self._image, self._variables, pip_settings)
+        digests = [local_digests(self._job, plan) for plan in self.plans]
+        return cache_key(self._found.identity, self.plans, digests, self._options, inputs)
 
     def _fill_base(self, path: Path) -> BaseManifest:
-        """uv's own git keeps the wheels that it builds. Ours knows other ways in, and says what it has tried."""
-        urls, pip = git_requirements.urls(self.plans), spare_pip()
+        """Install the plans at `path`.
 
-        def fill(run: PortableProgram, plans: list[Plan], origins: dict[str, str]) -> BaseManifest:
-            orders = {"plans": plans, "origins": origins, "on_own_packages": self._found.own_packages}
-            # No hard link leads from one of a container's mounts to another.
-            orders |= {"spare_pip": str(pip or ""), "link_mode": "copy" if self._runner else "hardlink"}
-            built = self._install(run, "base", path, orders, [Mount(pip)] if pip else [])
-            seals.make_files_read_only(path)
-            return msgspec.convert(built, BaseManifest)
-
-        with program(self._job, self._runner) as run:
-            if not (self._runner or any(map(_NOT_FOR_UV.match, urls))):
+        uv fetches git requirements itself where it can, since it then caches the wheels that it builds. Otherwise the
+        agent checks them out, as it knows more ways to log in, and reports which it has tried.
+        """
+        git_urls = git.urls(self.plans)
+        with portable_program(self._job, self._runner) as program:
+            if not self._runner and not any(map(_NOT_FOR_UV.match, git_urls)):
                 try:
-                    return fill(run, self.plans, {})
+                    return self._install_plans(program, path, self.plans, {})
                 except IndexUnreachable:
-                    if not urls:
+                    if not git_urls:
                         raise
-            return fill(run, *git_requirements.checked_out(self._job, self.plans, run.folder))
+            return self._install_plans(program, path, *git.check_out(self._job, self.plans, program.folder))
 
-    def _install(self, run: PortableProgram, verb: str, root: Path, orders: dict[str, Any], mounts: list[Mount]) -> Any:
-        job, cache = self._job, self._cache
-        variables = {"TASK_AGENT_PYTHON": self._python.executable, "UV_CACHE_DIR": str(cache.path)}
-        variables["PIP_CACHE_DIR"] = str(cache.path / "pip")
-        writable = [Mount(path, True) for path in (root, job.root, cache.path)]
-        mounts = [*mounts, *self._found.mounts(job), *writable, *self._wheel_folders()]
-        orders = {**orders, "root": str(root), "code": str(job.root), "python": self._python, "method": self._method}
-        return run.call(verb, orders, variables, mounts)
+    def _install_plans(
+        self, program: PortableProgram, path: Path, plans: list[Plan], git_origins: dict[str, str]
+    ) -> BaseManifest:
+        pip = _own_pip()
+        request = BaseRequest(
+            root=str(path),
+            code=str(self._job.root),
+            python=self._python,
+            options=self._options,
+            plans=plans,
+            git_origins=git_origins,
+            on_own_packages=self._found.own_packages,
+            link_mode="copy" if self._runner else "hardlink",  # no hard link leads from one mount to another
+            spare_pip=str(pip) if pip else None,
+        )
+        reply = self._call(program, "base", request, [Mount(pip)] if pip else [])
+        manifest: BaseManifest = from_json(BaseManifest, reply)
+        seals.make_files_read_only(path)
+        return manifest
+
+    def _call(
+        self,
+        program: PortableProgram,
+        command: Literal["base", "layer"],
+        request: BaseRequest | LayerRequest,
+        mounts: list[Mount],
+    ) -> Any:
+        downloads = self._downloads.path
+        variables = {
+            "TASK_AGENT_PYTHON": self._python.executable,
+            "UV_CACHE_DIR": str(downloads),
+            "PIP_CACHE_DIR": str(downloads / "pip"),
+        }
+        writable = [Mount(path, True) for path in (Path(request.root), self._job.root, downloads)]
+        mounts = [*mounts, *self._found.mounts(), *writable, *self._wheel_folders()]
+        return program.call(command, request, variables, mounts)
 
     def _wheel_folders(self) -> list[Mount]:
-        """Those of the queue and the machine. A task's own list cannot have a folder mounted."""
-        places = [option.partition(" ")[2] for option in planning.queue_options(self._job)]
-        places += [place for key in ("index-url", "find-links") for place in self._method.defaults.get(key, "").split()]
+        """Return the local indexes of the queue and the machine. A task's own list cannot have a folder mounted."""
+        places = [line.partition(" ")[2] for line in queue_index_lines(self._job)]
+        for key in ("index-url", "find-links"):
+            places += self._options.pip_defaults.get(key, "").split()
         paths = {Path(unquote(place.removeprefix("file://"))) for place in places}
         return [Mount(path) for path in sorted(paths) if path.is_absolute() and path.exists()]
 
-    def _matching(self, names: re.Pattern[str]) -> dict[str, str]:
-        return {name: value for name, value in self._variables.items() if names.fullmatch(name)}
+
+def _own_pip() -> Path | None:
+    """Return the folder of the agent's own pip."""
+    spec = importlib.util.find_spec("pip")
+    return Path(spec.origin).parent if spec and spec.origin else None

@@ -1,42 +1,43 @@
-"""Handing the portable program its orders, on this machine or in a container."""
+"""Run the portable program, on this machine or in a container."""
 
-import importlib.util
 import json
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+import msgspec
 
 from task_agent.backend import Job
-from task_agent.backend.setup import Setup
 from task_agent.envs import machine
+from task_agent.envs.errors import IndexUnreachable, NoPython
 from task_agent.envs.install.runner import ContainerRunner, Mount
-from task_agent.envs.portable.cache.downloads import DownloadCache
+from task_agent.envs.portable import protocol
 from task_agent.model.errors import PrepareFailed
-from task_agent.node.cache.entries import CacheEntry
 from task_agent.node.cache.uv import uv_path
 from task_agent.node.disk.files import remove_tree
 
-_SOURCE = Path(__file__).parent.with_name("portable")
+_SOURCE = Path(protocol.__file__).parent
 _MAIN = "import sys\nfrom portable.main import main\nmain(*sys.argv[1:])\n"
-_NO_PYTHON = 69
+# usage: NAME=VALUE... -- SCRIPT ARGUMENTS...   A runner takes no variables, so they travel as arguments.
+_WITH_VARIABLES = 'while [ "$1" != -- ]; do export "$1"; shift; done; shift; cd / && exec /bin/sh "$@"'
+_NO_PYTHON = 69  # the exit code of start.sh
 
 
-class IndexUnreachable(PrepareFailed):
-    """An index or a channel cannot be reached, or refuses the login."""
+class _ErrorReply(msgspec.Struct):
+    message: str
+    hint: str
+    is_network: bool
 
 
-class NoPython(PrepareFailed):
-    """There is no interpreter at all."""
-
-
-def spare_pip() -> Path | None:
-    spec = importlib.util.find_spec("pip")
-    return Path(spec.origin).parent if spec and spec.origin else None
+class _Reply(msgspec.Struct):
+    result: Any = None
+    error: _ErrorReply | None = None
 
 
 def write_program(folder: Path) -> None:
+    """Copy the program into `folder`, which makes that a bundle."""
     for source in _SOURCE.rglob("*.py"):
         target = folder / source.relative_to(_SOURCE.parent)
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -46,20 +47,32 @@ def write_program(folder: Path) -> None:
     (folder / "__main__.py").write_text(_MAIN)
 
 
+def write_request(folder: Path, request: tuple[object, ...]) -> None:
+    (folder / protocol.REQUEST_FILE).write_text(json.dumps(request))
+
+
 class PortableProgram:
-    """One call of it. Its folder is private, since orders hold the passwords of indexes."""
+    """A copy of the program for one attempt. Its folder is private, since requests hold the passwords of indexes."""
 
     def __init__(self, job: Job, runner: ContainerRunner | None, folder: Path) -> None:
         self._setup, self._runner, self.folder = job.setup, runner, folder
 
-    def call(self, verb: str, orders: dict[str, Any], variables: dict[str, str], mounts: Sequence[Mount]) -> Any:
-        """`variables` may name the interpreter, as TASK_AGENT_PYTHON."""
-        (self.folder / "orders.json").write_text(json.dumps(orders))
-        answer_file = self.folder / "answer.json"
-        answer_file.unlink(missing_ok=True)
+    def call(
+        self,
+        command: Literal["probe", "base", "layer"],
+        request: tuple[object, ...],
+        variables: dict[str, str],
+        mounts: Sequence[Mount],
+    ) -> Any:
+        """Send the command its request, and return the result as parsed JSON. Raise PrepareFailed if it fails.
+
+        TASK_AGENT_PYTHON in `variables` names the interpreter to try first. `mounts` only matter in a container.
+        """
+        write_request(self.folder, request)
+        reply_file = self.folder / protocol.REPLY_FILE
+        reply_file.unlink(missing_ok=True)
         assignments = [f"{name}={value}" for name, value in {**variables, "TASK_AGENT_UV": uv_path()}.items()]
-        script = 'while [ "$1" != -- ]; do export "$1"; shift; done; shift; cd / && exec /bin/sh "$@"'
-        argv = ["/bin/sh", "-c", script, "sh", *assignments, "--", str(self.folder / "start.sh"), verb]
+        argv = ["/bin/sh", "-c", _WITH_VARIABLES, "sh", *assignments, "--", str(self.folder / "start.sh"), command]
         if self._runner:
             result = self._runner.run(argv, [Mount(self.folder, True), Mount(Path(uv_path())), *mounts])
         else:
@@ -70,22 +83,16 @@ class PortableProgram:
             )
         if result.code:
             raise PrepareFailed(f"building the environment failed with exit code {result.code}; the output is above")
-        answer = json.loads(answer_file.read_bytes())
-        if isinstance(answer, dict):
-            raise (IndexUnreachable if answer["network"] else PrepareFailed)(answer["error"], answer["hint"])
-        return answer
+        reply = msgspec.convert(json.loads(reply_file.read_bytes()), _Reply)
+        if reply.error:
+            error_type = IndexUnreachable if reply.error.is_network else PrepareFailed
+            raise error_type(reply.error.message, reply.error.hint)
+        return reply.result
 
 
 @contextmanager
-def downloads_in(setup: Setup, entry: CacheEntry, waiting_for: str, shared: bool) -> Iterator[DownloadCache]:
-    """Hold the entry that is an installer's cache."""
-    with setup.lock(entry.lock, waiting_for, shared):
-        entry.touch()
-        yield DownloadCache(entry.path, setup.say, setup.check)
-
-
-@contextmanager
-def program(job: Job, runner: ContainerRunner | None) -> Iterator[PortableProgram]:
+def portable_program(job: Job, runner: ContainerRunner | None) -> Iterator[PortableProgram]:
+    """Yield a fresh copy of the program, and delete it afterwards."""
     folder = job.setup.folder.private / "environment"
     remove_tree(folder)
     write_program(folder)

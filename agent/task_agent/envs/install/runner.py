@@ -1,4 +1,4 @@
-"""Where an environment is built, if not on this machine itself."""
+"""What a container backend provides, so that an environment can be built inside the task's image."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,10 +19,10 @@ class ContainerRunner(Protocol):
 
     @property
     def identity(self) -> str:
-        """The image's id, and whatever else shapes an installation in it."""
+        """The image's id, and whatever else shapes an installation in it. It is part of each cache key."""
 
     def run(self, argv: Sequence[str], mounts: Sequence[Mount]) -> ToolResult:
-        """With its output in the log. A failure is a result."""
+        """Run a command to its end, with its output in the setup log. A failure is a result, not an error."""
 
     def spawn(self, argv: Sequence[str], mounts: Sequence[Mount]) -> None:
-        """Detached and unlogged."""
+        """Start a command and do not wait for it. Its output is dropped, and it may outlive the attempt."""

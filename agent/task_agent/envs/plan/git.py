@@ -1,4 +1,4 @@
-"""Requirements that name a git repository. Git runs on this machine, with the queue's logins."""
+"""Resolve the requirements that name a git repository. Git runs on this machine, with the queue's logins."""
 
 import re
 from collections.abc import Callable
@@ -10,7 +10,8 @@ from task_agent.backend import Job
 from task_agent.code.remote import Remote
 from task_agent.code.repository import checkout_repository
 from task_agent.code.routes import for_repository
-from task_agent.envs.portable.protocol import IN_BUNDLE, Plan, canonical
+from task_agent.envs.portable.lines import canonical
+from task_agent.envs.portable.protocol import BUNDLE_URL, Plan
 from task_agent.envs.requirements.toml_tables import git_url
 from task_agent.model.errors import PrepareFailed
 from task_agent.model.git_settings import GitSettings
@@ -20,50 +21,57 @@ _GIT = re.compile(r"(?<!\S)git\+(\w+://[^/\s]*/[^@#\s]*)(?:@([^#\s]+))?(?:#(\S*)
 
 
 def repository_name(line: str) -> str:
-    """What a bare git URL goes by."""
+    """Return the package name that a bare git URL suggests. It is empty for any other line."""
     match = _GIT.match(line)
     return canonical(match[1].rpartition("/")[2].removesuffix(".git")) if match else ""
 
 
 def urls(plans: list[Plan]) -> list[str]:
+    """Return the repositories that the plans name."""
     return [match[1] for plan in plans for match in map(_GIT.search, plan.lines + plan.late + plan.optional) if match]
 
 
-def with_commits(job: Job, plan: Plan, present: list[str]) -> Plan:
-    """At what their branch or tag means now. Those that are `present` at that commit are left out."""
+def pin_commits(job: Job, plan: Plan, installed: list[str]) -> Plan:
+    """Replace each branch or tag with its current commit. Leave out the lines that are `installed` as they are."""
 
     def pin(match: re.Match[str]) -> str:
         revision = Remote(match[1], _settings(job), job.setup).resolve(match[2] or "")
         return f"git+{match[1]}@{revision.tagged or revision.id}" + (f"#{match[3]}" if match[3] else "")
 
-    pinned = _rewritten(plan, pin)
-    return pinned._replace(lines=[line for line in pinned.lines if not (_GIT.search(line) and line in present)])
+    pinned = _replace_urls(plan, pin)
+    return pinned._replace(lines=[line for line in pinned.lines if not (_GIT.search(line) and line in installed)])
 
 
-def checked_out(job: Job, plans: list[Plan], bundle: Path) -> tuple[list[Plan], dict[str, str]]:
-    """As folders in `bundle`, and where each came from. No key or token has to go along."""
+def check_out(job: Job, plans: list[Plan], bundle: Path) -> tuple[list[Plan], dict[str, str]]:
+    """Check the repositories out into `bundle`, so that no key or token has to go along with it.
+
+    Return the plans with those folders in place of the git URLs, and the git URL of each folder.
+    """
     origins: dict[str, str] = {}
 
     @cache
-    def place(url: str, ref: str, fragment: str) -> str:
+    def check_out_one(url: str, ref: str, fragment: str) -> str:
         folder = f"git/{len(origins)}"
         (bundle / "git").mkdir(exist_ok=True)
         commit = checkout_repository(Repository(url, commit=ref), bundle / folder, _settings(job), job.setup)
-        if subdirectory := parse_qs(fragment).get("subdirectory", [""])[0].strip("/"):
+        subdirectory = parse_qs(fragment).get("subdirectory", [""])[0].strip("/")
+        if subdirectory:
             folder += f"/{subdirectory}"
-        origins[folder] = git_url(url, commit, subdirectory)
-        return f"{IN_BUNDLE}/{folder}"
+        file_url = f"{BUNDLE_URL}/{folder}"
+        origins[file_url] = git_url(url, commit, subdirectory)
+        return file_url
 
-    placed: list[Plan] = []
+    local_plans: list[Plan] = []
     try:
-        placed.extend(_rewritten(plan, lambda match: place(*match.groups(""))) for plan in plans)
+        for plan in plans:
+            local_plans.append(_replace_urls(plan, lambda match: check_out_one(*match.groups(""))))
     except PrepareFailed:
-        if not placed:  # a list that is only kept in reserve must not fail the task
+        if not local_plans:  # a list that is only a fallback must not fail the task
             raise
-    return placed, origins
+    return local_plans, origins
 
 
-def _rewritten(plan: Plan, change: Callable[[re.Match[str]], str]) -> Plan:
+def _replace_urls(plan: Plan, change: Callable[[re.Match[str]], str]) -> Plan:
     lines, late, optional = (
         [_GIT.sub(change, line) for line in part] for part in (plan.lines, plan.late, plan.optional)
     )

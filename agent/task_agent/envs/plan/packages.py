@@ -1,4 +1,4 @@
-"""From what a task wants, and what its queue adds, to plans that can be carried out anywhere."""
+"""Combine a task's requirements with its queue's `packages` settings, into plans for the portable program."""
 
 import hashlib
 import os
@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from task_agent.backend import Job
 from task_agent.backend.setup import Setup
-from task_agent.envs.machine import driver_cuda
+from task_agent.envs.machine import cuda_version
 from task_agent.envs.plan.git import repository_name
-from task_agent.envs.portable.dists import without_login
-from task_agent.envs.portable.protocol import InstallOptions, Plan, bare, canonical, name_of, path_of
+from task_agent.envs.portable.lines import canonical, name_of, path_of, without_login, without_options
+from task_agent.envs.portable.protocol import InstallOptions, Plan
 from task_agent.envs.requirements.paths import PROJECT_FILES
 from task_agent.envs.requirements.pip_format import RequirementList, parse
-from task_agent.envs.requirements.selection import FIXED_SOURCES, choose, misnamed
+from task_agent.envs.requirements.selection import FIXED_SOURCES, remarks_on_misnamed_files, select_lists
 from task_agent.model.secrets import secrets_in
 
 # Git references are resolved for every task. Any other URL, such as that of main.zip, may hold something new.
@@ -23,13 +23,15 @@ _FIXED = re.compile(r"^[^;]*(==[^*;,]+($|[;\s])|git\+\w+://|\.whl\b|sha256[=:])"
 
 
 class PlanSet(NamedTuple):
-    source: str  # empty if the task has no list
-    python: str  # a specifier
-    plans: list[Plan]  # the second, if any, is to fall back to
+    """A task's plan and its fallback, with what the log should say about them."""
+
+    source: str | None  # where the list is from; None if the task has none
+    python: str | None  # the range of versions that the project allows
+    plans: list[Plan]  # the second, if any, is the fallback
     remarks: list[str]
     substitutions: list[str]
 
-    def announce(self, setup: Setup) -> None:
+    def log_changes(self, setup: Setup) -> None:
         """Log the remarks, and record the substitutions."""
         for remark in self.remarks:
             setup.say(remark)
@@ -37,30 +39,37 @@ class PlanSet(NamedTuple):
             setup.substituted(substitution)
 
     @property
-    def words(self) -> str:
+    def description(self) -> str:
         return f"packages from {self.source}" if self.source else "no requirements"
 
     @property
     def empty(self) -> bool:
+        """Whether there is nothing to install."""
         plan = self.plans[0]
         return not (plan.lines or plan.local or plan.late or plan.optional)
 
     @property
-    def moves(self) -> bool:
-        """Whether resolving it again could give other versions of what it names."""
+    def can_change(self) -> bool:
+        """Whether resolving the plans again could give other versions of what they name."""
         lines = (line for plan in self.plans for line in plan.lines + plan.late + plan.optional)
         own_dependencies = any(plan.local and not plan.complete for plan in self.plans)
         return own_dependencies or not all(map(_FIXED.search, lines))
 
+    def max_age_s(self, job: Job) -> float | None:
+        """Return the age at which its base is built again, or None for never."""
+        return job.queue.packages.refresh_s if self.can_change else None
 
-def plan(job: Job, wanted: RequirementList | None = None) -> PlanSet:
-    lists = [wanted] if wanted else choose(job)
-    first = lists[0] if lists else RequirementList("")
+
+def make_plans(job: Job, wanted: RequirementList | None = None) -> PlanSet:
+    """Return the plans for the list that counts for this task, or for `wanted` if that is given."""
+    lists = [wanted] if wanted else select_lists(job)
+    first = lists[0] if lists else RequirementList(source=None)
     if not lists and job.queue.packages.source != "none":
-        first.remarks = misnamed(job)
-    plans = [_plan(job, wanted) for wanted in lists or [first]]
+        first.remarks = remarks_on_misnamed_files(job)
+    plans = [_apply_queue_settings(job, wanted) for wanted in lists or [first]]
     urls = [line for one in plans for line in one.options + one.lines + one.late + one.optional if "://" in line]
-    if secrets := set(secrets_in(urls)):
+    secrets = set(secrets_in(urls))
+    if secrets:
         job.setup.secret(*secrets)
     return PlanSet(
         first.source, first.python, plans, first.remarks, first.substitutions + _changed_by_queue(job, first)
@@ -75,28 +84,30 @@ def _changed_by_queue(job: Job, wanted: RequirementList) -> list[str]:
         changes.append(f"--package and --requirements are not used, as packages.source is {settings.source}")
     for key, names in (("replace", settings.replace), ("drop", settings.drop)):
         for name in map(canonical, names):
-            lines = (without_login(bare(line)) for line in wanted.lines if name_of(line) == name)
+            lines = (without_login(without_options(line)) for line in wanted.lines if name_of(line) == name)
             changes += [f"{line} is not installed as asked, since packages.{key} names it" for line in lines]
     return changes
 
 
-def method(job: Job, gpus: bool, here: bool = True) -> InstallOptions:
+def install_options(job: Job, gpus: bool, pip_defaults: dict[str, str], elsewhere: bool = False) -> InstallOptions:
+    """Return how to install for this queue. If that happens `elsewhere`, this machine's driver does not count."""
     settings = job.queue.packages
     return InstallOptions(
-        settings.installer,
-        settings.index_strategy,
-        list(settings.uv_arguments),
-        list(settings.pip_arguments),
-        {canonical(name): variables for name, variables in settings.build_variables.items()},
-        settings.torch_index,
-        gpus,
-        settings.cuda_version or (driver_cuda(job.setup) if here and gpus else ""),
-        settings.allow_cpu_torch,
-        defaults={},
+        installer=settings.installer,
+        index_strategy=settings.index_strategy,
+        uv_arguments=list(settings.uv_arguments),
+        pip_arguments=list(settings.pip_arguments),
+        build_variables={canonical(name): variables for name, variables in settings.build_variables.items()},
+        torch_index=settings.torch_index,
+        gpu=gpus,
+        cuda_version=cuda_version(job) if gpus and not elsewhere else settings.cuda_version or None,
+        allow_cpu_torch=settings.allow_cpu_torch,
+        pip_defaults=pip_defaults,
     )
 
 
-def _plan(job: Job, wanted: RequirementList) -> Plan:
+def _apply_queue_settings(job: Job, wanted: RequirementList) -> Plan:
+    """Return the plan for a list, with the packages that the queue adds, replaces and drops."""
     settings = job.queue.packages
     if settings.source == "none":
         return Plan()
@@ -121,14 +132,18 @@ def _plan(job: Job, wanted: RequirementList) -> Plan:
     optional = {*map(canonical, settings.optional), *wanted.optional} - late
     lines = sorted({line for line in lines if name_of(line) not in dropped})
     return Plan(
-        lines=[line for line in lines if _known_as(line) not in late | optional],
-        options=list(dict.fromkeys(queue_options(job) + added.options + wanted.options)),
+        lines=[line for line in lines if _package_name(line) not in late | optional],
+        options=list(dict.fromkeys(queue_index_lines(job) + added.options + wanted.options)),
         constraints=sorted(set(constraints)),
         overrides=[line for line in wanted.overrides if name_of(line) not in replaced]
-        + [bare(line) for name, line in replaced.items() if name == name_of(line)],
+        + [without_options(line) for name, line in replaced.items() if name == name_of(line)],
         hints=sorted({line for line in wanted.hints if name_of(line) not in replaced}),
-        optional=[line for line in lines if _known_as(line) in optional],
-        late=[line if name_of(line) else f"{_known_as(line)} @ {line}" for line in lines if _known_as(line) in late],
+        optional=[line for line in lines if _package_name(line) in optional],
+        late=[
+            line if name_of(line) else f"{_package_name(line)} @ {line}"
+            for line in lines
+            if _package_name(line) in late
+        ],
         local=list(dict.fromkeys(wanted.local + added.local)),
         dropped=dropped,
         replaced=replaced,
@@ -137,24 +152,25 @@ def _plan(job: Job, wanted: RequirementList) -> Plan:
     )
 
 
-def queue_options(job: Job) -> list[str]:
+def queue_index_lines(job: Job) -> list[str]:
+    """Return the queue's indexes as option lines."""
     settings = job.queue.packages
     options = [f"--index-url {settings.index_url}"] if settings.index_url else []
     options += [f"--extra-index-url {url}" for url in settings.extra_index_urls]
     return options + [f"--find-links {os.path.expanduser(link)}" for link in settings.find_links]
 
 
-def own_indexes(job: Job, plan: Plan) -> list[str]:
+def own_index_lines(job: Job, plan: Plan) -> list[str]:
     """Return the list's own index options. A frozen list without them would ask the public index for private names."""
-    return [without_login(option) for option in plan.options if option not in queue_options(job)]
+    return [without_login(option) for option in plan.options if option not in queue_index_lines(job)]
 
 
-def _known_as(line: str) -> str:
+def _package_name(line: str) -> str:
     return name_of(line) or repository_name(line)
 
 
 def local_digests(job: Job, plan: Plan) -> list[tuple[str, str]]:
-    """Of the files in the task's code that decide what the base holds."""
+    """Return the path and digest of each file in the task's code that decides what the base holds."""
 
     def files() -> Iterator[Path]:
         for line in plan.local:

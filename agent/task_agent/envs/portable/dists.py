@@ -1,4 +1,4 @@
-"""Installed packages, as their metadata folders tell."""
+"""Read installed distributions from their .dist-info and .egg-info folders."""
 
 import csv
 import json
@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Iterable, Iterator, NamedTuple
 
-from .protocol import canonical
+from .lines import canonical, without_login
 
 _VALID_VERSION = re.compile(
     r"(\d+!)?\d+(\.\d+)*((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?(\+[a-zA-Z0-9]+([._-][a-zA-Z0-9]+)*)?"
@@ -17,23 +17,25 @@ _VALID_VERSION = re.compile(
 
 
 class Distribution(NamedTuple):
+    """One installed package."""
+
     name: str
     version: str
     info: Path
     metadata: Path
 
     @property
-    def shown_version(self) -> str:
-        """A vendor's 2.1.0a0+b5021ba is its build of 2.1.0, and must meet `>=2.1.0`."""
+    def version_for_uv(self) -> str:
+        """The version that uv is told. A vendor's 2.1.0a0+b5021ba is its build of 2.1.0, so must meet `>=2.1.0`."""
         return re.sub(r"(?<=\d)(a|b|rc|\.dev)\d[^+]*(?=\+)", "", self.version, count=1)
 
     def origin(self) -> "dict[str, Any]":
-        """Where it came from, if not from an index."""
+        """Return the contents of direct_url.json, which a package from an index does not have."""
         path = self.info / "direct_url.json"
         return dict(json.loads(path.read_text("utf-8"))) if path.is_file() else {}
 
-    def came_from_git(self, line: str) -> None:
-        """So that `pip freeze` and ClearML's SDK name the repository, and not the checkout that it was built in."""
+    def record_git_origin(self, line: str) -> None:
+        """Make `pip freeze` name the git URL in `line`, and not the checkout that the package was built in."""
         address, _, subdirectory = without_login(line[len("git+") :]).partition("#subdirectory=")
         url, _, commit = address.rpartition("@")
         origin: dict[str, Any] = {"url": url, "vcs_info": {"vcs": "git", "commit_id": commit}}
@@ -47,6 +49,7 @@ class Distribution(NamedTuple):
         return [os.path.normpath(os.path.join(self.info.parent, row[0])) for row in rows if row]
 
     def frozen(self) -> str:
+        """Return the package's line as `pip freeze` writes it, but with a version in place of a local path."""
         origin = self.origin()
         url = origin.get("url", "")
         if "vcs_info" in origin:
@@ -60,7 +63,7 @@ class Distribution(NamedTuple):
         return re.findall(r"(?m)^Requires-Dist: *(.*)", self.metadata.read_text("utf-8", "replace"))
 
     def remove(self) -> None:
-        """Leaves the files that another package has too, as the variants of one library do."""
+        """Uninstall the package. Files that another package lists too, as variants of one library do, are kept."""
         others = {path for dist in installed([self.info.parent]).values() if dist != self for path in dist.files()}
         for path in set(self.files()) - others:
             with suppress(FileNotFoundError):
@@ -71,7 +74,7 @@ class Distribution(NamedTuple):
 
 
 def installed(sites: "Iterable[str | Path]") -> "dict[str, Distribution]":
-    """By name. The first folder that has a package wins, as it does for `import`."""
+    """Return the packages in these folders, by name. The first folder that has one wins, as for `import`."""
     found: dict[str, Distribution] = {}
     for site in sites:
         for info in sorted(Path(site).glob("*.*-info")):
@@ -84,31 +87,34 @@ def installed(sites: "Iterable[str | Path]") -> "dict[str, Distribution]":
     return found
 
 
-def as_shown(text: str, below: "Iterable[Distribution]") -> str:
-    """With its pins of a vendor's builds changed to the versions that uv is shown."""
+def with_versions_for_uv(text: str, below: "Iterable[Distribution]") -> str:
+    """Replace each pin of a vendor's build in `text` with that package's `version_for_uv`."""
     for dist in below:
-        if dist.version != dist.shown_version:
+        if dist.version != dist.version_for_uv:
             public, _, local = map(re.escape, dist.version.partition("+"))
             name = dist.name.replace("-", "[-_.]")
             text = re.sub(
                 rf"(?i)(\b{name}(?:\[.*?\])? ?\(?== ?){public}(\+{local})?(?![\w.+])",
-                rf"\g<1>{dist.shown_version}",
+                rf"\g<1>{dist.version_for_uv}",
                 text,
             )
     return text
 
 
 @contextmanager
-def shown_to_uv(below: "dict[str, Distribution]", site: Path) -> Iterator[None]:
-    """uv looks in one folder only, so the packages below get stand-ins there: metadata that owns no file."""
+def stand_ins_for_uv(below: "dict[str, Distribution]", site: Path) -> Iterator[None]:
+    """Make uv see the packages `below` as installed in `site`, for the time of the block.
+
+    uv looks in one folder only, so each of them gets a stand-in there: metadata that owns no file.
+    """
     own = installed([site])
-    markers, vendored = [], [dist for dist in below.values() if dist.version != dist.shown_version]
+    markers, vendored = [], [dist for dist in below.values() if dist.version != dist.version_for_uv]
     for dist in below.values():
         if dist.name not in own and _VALID_VERSION.fullmatch(dist.version):
-            info = site / f"{dist.name.replace('-', '_')}-{dist.shown_version}.dist-info"
+            info = site / f"{dist.name.replace('-', '_')}-{dist.version_for_uv}.dist-info"
             info.mkdir()
-            text = dist.metadata.read_text("utf-8", "replace").replace(dist.version, dist.shown_version)
-            (info / "METADATA").write_text(as_shown(text, vendored), "utf-8")
+            text = dist.metadata.read_text("utf-8", "replace").replace(dist.version, dist.version_for_uv)
+            (info / "METADATA").write_text(with_versions_for_uv(text, vendored), "utf-8")
             if "vcs_info" in dist.origin():
                 shutil.copyfile(dist.info / "direct_url.json", info / "direct_url.json")
             markers.append(info / "STAND-IN")
@@ -119,7 +125,3 @@ def shown_to_uv(below: "dict[str, Distribution]", site: Path) -> Iterator[None]:
     finally:
         for marker in filter(Path.exists, markers):
             shutil.rmtree(marker.parent)
-
-
-def without_login(line: str) -> str:
-    return re.sub(r"(?<=://)(?!git@)[^/\s]*@", "", line)

@@ -1,76 +1,88 @@
-"""The command line: `VERB BUNDLE [ARGUMENTS]`. It reads BUNDLE/orders.json and writes BUNDLE/answer.json.
+"""The command line: `COMMAND BUNDLE [ARGUMENTS]`. It reads a request in the folder BUNDLE, and writes its reply there.
 
-It has no bytecode, so each verb imports only what it needs.
+The program has no bytecode, so each command imports only what it needs.
 """
 
 import json
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
-from . import interpreters
-from .protocol import InstallError, InstallOptions, Interpreter, NetworkError, Plan, say
+from . import interpreters, protocol
+from .protocol import BaseManifest, InstallError, Interpreter, NetworkError, say
 from .tools import InstallTools, find_uv
 
-_HINT = (
+_DEFAULT_HINT = (
     "correct the task's requirements, ask with --python for a version that they were made for, "
     "or change them for the queue with packages.replace or packages.drop"
 )
 
 
-def main(verb: str, bundle: str, *arguments: str) -> None:
-    orders = json.loads(Path(bundle, "orders.json").read_text("utf-8"))
-    try:
-        if "requests" in orders:
-            _switch_interpreter(orders, [bundle, verb, bundle, *arguments])
-        if verb == "alone":
-            from .standalone import build_alone
-
-            build_alone(orders, Path(bundle), *arguments)
-            return
-        answer = {"probe": _probe, "base": _base, "local": _local}[verb](orders, Path(bundle))
-    except InstallError as failure:
-        if verb == "alone":
-            say(failure.message + "\nhint: " + (failure.hint or _HINT))
-            sys.exit(1)
-        answer = {
-            "error": failure.message,
-            "hint": failure.hint or _HINT,
-            "network": isinstance(failure, NetworkError),
-        }
-    Path(bundle, "answer.json").write_text(json.dumps(answer))
-
-
-def _switch_interpreter(orders: "dict[str, Any]", arguments: "list[str]") -> None:
-    if os.environ.pop("TASK_AGENT_SWITCHED", None):
+def main(command: str, folder: str, *arguments: str) -> None:
+    bundle = Path(folder)
+    if command == "standalone":
+        _standalone(bundle, *arguments)
         return
-    python = interpreters.choose(dict(orders["requests"]), find_uv(), orders["downloads"])
-    if python != sys.executable:
-        os.execve(python, [python, "-EB", *arguments], {**os.environ, "TASK_AGENT_SWITCHED": "1"})
+    run = {"probe": _probe, "base": _base, "layer": _layer}[command]
+    try:
+        reply: dict[str, object] = {"result": run(bundle)}
+    except InstallError as error:
+        is_network = isinstance(error, NetworkError)
+        reply = {"error": {"message": error.message, "hint": error.hint or _DEFAULT_HINT, "is_network": is_network}}
+    (bundle / protocol.REPLY_FILE).write_text(json.dumps(reply))
 
 
-def _probe(orders: "dict[str, Any]", bundle: Path) -> Any:
+def _probe(bundle: Path) -> Interpreter:
+    request = _read_request(bundle, protocol.PythonRequest)
+    _switch_interpreter(lambda: interpreters.choose(request))
     return interpreters.describe()
 
 
-def _base(orders: "dict[str, Any]", bundle: Path) -> Any:
-    from .install.builder import BaseBuilder, plans_of
+def _base(bundle: Path) -> BaseManifest:
+    from .install.builder import BaseBuilder
 
-    os.chdir(orders["code"])
-    tools = InstallTools(find_uv(), bundle, orders["link_mode"], orders["spare_pip"])
-    python, method = Interpreter(*orders["python"]), InstallOptions(*orders["method"])
-    builder = BaseBuilder(Path(orders["root"]), python, orders["on_own_packages"], method, tools)
-    return builder.build(*plans_of(orders, bundle))
+    request: protocol.BaseRequest = _read_request(bundle, protocol.BaseRequest)
+    os.chdir(request.code)
+    tools = InstallTools(find_uv(), bundle, request.link_mode, request.spare_pip)
+    builder = BaseBuilder(Path(request.root), request.python, request.on_own_packages, request.options, tools)
+    return builder.build(request.plans, request.git_origins)
 
 
-def _local(orders: "dict[str, Any]", bundle: Path) -> Any:
+def _layer(bundle: Path) -> None:
     from .install.builder import install_local
     from .install.uv_or_pip import Installer
 
-    os.chdir(orders["code"])
+    request: protocol.LayerRequest = _read_request(bundle, protocol.LayerRequest)
+    os.chdir(request.code)
     tools = InstallTools(find_uv(), bundle)  # it copies: a layer is writable, so it must share no file with the cache
-    python, method = Interpreter(*orders["python"]), InstallOptions(*orders["method"])
-    plan = Plan(*orders["plan"])
-    install_local(Installer(Path(orders["root"]), python, orders["below"], method, tools), plan, plan.for_layer)
-    return []
+    installer = Installer(Path(request.root), request.python, request.below, request.options, tools)
+    install_local(installer, request.plan, request.plan.for_layer)
+
+
+def _standalone(bundle: Path, code: str, folder: str, *flags: str) -> None:
+    from . import standalone
+
+    request: protocol.StandaloneRequest = _read_request(bundle, protocol.StandaloneRequest)
+    root = Path(os.path.abspath(folder))
+    try:
+        _switch_interpreter(lambda: standalone.choose_python(request.python, root))
+        os.chdir(code)
+        standalone.build(request, root, globally="--globally" in flags)
+    except InstallError as error:
+        say(f"{error.message}\nhint: {error.hint or _DEFAULT_HINT}")
+        sys.exit(1)
+
+
+def _read_request(bundle: Path, kind: type) -> Any:
+    text = (bundle / protocol.REQUEST_FILE).read_text("utf-8")
+    return protocol.from_json(kind, json.loads(text.replace(protocol.BUNDLE_URL, bundle.as_uri())))
+
+
+def _switch_interpreter(choose: "Callable[[], str]") -> None:
+    """Start this program again on the interpreter that `choose` returns, unless it already runs on that one."""
+    if os.environ.pop("TASK_AGENT_SWITCHED", None):
+        return
+    python = choose()
+    if python != sys.executable:
+        os.execve(python, [python, "-EB", *sys.argv], {**os.environ, "TASK_AGENT_SWITCHED": "1"})

@@ -1,36 +1,40 @@
-"""What the program is told, and how it answers. All of it travels as JSON."""
+"""The requests that the agent sends to the portable program, and its replies. They travel as JSON files."""
 
-import re
 import sys
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, List, NamedTuple
 
-IN_BUNDLE = "file://{bundle}"  # in a plan: the folder that holds the program, wherever that is by then
+from .lines import path_of
+
+REQUEST_FILE, REPLY_FILE = "request.json", "reply.json"
+# In a request, this stands for the folder that holds the program, which may have been moved to another machine.
+BUNDLE_URL = "file://{bundle}"
 
 
 class Plan(NamedTuple):
-    """One list of packages. Every item is a line of a requirements file; paths are relative to the code's root."""
+    """One list of packages to install. Items are lines of a requirements file; paths start at the code's root."""
 
     lines: "list[str]" = []
-    options: "list[str]" = []
+    options: "list[str]" = []  # such as --index-url
     constraints: "list[str]" = []
-    overrides: "list[str]" = []  # in place of what any package asks for; only uv can do that
-    hints: "list[str]" = []  # constraints that give way if they conflict
-    optional: "list[str]" = []
-    late: "list[str]" = []  # built after the rest, without isolation
+    overrides: "list[str]" = []  # replace what any package requires; only uv can do that
+    hints: "list[str]" = []  # constraints that are dropped if they conflict
+    optional: "list[str]" = []  # left out if they cannot be installed
+    late: "list[str]" = []  # built after the rest, without build isolation
     local: "list[str]" = []  # folders and files, whose dependencies go into the base
     dropped: "list[str]" = []  # names to leave out, even as dependencies
-    replaced: "dict[str, str]" = {}  # name -> the line to install instead, if another package needs it
-    complete: bool = False  # the lines pin every dependency, so what the packages themselves ask for gives way
-    fall_back_always: bool = False  # to the next plan; else only for an obstacle of the machine that froze this one
+    replaced: "dict[str, str]" = {}  # name -> the line to install instead, if another package requires it
+    complete: bool = False  # the lines pin every dependency, and override what the packages themselves require
+    fall_back_always: bool = False  # to the next plan; otherwise only if this one is specific to another machine
 
     @property
     def for_layer(self) -> "list[str]":
-        """Those of `local` that are built for each attempt. A wheel file stays in the base."""
+        """The lines of `local` that are built for each attempt. A wheel file goes into the base instead."""
         return [line for line in self.local if not path_of(line).endswith(".whl")]
 
 
 class InstallOptions(NamedTuple):
-    """How to install: the queue's settings, and the worker's GPU."""
+    """How to install. Most fields are the queue's `packages` settings of the same name."""
 
     installer: str
     index_strategy: str
@@ -38,68 +42,115 @@ class InstallOptions(NamedTuple):
     pip_arguments: "list[str]"
     build_variables: "dict[str, dict[str, str]]"
     torch_index: str
-    gpu: bool
-    cuda_version: str  # empty: ask the driver
+    gpu: bool  # the task will have one
+    cuda_version: "str | None"  # None: ask the driver where the program runs
     allow_cpu_torch: bool
-    defaults: "dict[str, str]"  # the pip settings of the agent's machine, for a place that names no index itself
+    pip_defaults: "dict[str, str]"  # the pip settings of the agent's machine, for an image that names no index
+
+
+class PythonRequest(NamedTuple):
+    """Find an interpreter. The reply is an `Interpreter`."""
+
+    choices: "list[tuple[str, list[str]]]"  # best first: a version or a range, and the version prefixes that meet it
+    may_download: bool
 
 
 class Interpreter(NamedTuple):
+    """A Python interpreter, and the packages that it already has."""
+
     version: str
     executable: str  # outside any virtual environment
-    started_as: str
+    started_as: str  # its sys.executable
     prefix: str
-    site: str  # where a virtual environment keeps its packages, relative to its root
+    site: str  # where a virtual environment of this Python keeps its packages, relative to the environment's root
     sites: "list[str]"  # the folders of its own packages
-    packages: "list[str]"  # those, frozen
+    packages: "list[str]"  # those packages, as `pip freeze` lists them
+
+    @property
+    def home(self) -> Path:
+        """The folder that the interpreter is installed in."""
+        return Path(self.executable).parent.parent
+
+
+class BaseRequest(NamedTuple):
+    """Build a base at `root`. The reply is a `BaseManifest`."""
+
+    root: str
+    code: str  # the root of the task's code
+    python: Interpreter
+    options: InstallOptions
+    plans: List[Plan]  # the second, if any, is the fallback
+    git_origins: "dict[str, str]"  # the git URL of each checkout that the plans name, by its file URL
+    on_own_packages: bool  # the interpreter's own packages count as installed
+    link_mode: str  # uv's
+    spare_pip: "str | None"  # the folder of a pip, for an interpreter that has none
 
 
 class Exports(NamedTuple):
-    """What a layer takes from below besides importable code. Tools look for these under sys.prefix."""
+    """The scripts and data files that a layer takes from its base. Tools look for these under sys.prefix."""
 
-    scripts: "dict[str, str]"  # name -> text after the first line
-    links: "dict[str, str]"  # path below the root -> target
+    scripts: "dict[str, str]"  # name -> text after the shebang line
+    links: "dict[str, str]"  # path in the layer -> target
 
 
 class BaseManifest(NamedTuple):
-    plan: int  # which of the plans it holds
+    """What a base holds."""
+
+    plan: int  # the index of the plan that was installed
     packages: "list[str]"
     substitutions: "list[str]"
     exports: Exports
-    empty: bool  # what is below had everything
+    empty: bool  # the interpreter's own packages met the whole plan
+
+
+class LayerRequest(NamedTuple):
+    """Install the repository's own packages into the layer at `root`. The reply is None."""
+
+    root: str
+    code: str
+    python: Interpreter
+    options: InstallOptions
+    plan: Plan
+    below: "list[str]"  # the package folders beneath the layer
+
+
+class StandaloneRequest(NamedTuple):
+    """Find an interpreter and build both base and layer, with no agent to reply to."""
+
+    python: PythonRequest
+    required_python: "tuple[str, list[str]]"  # like one of the choices; any other version is a substitution
+    options: InstallOptions
+    plans: List[Plan]
+    git_origins: "dict[str, str]"
+    index_lines: "list[list[str]]"  # for each plan: the options to record with its packages
+    on_own_packages: bool
+    use_as_is: bool  # there is nothing to install
+    key: str  # covers all that the agent knows of what decides the base's contents
+    max_age_s: "float | None"  # an older base is built again
+
+
+def from_json(kind: Any, data: Any) -> Any:
+    """Convert parsed JSON to `kind`, which is one of the classes here. JSON has them all as plain lists."""
+    if hasattr(kind, "_fields"):
+        return kind(*map(from_json, kind.__annotations__.values(), data))
+    if kind == List[Plan]:
+        return [Plan(*item) for item in data]
+    return data
 
 
 class InstallError(Exception):
-    def __init__(self, message: str, hint: str = "") -> None:
+    """The environment cannot be built. The message and the hint are for the task's owner."""
+
+    def __init__(self, message: str, hint: "str | None" = None) -> None:
         super().__init__(message)
         self.message = message
         self.hint = hint
 
 
 class NetworkError(InstallError):
-    """Says nothing about the list, so nothing else is tried in its place."""
+    """An index cannot be reached. That says nothing about the list, so no fallback is tried."""
 
 
 def say(text: str) -> None:
+    """Write an agent message to the task's log."""
     print("task-agent: " + text, file=sys.stderr, flush=True)
-
-
-def canonical(name: str) -> str:
-    return re.sub(r"[-_.]+", "-", name).lower()
-
-
-def name_of(line: str) -> str:
-    """The package that a requirement line names; empty for a path or a bare URL."""
-    match = re.match(r"([A-Za-z0-9][\w.-]*)\s*($|[\s\[=<>!~@;])", line)
-    return canonical(match.group(1)) if match else ""
-
-
-def path_of(line: str) -> str:
-    """The folder or file that a requirement line names, if any."""
-    match = re.match(r"(?:-e )?([./][^;[]*)", bare(line))
-    return match.group(1).strip() if match else ""
-
-
-def bare(line: str) -> str:
-    """Without its hashes and other options."""
-    return line.partition(" --")[0]

@@ -1,14 +1,14 @@
 #!/bin/sh
-# usage: start.sh VERB [ARGUMENTS]   Runs the program beside this file on any Python, which then finds the right one.
+# usage: start.sh COMMAND [ARGUMENTS]   Runs the program beside this file on any Python; it then finds the right one.
 bundle=$(cd "${0%/*}" && pwd)
-verb=$1
+command=$1
 shift
 trusted=
 
 run() {
     for python in "$TASK_AGENT_PYTHON" python python3 /opt/conda/bin/python "$UV_PYTHON_INSTALL_DIR"/*/bin/python3; do
         if "$python" -ESc 'import sys; sys.exit(sys.version_info < (3, 6))' 2>/dev/null; then
-            exec "$python" -EB "$bundle" "$verb" "$bundle" "$@"
+            exec "$python" -EB "$bundle" "$command" "$bundle" "$@"
         fi
         [ ! -e "$bundle/only" ] || break
     done
@@ -26,6 +26,7 @@ done
 run "$@"
 if [ -e "$bundle/download" ] && read -r request <"$bundle/download"; then
     echo "task-agent: there is no Python here; asking uv for $request" >&2
+    export TASK_AGENT_DOWNLOADED=1
     "${TASK_AGENT_UV:-uv}" python install --no-config --no-bin "$request" && run "$@"
 fi
 exit 69 # no Python

@@ -1,4 +1,4 @@
-"""uv.lock, poetry.lock and pylock.toml, as requirement lines."""
+"""Read uv.lock, poetry.lock and pylock.toml as requirement lines."""
 
 import hashlib
 import os
@@ -10,10 +10,10 @@ from packaging.requirements import Requirement
 
 from task_agent.backend import Job
 from task_agent.envs.cache.memo import cache_key, memoize
-from task_agent.envs.portable.protocol import bare, canonical, name_of
+from task_agent.envs.portable.lines import canonical, name_of, without_options
 from task_agent.envs.requirements.pip_format import RequirementList
 from task_agent.envs.requirements.pyproject import Pyproject, load, reading
-from task_agent.envs.requirements.toml_tables import Table, git_url, located, with_markers
+from task_agent.envs.requirements.toml_tables import Table, direct_reference, git_url, with_markers
 from task_agent.envs.requirements.validation import check_lock
 from task_agent.node.cache.uv import uv_path
 
@@ -21,7 +21,7 @@ LOCKS = ("uv.lock", "poetry.lock", "pylock.toml")
 
 
 def read_lock(job: Job, path: Path, folder: Path) -> RequirementList:
-    """`folder` is the project's, which for a workspace's member is not where the lock is."""
+    """Read a lock file. `folder` is the project's, which for a workspace's member is not where the lock is."""
     pyproject = folder / "pyproject.toml"
 
     def read() -> RequirementList:
@@ -29,15 +29,15 @@ def read_lock(job: Job, path: Path, folder: Path) -> RequirementList:
             project, lock = Pyproject(job, name, folder, load(pyproject) if pyproject.exists() else {}), load(path)
             check_lock(path.name, lock)
             if path.name == "pylock.toml":
-                _pylock(project, lock)
+                _read_pylock(project, lock)
             elif not pyproject.exists():
                 raise ValueError("there is no pyproject.toml beside it, to say which of its packages are needed")
-            elif unmet := _unmet(project, lock):
-                _stale(project, lock, unmet)
+            elif _unmet_dependencies(project, lock):
+                _read_stale_lock(project, lock)
             elif path.name == "uv.lock":
-                _uv_lock(project, lock)
+                _read_uv_lock(project, lock)
             else:
-                _poetry_lock(project, lock)
+                _read_poetry_lock(project, lock)
             return project.wanted
 
     # Reading a lock takes long enough to be worth doing once.
@@ -48,20 +48,23 @@ def read_lock(job: Job, path: Path, folder: Path) -> RequirementList:
     return memoize(job.setup, key, RequirementList, read)
 
 
-def _uv_lock(project: Pyproject, lock: Table) -> None:
+def _read_uv_lock(project: Pyproject, lock: Table) -> None:
     # With its configuration, uv would refuse a project that pins uv's own version.
     argv = [uv_path(), "export", "--no-config", "--frozen", "--offline", "--no-cache", "--no-header"]
     argv += [f"--extra={extra}" for extra in project.extras] + [f"--group={group}" for group in project.groups]
     exported = project.job.setup.run(argv, cwd=project.folder, capture=True, quiet=True)
     project.reader.read(exported.stdout.decode(), "uv.lock", project.root)
     overridden = set(map(name_of, project.overrides))
-    project.wanted.overrides += [bare(line) for line in project.wanted.lines if name_of(line) in overridden]
+    project.wanted.overrides += [without_options(line) for line in project.wanted.lines if name_of(line) in overridden]
     project.add_indexes([package["source"].get("registry", "") for package in lock.get("package", [])])
     project.wanted.complete, project.wanted.python = True, str(lock.get("requires-python", ""))
 
 
-def _poetry_lock(project: Pyproject, lock: Table) -> None:
-    """Older locks do not say which platform a package is for, so the project chooses and the lock pins."""
+def _read_poetry_lock(project: Pyproject, lock: Table) -> None:
+    """Take the dependencies from the project and their versions from the lock.
+
+    Older locks do not say which platform a package is for, so the lock alone cannot choose them.
+    """
     wanted, packages = project.declared(), _packages(lock)
     versions = Counter(name for name, _ in packages)
     for name, package in packages:
@@ -76,12 +79,12 @@ def _poetry_lock(project: Pyproject, lock: Table) -> None:
             wanted.constraints.append(pin + "".join(f" --hash={one}" for one in hashes if one.startswith("sha256:")))
 
 
-def _pylock(project: Pyproject, lock: Table) -> None:
+def _read_pylock(project: Pyproject, lock: Table) -> None:
     settings = project.job.queue.packages
     chosen = {"extras": settings.extras, "dependency_groups": (*lock.get("default-groups", ()), *settings.groups)}
 
     def decide(match: re.Match[str]) -> str:
-        """Requirement lines do not know these two variables."""
+        """Replace a test of `extras` or `dependency_groups`, which requirement lines lack, with a constant one."""
         wanted = canonical(match[1]) in map(canonical, chosen[match[3]])
         return f"python_version {'>' if wanted != bool(match[2]) else '<'} '0'"
 
@@ -89,12 +92,13 @@ def _pylock(project: Pyproject, lock: Table) -> None:
     for package in lock.get("packages", []):
         name, marker = package["name"], package.get("marker", "")
         marker = re.sub(r"""['"]([\w.-]+)['"] (not )?in (extras|dependency_groups)""", decide, marker)
-        if vcs := package.get("vcs"):
+        vcs, place = package.get("vcs"), package.get("directory") or package.get("archive")
+        if vcs:
             project.add(
                 with_markers(f"{name} @ {git_url(vcs['url'], vcs['commit-id'], vcs.get('subdirectory'))}", marker)
             )
-        elif place := package.get("directory") or package.get("archive"):
-            project.add(with_markers(located(name, place, project.folder), marker) + _hashes([place]))
+        elif place:
+            project.add(with_markers(direct_reference(name, place, project.folder), marker) + _hashes([place]))
         else:
             files = [*package.get("wheels", []), *filter(None, [package.get("sdist")])]
             project.add(with_markers(f"{name}=={package['version']}", marker) + _hashes(files))
@@ -113,20 +117,25 @@ def _packages(lock: Table) -> list[tuple[str, Table]]:
     return [(canonical(package["name"]), package) for package in lock.get("package", [])]
 
 
-def _unmet(project: Pyproject, lock: Table) -> list[str]:
-    """The project's dependencies of which the lock has no fitting version."""
+def _unmet_dependencies(project: Pyproject, lock: Table) -> list[str]:
+    """Return the project's dependencies of which the lock has no fitting version."""
     packages, overridden = _packages(lock), set(map(name_of, project.overrides))
     unmet = []
     for line in project.dependencies():
-        if (name := name_of(line)) and name not in overridden and not (asked := Requirement(line)).marker:
-            versions = [package.get("version") for locked, package in packages if locked == name]
-            if not any(not version or asked.specifier.contains(version, prereleases=True) for version in versions):
-                unmet.append(name)
+        name = name_of(line)
+        if not name or name in overridden:
+            continue
+        asked = Requirement(line)
+        versions = [package.get("version") for locked, package in packages if locked == name]
+        met = any(not version or asked.specifier.contains(version, prereleases=True) for version in versions)
+        if not (met or asked.marker):
+            unmet.append(name)
     return unmet
 
 
-def _stale(project: Pyproject, lock: Table, unmet: list[str]) -> None:
-    """The project has moved on from its lock, so it is taken as declared, with the pins that still fit."""
+def _read_stale_lock(project: Pyproject, lock: Table) -> None:
+    """Take the dependencies from the project, which has moved on from its lock, with the pins that still fit."""
+    unmet = _unmet_dependencies(project, lock)
     wanted, packages = project.declared(), _packages(lock)
     wanted.remarks.append(f"{wanted.source} is out of date for {', '.join(unmet)}: pyproject.toml decides on those")
     versions = Counter(name for name, _ in packages)

@@ -1,4 +1,4 @@
-"""Requirements that name a file or a folder: how they are spelt, and where they lead."""
+"""Resolve the paths of requirements that name a file or a folder."""
 
 import os
 import re
@@ -6,7 +6,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
-# Where clearml-agent checks a repository out, and where we do for a ClearML task.
+# Where an earlier run of a recorded task had its checkout: under another agent (clearml-agent), or under this one.
 _OLD_CHECKOUT = re.compile(r".*?/(?:task_repository/[^/]+|tasks/[0-9a-f]{32}/\d+/code)(?=/|$)")
 # conda-build works in NAME_TIMESTAMP/work, and `pip freeze` gives that as the origin of a conda package.
 _CONDA_BUILD = re.compile(r"(/(conda-bld|feedstock_root|croot)\b.*|_\d{10,})/work(/|$)")
@@ -19,7 +19,7 @@ def path_in(url: str) -> str:
 
 
 def is_conda_build(path: str) -> bool:
-    """Whether the path only records where a conda package was built."""
+    """Return whether the path only records where a conda package was built."""
     return bool(_CONDA_BUILD.search(path))
 
 

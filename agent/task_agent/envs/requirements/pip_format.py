@@ -1,4 +1,4 @@
-"""Requirements files, as people and tools write them, read into lines of one form."""
+"""Parse pip's requirements format, as people and tools write it, into lines of one normalized form."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from packaging.requirements import InvalidRequirement, Requirement
 
-from task_agent.envs.portable.protocol import canonical
+from task_agent.envs.portable.lines import canonical
 from task_agent.envs.requirements.paths import in_own_checkout, is_conda_build, locate, path_in
 from task_agent.envs.requirements.toml_tables import with_markers
 from task_agent.model.errors import InvalidSpec
@@ -37,26 +37,26 @@ _PATH = re.compile(
     rf"((?:[.~]|[^\s=<>!@;\[]*/|[^\s=<>!@;\[]+\.(?={_ARCHIVE}\s*(?:$|[;\[])))[^;\[]*)(\[[^]]*\])?\s*(?:;\s*(.*))?"
 )
 _OLD_SPECIFIER = re.compile(r"[\w.-]+(\[[^]]*\])?(\s*,?\s*([<>]=?|[=!~]=)\s*[\w.*+-]+)+")
-_PHANTOM = re.compile(r"pkg[-_]resources *== *0\.0\.0")
+_DEBIAN_ARTIFACT = re.compile(r"pkg[-_]resources *== *0\.0\.0")
 UNDECODABLE = "\ufffd"
 
 
 class RequirementList(Struct):
-    """What one source asks for. Paths are relative to the code's root, or absolute."""
+    """What one file or recorded list asks for. Paths are relative to the code's root, or absolute."""
 
-    source: str
+    source: str | None  # for the log; None for the empty list of a task that has none
     lines: list[str] = []
-    local: list[str] = []
-    options: list[str] = []
+    local: list[str] = []  # lines that name a file or a folder
+    options: list[str] = []  # such as --index-url
     constraints: list[str] = []
-    overrides: list[str] = []  # in place of what any package asks for
-    hints: list[str] = []  # constraints that give way if they conflict
+    overrides: list[str] = []  # replace what any package requires
+    hints: list[str] = []  # constraints that are dropped if they conflict
     optional: list[str] = []  # names
     complete: bool = False  # it pins every dependency
-    python: str = ""  # a specifier
+    python: str | None = None  # a range of versions
     remarks: list[str] = []  # for the log
     substitutions: list[str] = []  # how the lines differ from what the source says
-    fall_back_always: bool = False  # on any refusal; else only for an obstacle of the machine that froze it
+    fall_back_always: bool = False  # to the next list; otherwise only if this one is specific to another machine
 
 
 class _PathLine(NamedTuple):
@@ -78,20 +78,21 @@ def read_text(path: Path) -> str:
 def parse(
     text: str, source: str, root: Path, variables: Mapping[str, str] | None = None, folder: Path | None = None
 ) -> RequirementList:
-    """Paths in the text start from `folder`, or else from the code's root."""
+    """Parse the text of a requirements file. Paths in it start from `folder`, or else from the code's root."""
     reader = RequirementsParser(RequirementList(source), root, variables or {})
     reader.read(text, source, folder or root)
     return reader.wanted
 
 
 class RequirementsParser:
-    """Adds to `wanted`. `variables` fill `${NAME}`."""
+    """Adds the lines that it reads to `wanted`. `${NAME}` in a line is replaced from `variables`."""
 
     def __init__(self, wanted: RequirementList, root: Path, variables: Mapping[str, str]) -> None:
         self.wanted, self._root, self._variables = wanted, root, variables
         self._reading: list[Path] = []
 
     def read_file(self, path: Path, constraints: bool = False) -> None:
+        """Read a file, unless it is already being read, as happens when files include each other."""
         name = os.path.relpath(path, self._root)
         if not path.is_file():
             raise InvalidSpec(
@@ -103,13 +104,14 @@ class RequirementsParser:
             self._reading.pop()
 
     def read(self, text: str, name: str, folder: Path, constraints: bool = False) -> None:
+        """Read each line of `text`. Raise InvalidSpec, with `name` and the line's number, for a bad one."""
         for number, line in _logical_lines(text):
             line = re.sub(r"(^|\s+)#.*", "", line)
             line = re.sub(r"\$\{(\w+)\}", lambda match: self._variables.get(match[1], match[0]), line)
             if not line:
                 continue
-            if _PHANTOM.fullmatch(line):
-                self.wanted.remarks.append(f"{line} is left out: it is no package, but a slip of Debian's pip freeze")
+            if _DEBIAN_ARTIFACT.fullmatch(line):
+                self.wanted.remarks.append(f"{line} is left out: it is not a package, but a bug of Debian's pip freeze")
                 continue
             try:
                 self.add(line, folder, constraints)
@@ -119,18 +121,23 @@ class RequirementsParser:
                 raise InvalidSpec(f"{name}, line {number}: {line!r} is not a requirement: {reason}", hint) from error
 
     def add(self, line: str, folder: Path, constraints: bool = False) -> None:
-        """Raises ValueError for what is not a requirement."""
+        """Add one line, whose paths start from `folder`.
+
+        Raise ValueError if it is neither a requirement nor an option.
+        """
         if UNDECODABLE in line:
             raise ValueError("it is not UTF-8; save the file in that encoding")
         lines = self.wanted.constraints if constraints else self.wanted.lines
-        if not (match := _OPTION.fullmatch(line)):
+        match = _OPTION.fullmatch(line)
+        if not match:
             lines += self._requirement(line, folder, "")
             return
         option, value = _SHORT.get(match[1], match[1]), match[2]
         if option == "--editable":
             lines += self._requirement(value, folder, "-e ")
             return
-        if option in _INDEX_OPTIONS and (another := re.search(r"(^|\s)(--\w|-[if] ).*", value)):
+        another = re.search(r"(^|\s)(--\w|-[if] ).*", value)  # a second option on the same line
+        if another and option in _INDEX_OPTIONS:
             value = value[: another.start()]
             self.add(another[0].strip(), folder)
         value = shlex.split(value)[0] if value.startswith(("'", '"')) else value
@@ -147,6 +154,7 @@ class RequirementsParser:
             self.wanted.lines.append(line)
 
     def _requirement(self, line: str, folder: Path, editable: str) -> list[str]:
+        """Return the normalized line in a list. The list is empty if the line went into `wanted.local` instead."""
         line, *rest = re.split(r"\s+(?=--\w)", re.sub(r"--hash\s+", "--hash=", line))
         options = "".join(f" {option}" for option in sorted(rest))
         if match := _NAMED_PATH.fullmatch(line):  # uv takes `name @ ./folder`
@@ -163,7 +171,7 @@ class RequirementsParser:
             path, extras, marker = match.groups("")
             named = _PathLine("", extras, path, marker)
         else:
-            return [normal(line) + options]
+            return [normalize(line) + options]
         return self._path_requirement(named, folder, editable, re.findall(r"--hash=(\S+)", options))
 
     def _path_requirement(self, named: _PathLine, folder: Path, editable: str, hashes: list[str]) -> list[str]:
@@ -186,7 +194,7 @@ class RequirementsParser:
             wheel = re.search(r"/[\w.]+-([^-/]+)-[^/]*\.whl$", place)
             line = f"{name}{extras}=={wheel[1]}" if wheel else name + extras
             self.wanted.substitutions.append(f"{line} is installed by name: {place} is only where conda built it")
-            return [normal(with_markers(line, marker))]
+            return [normalize(with_markers(line, marker))]
         # The path may be in the task's image or on its cluster, so whoever installs the list decides.
         url = Path(locate(path, folder, self._root)).as_uri() + (f"#{fragment}" if fragment else "")
         return [_url_line(name, extras, url, marker)]
@@ -196,8 +204,8 @@ class RequirementsParser:
 
 
 @lru_cache(maxsize=4096)
-def normal(line: str) -> str:
-    """One spelling for all that mean the same."""
+def normalize(line: str) -> str:
+    """Return a requirement in one spelling for all that mean the same."""
     try:
         requirement = Requirement(line)
     except InvalidRequirement:
@@ -210,6 +218,7 @@ def normal(line: str) -> str:
 
 
 def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
+    """Join continued lines, and yield each result with the number of its last line."""
     pending = ""
     for number, line in enumerate([*text.removeprefix("\ufeff").splitlines(), ""], 1):
         if line.rstrip().endswith("\\") and not line.lstrip().startswith("#"):

@@ -1,15 +1,15 @@
-"""Poetry's way of writing dependencies, in the standard's terms."""
+"""Translate Poetry's dependencies and sources into standard requirement lines and uv's indexes."""
 
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from task_agent.envs.portable.protocol import canonical
-from task_agent.envs.requirements.toml_tables import Table, by_name, located, with_extras, with_markers
+from task_agent.envs.portable.lines import canonical
+from task_agent.envs.requirements.toml_tables import Table, by_name, direct_reference, with_extras, with_markers
 
 
 def dependencies(poetry: Table, folder: Path, main: bool, groups: list[str], extras: list[str]) -> Iterator[str]:
-    """`poetry` is [tool.poetry]. Without `main`, only those of the groups."""
+    """Yield the lines of the table [tool.poetry]. Without `main`, yield only those of the groups."""
     tables = [poetry] if main else []
     tables += [by_name(poetry.get("group", {})).get(group, {}) for group in groups]
     in_extras = {canonical(name) for extra in extras for name in by_name(poetry.get("extras", {})).get(extra, [])}
@@ -22,7 +22,7 @@ def dependencies(poetry: Table, folder: Path, main: bool, groups: list[str], ext
 
 
 def indexes(poetry: Table) -> list[Table]:
-    """As uv writes them. Primary sources take the public index's place, unless that is listed too."""
+    """Return the sources as uv's indexes. Primary ones take the public index's place, unless that is listed too."""
     sources = poetry.get("source", [])
     if any(source.get("name", "").lower() == "pypi" for source in sources):
         return [{"url": source.get("url", "")} for source in sources]
@@ -31,14 +31,14 @@ def indexes(poetry: Table) -> list[Table]:
 
 
 def is_package(poetry: Table, name: str, folder: Path) -> bool:
-    """Whether `poetry install` would install the project itself."""
+    """Return whether `poetry install` would install the project itself."""
     module = (name or poetry.get("name", "")).replace("-", "_").lower()
     there = poetry.get("packages") or (folder / module).is_dir() or (folder / "src" / module).exists()
     return bool(module and there and poetry.get("package-mode", True))
 
 
 def specifier(text: str) -> str:
-    """For ^1.2, ~1.2, 1.2 and *. The standard has no alternatives, so `||` leaves it open."""
+    """Translate a constraint such as ^1.2, ~1.2, 1.2 or *. One with `||` has no equivalent, and allows anything."""
     parts = []
     for operator, version in re.findall(r"([<>=!~^]*)\s*(\d[\w.*+!-]*)", "" if "|" in text else text):
         numbers = [int(number) for number in re.findall(r"\d+", re.split(r"[^\d.]", version)[0])]
@@ -57,5 +57,5 @@ def _line(name: str, rule: Table, folder: Path) -> str:
     if "platform" in rule:
         markers.append(f"sys_platform == '{rule['platform']}'")
     name = with_extras(name, rule.get("extras", []))
-    line = located(name, rule, folder) or name + specifier(rule.get("version", ""))
+    line = direct_reference(name, rule, folder) or name + specifier(rule.get("version", ""))
     return with_markers(line, *markers, rule.get("markers", ""))

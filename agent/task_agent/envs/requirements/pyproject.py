@@ -1,4 +1,4 @@
-"""What a pyproject.toml declares, or a script's inline metadata."""
+"""Read the requirements that a pyproject.toml declares, or a script's inline metadata."""
 
 import re
 import tomllib
@@ -10,10 +10,10 @@ from packaging.requirements import Requirement
 
 from task_agent.backend import Job
 from task_agent.envs.machine import public_index
-from task_agent.envs.portable.protocol import canonical, name_of
+from task_agent.envs.portable.lines import canonical, name_of
 from task_agent.envs.requirements import poetry
-from task_agent.envs.requirements.pip_format import RequirementList, RequirementsParser, normal, read_text
-from task_agent.envs.requirements.toml_tables import Table, by_name, located, with_extras, with_markers
+from task_agent.envs.requirements.pip_format import RequirementList, RequirementsParser, normalize, read_text
+from task_agent.envs.requirements.toml_tables import Table, by_name, direct_reference, with_extras, with_markers
 from task_agent.envs.requirements.validation import check_pyproject
 from task_agent.model.errors import InvalidSpec
 
@@ -23,7 +23,7 @@ _INLINE_OPENING = re.compile(r"^# */// *scripts?[ \t]*$", re.MULTILINE | re.IGNO
 
 
 def read_pyproject(job: Job, path: Path) -> RequirementList:
-    """It has no lines if the file only configures tools."""
+    """Read a pyproject.toml. The list has no lines if the file only configures tools."""
     with reading(job, path) as name:
         return Pyproject(job, name, path.parent, load(path)).declared()
 
@@ -31,7 +31,8 @@ def read_pyproject(job: Job, path: Path) -> RequirementList:
 def read_inline(job: Job, script: Path) -> RequirementList | None:
     """Read a script's inline metadata, if it has any."""
     text = read_text(script)
-    if not (opening := _INLINE_OPENING.search(text)):
+    opening = _INLINE_OPENING.search(text)
+    if not opening:
         return None
     with reading(job, script) as name:
         block = _INLINE.match(text, opening.start())
@@ -43,7 +44,7 @@ def read_inline(job: Job, script: Path) -> RequirementList | None:
 
 
 def workspace_root(job: Job, folder: Path) -> Path:
-    """Of the uv workspace that the project in `folder` is a member of; else that folder."""
+    """Return the root of the uv workspace that the project in `folder` belongs to, or else that folder."""
     for root in (parent for parent in folder.parents if parent.is_relative_to(job.root)):
         if (pyproject := root / "pyproject.toml").is_file() and "workspace" in read_text(pyproject):
             with reading(job, pyproject):
@@ -54,7 +55,7 @@ def workspace_root(job: Job, folder: Path) -> Path:
 
 @contextmanager
 def reading(job: Job, path: Path) -> Iterator[str]:
-    """Gives the file's name for the log, and blames it for any value of the wrong shape."""
+    """Yield the file's name for the log, and turn an error from a malformed value into InvalidSpec for that file."""
     name = str(path.relative_to(job.root)) if path.is_relative_to(job.root) else path.name
     try:
         yield name
@@ -83,6 +84,7 @@ def _uv_indexes(uv: Table) -> Iterator[Table]:
 
 
 def _members(root: Path) -> set[Path]:
+    """Return the folders of a workspace's projects."""
     workspace = _uv_table(load(root / "pyproject.toml")).get("workspace", {})
     members, excluded = (
         {file.parent for pattern in workspace.get(key, []) for file in root.glob(f"./{pattern}/pyproject.toml")}
@@ -92,7 +94,7 @@ def _members(root: Path) -> set[Path]:
 
 
 class Pyproject:
-    """Collects in `wanted` what the project in `folder` needs."""
+    """One project's pyproject.toml. What the project needs is collected in `wanted`."""
 
     def __init__(self, job: Job, source: str, folder: Path, pyproject: Table) -> None:
         check_pyproject(pyproject)
@@ -112,6 +114,7 @@ class Pyproject:
         self.groups = [group for group in self._asked_groups if group in self._groups]
 
     def declared(self) -> RequirementList:
+        """Add all that the file declares to `wanted`, and return that."""
         wanted = self.wanted
         poetry_python = poetry.specifier(self._poetry.get("dependencies", {}).get("python", ""))
         wanted.python = str(self._project.get("requires-python") or poetry_python)
@@ -119,10 +122,10 @@ class Pyproject:
         for dependency in self.dependencies():
             sources = self._uv_sources(name_of(dependency))
             named_indexes |= {source.get("index") for _, source in sources}
-            for line in self._located(dependency, sources):
+            for line in self._with_sources(dependency, sources):
                 self.add(line)
-        wanted.constraints += map(normal, self._shared_uv.get("constraint-dependencies", []))
-        wanted.overrides += map(normal, self.overrides)
+        wanted.constraints += map(normalize, self._shared_uv.get("constraint-dependencies", []))
+        wanted.overrides += map(normalize, self.overrides)
         used = [index for index in self._indexes if not index.get("explicit") or index.get("name") in named_indexes]
         self.add_indexes([index.get("url", "") for index in used])
         if self._is_package():
@@ -130,10 +133,11 @@ class Pyproject:
         return wanted
 
     def dependencies(self) -> Iterator[str]:
+        """Yield the project's dependencies, with those of the extras and groups that the queue asks for."""
         lines = [*self._project.get("dependencies", [])]
         lines += [line for extra in self.extras for line in self._optional[extra]]
         lines += [line for group in self.groups for line in self._group(group)]
-        yield from self._expanded(lines, {*self.extras})
+        yield from self._expand_own_extras(lines, {*self.extras})
         main = "dependencies" not in self._project
         yield from poetry.dependencies(self._poetry, self.folder, main, self._asked_groups, self._asked_extras)
 
@@ -141,7 +145,10 @@ class Pyproject:
         self.reader.add(line, self.folder)
 
     def add_indexes(self, urls: list[str]) -> None:
-        """This site's main index stands for the public one. A project that has its own default asks neither."""
+        """Add the project's indexes. The public one stands for this site's main index, and is left out.
+
+        If the project has a default index of its own, that replaces the main index.
+        """
         default = next((index["url"] for index in self._indexes if index.get("default")), "")
         urls = [*filter(None, dict.fromkeys([*(url for url in urls if url != default), default]))]
         flat = [index["url"] for index in self._indexes if index.get("format") == "flat"]
@@ -153,8 +160,11 @@ class Pyproject:
         for line in [f"--find-links {url}" for url in links] + [f"--extra-index-url {url}" for url in own] + main:
             self.add(line)
 
-    def _expanded(self, lines: list[str], within: set[str]) -> Iterator[str]:
-        """A line with the project's own name stands for its extras. No index must be asked for that name."""
+    def _expand_own_extras(self, lines: list[str], within: set[str]) -> Iterator[str]:
+        """Replace each line that names the project itself with the lines of the extras that it asks for.
+
+        No index must be asked for that name. The extras `within` are already being expanded.
+        """
         for line in lines:
             line = _OWN_FOLDER.sub(self.folder.as_uri(), line)
             if not name_of(line) or name_of(line) != canonical(self._project.get("name", "")):
@@ -162,7 +172,7 @@ class Pyproject:
                 continue
             own = Requirement(line)
             for extra in sorted({*map(canonical, own.extras)} - within):
-                for inner in self._expanded(self._optional.get(extra, []), within | {extra}):
+                for inner in self._expand_own_extras(self._optional.get(extra, []), within | {extra}):
                     requirement, _, marker = inner.partition(";")
                     yield with_markers(requirement, marker, str(own.marker or ""))
 
@@ -170,27 +180,34 @@ class Pyproject:
         for item in self._groups.get(canonical(name), []):
             yield from [item] if isinstance(item, str) else self._group(item["include-group"])
 
-    def _located(self, line: str, sources: list[tuple[Path, Table]]) -> Iterator[str]:
-        """An index must not be asked for these: a stranger may have published a package of the same name."""
+    def _with_sources(self, line: str, sources: list[tuple[Path, Table]]) -> Iterator[str]:
+        """Yield the line once for each of its uv sources, and as it is unless a source applies everywhere.
+
+        An index must not be asked for such a package: a stranger may have published one of the same name.
+        """
         name = re.match(r"[\w.-]*(\[[^]]*\])?", line)
         assert name
         everywhere = False
         for folder, source in sources:
             if source.get("workspace"):
                 source = {**source, "path": self._member(name_of(line)), "editable": True}
-            if place := located(name[0], source, folder):
+            place = direct_reference(name[0], source, folder)
+            if place:
                 everywhere |= "marker" not in source
                 yield with_markers(place, line.partition(";")[2], source.get("marker", ""))
         if not everywhere:
             yield line
 
     def _uv_sources(self, name: str) -> list[tuple[Path, Table]]:
+        """Return the package's uv sources that apply, each with the folder that its paths start from."""
+
         def applies(source: Table) -> bool:
             asked = {"extra": self._asked_extras, "group": self._asked_groups}
             return all(canonical(source[key]) in names for key, names in asked.items() if key in source)
 
         for folder, table in ((self.folder, self._uv), (self.root, self._shared_uv)):
-            if found := by_name(table.get("sources", {})).get(name):
+            found = by_name(table.get("sources", {})).get(name)
+            if found:
                 return [(folder, one) for one in (found if isinstance(found, list) else [found]) if applies(one)]
         return []
 
@@ -201,7 +218,7 @@ class Pyproject:
         raise ValueError(f"no member of its workspace is named {name}")
 
     def _is_package(self) -> bool:
-        """Whether `uv sync` or `poetry install` would install the project itself."""
+        """Return whether `uv sync` or `poetry install` would install the project itself."""
         if self._poetry:
             return poetry.is_package(self._poetry, self._project.get("name", ""), self.folder)
         if "dependencies" in self._project.get("dynamic", []):

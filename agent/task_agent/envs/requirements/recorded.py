@@ -1,12 +1,13 @@
-"""The pip list that a source stored with a task, as ClearML's SDK, its agents and its users write it."""
+"""Read the pip list that a source stored with a task, as its tools, agents and users write it."""
 
 import re
 
 from task_agent.backend import Job
-from task_agent.envs.portable.protocol import name_of
+from task_agent.envs.portable.lines import name_of
 from task_agent.envs.requirements.pip_format import RequirementList, parse
 
-_REPEATED_BY_SDK = ("clearml", "trains", "nbconvert", "ipython")
+# The tools that record a list add these to it once more. The last line for each counts.
+_LISTED_TWICE = ("clearml", "trains", "nbconvert", "ipython")
 _CONDA_ONLY = {"python", "cudatoolkit", "cpuonly", "pytorch-cuda", "pytorch-mutex"}
 _CONDA_BLOCK = re.compile(r"^# *conda packages\s*$(.*?)(?=^# *pip packages|\Z)", re.I | re.M | re.S)
 
@@ -31,7 +32,5 @@ def read_recorded(job: Job, text: str, source: str, from_conda: str | None) -> R
     required = {name_of(line.strip()) for line in (before + after).splitlines()}
     wanted.optional = sorted(optional - required - {""})
     last = {name_of(line): line for line in wanted.lines}
-    wanted.lines = [
-        line for line in wanted.lines if name_of(line) not in _REPEATED_BY_SDK or line == last[name_of(line)]
-    ]
+    wanted.lines = [line for line in wanted.lines if name_of(line) not in _LISTED_TWICE or line == last[name_of(line)]]
     return wanted

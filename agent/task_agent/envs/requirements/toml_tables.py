@@ -1,16 +1,16 @@
-"""From the tables of a project's files to requirement lines."""
+"""Build requirement lines from the tables of a project's TOML files."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from task_agent.envs.portable.protocol import canonical
+from task_agent.envs.portable.lines import canonical
 
 Table = dict[str, Any]  # of a TOML file
 
 
 def by_name(table: Table) -> Table:
-    """Packages, extras and groups go by any spelling of their names."""
+    """Return the table with canonical keys, since packages, extras and groups go by any spelling of their names."""
     return {canonical(name): value for name, value in table.items()}
 
 
@@ -19,7 +19,7 @@ def with_extras(name: str, extras: Sequence[str]) -> str:
 
 
 def with_markers(line: str, *markers: str) -> str:
-    """All of them must hold. Empty ones are left out."""
+    """Append environment markers to the line, all of which must hold. Empty ones are left out."""
     given = [marker.strip() for marker in markers if marker]
     if len(given) > 1:
         given = [f"({marker})" for marker in given]
@@ -31,8 +31,11 @@ def git_url(url: str, ref: str, subdirectory: str | None) -> str:
     return f"{address}#subdirectory={subdirectory}" if subdirectory else address
 
 
-def located(name: str, source: Table, folder: Path) -> str:
-    """The line for a package that is not from an index. uv, Poetry and pylock.toml use the same keys."""
+def direct_reference(name: str, source: Table, folder: Path) -> str:
+    """Return the line for a package from git, a URL or a path. It is empty for one from an index.
+
+    uv, Poetry and pylock.toml use the same keys in `source`.
+    """
     if "git" in source:
         ref = source.get("rev") or source.get("tag") or source.get("branch", "")
         return f"{name} @ {git_url(source['git'], ref, source.get('subdirectory'))}"

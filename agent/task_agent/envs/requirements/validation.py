@@ -1,4 +1,4 @@
-"""Checks for a project's files, where a misspelt key or a wrong type would silently give another list of packages.
+"""Check a project's files, in which a misspelt key or a wrong type would silently give another list of packages.
 
 Each raises ValueError. A key that is merely unknown passes, since it may belong to a newer tool.
 """
@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from task_agent.envs.requirements.toml_tables import Table
 
-_KNOWN_ELSEWHERE_AS = {
+_OTHER_TOOLS_KEYS = {
     **dict.fromkeys(("deps", "install-requires", "packages", "requirements", "requires"), "dependencies"),
     "python-requires": "requires-python",
 }
@@ -21,7 +21,7 @@ _OTHER_UV_KEYS = ("no-sources", "no-index", "dev-dependencies", "build-constrain
 _POETRY_RULE_KEYS = ("version", "extras", "markers", "python", "optional", "git", "branch", "tag", "rev", "path", "url")
 
 
-class _Project(Struct, rename="kebab"):
+class _ProjectTable(Struct, rename="kebab"):
     dependencies: list[str] = []
     optional_dependencies: dict[str, list[str]] = {}
     requires_python: str = ""
@@ -30,20 +30,20 @@ class _Project(Struct, rename="kebab"):
     scripts: dict[str, str] = {}
 
 
-class _Uv(Struct, rename="kebab"):
+class _UvTable(Struct, rename="kebab"):
     constraint_dependencies: list[str] = []
     override_dependencies: list[str] = []
     extra_index_url: list[str] = []
 
 
-class _Tool(Struct):
-    uv: _Uv | None = None
+class _ToolTable(Struct):
+    uv: _UvTable | None = None
 
 
-class _Pyproject(Struct, rename="kebab"):
-    project: _Project | None = None
+class _RootTable(Struct, rename="kebab"):
+    project: _ProjectTable | None = None
     dependency_groups: dict[str, list[str | dict[str, str]]] = {}
-    tool: _Tool | None = None
+    tool: _ToolTable | None = None
 
 
 def check_spelling(table: Table, keys: Collection[str], others: Collection[str] = ()) -> None:
@@ -51,14 +51,15 @@ def check_spelling(table: Table, keys: Collection[str], others: Collection[str] 
     missing = [key for key in keys if key not in table]
     for key in sorted(table.keys() - {*keys, *others}):
         plain = key.lower().replace("_", "-")
-        if meant := difflib.get_close_matches(_KNOWN_ELSEWHERE_AS.get(plain, plain), missing, n=1, cutoff=0.8):
+        meant = difflib.get_close_matches(_OTHER_TOOLS_KEYS.get(plain, plain), missing, n=1, cutoff=0.8)
+        if meant:
             raise ValueError(f"it has the key {key!r}, which would be ignored; write {meant[0]!r}")
 
 
 def check_pyproject(pyproject: Table) -> None:
     """Check the parts of a pyproject.toml that decide on packages."""
     try:
-        msgspec.convert(pyproject, _Pyproject)
+        msgspec.convert(pyproject, _RootTable)
     except msgspec.ValidationError as error:
         raise ValueError(str(error)) from error
     project, tool = pyproject.get("project", {}), pyproject.get("tool", {})

@@ -1,1 +1,1 @@
-"""Things that can be made again, kept under a size cap."""
+"""The agent's cache: things that can be made again, kept under a size cap."""

@@ -1,4 +1,4 @@
-"""One cached thing: `<cache>/<kind>/<key>/`, with its lock, its last use and its users beside it."""
+"""The entries of the cache. Each is a folder `<cache>/<kind>/<key>/`, with its lock file and its pins beside it."""
 
 import os
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from task_agent.node.disk.locks import try_lock
 
 
 class CacheEntry(NamedTuple):
-    """Whoever builds, changes or evicts it holds `lock`; whoever only copies from it holds that shared."""
+    """One entry. Whoever builds, changes or evicts it holds `lock`; whoever only reads it holds that shared."""
 
     path: Path
 
@@ -22,7 +22,7 @@ class CacheEntry(NamedTuple):
 
     @property
     def lock(self) -> Path:
-        """Its modification time is the entry's last use."""
+        """The entry's lock file. Its modification time is the entry's last use."""
         return self.path.with_name(f"{self.path.name}.lock")
 
     @property
@@ -30,32 +30,36 @@ class CacheEntry(NamedTuple):
         return self.path.with_name(f"{self.path.name}.users")
 
     def touch(self) -> None:
+        """Record that the entry was used now."""
         self.lock.touch()
 
     def pin(self, attempt: AttemptFolder) -> None:
-        """Keeps it from eviction until the attempt has ended, whichever processes die meanwhile. Hold the lock."""
+        """Keep the entry from eviction until the attempt has ended, whichever processes die meanwhile.
+
+        Hold the lock.
+        """
         if self._users.is_file():
             self._users.unlink(missing_ok=True)
         self._users.mkdir(exist_ok=True)
         with suppress(FileExistsError):
-            (self._users / pin_name(attempt)).symlink_to(attempt.private)
+            (self._users / _pin_name(attempt)).symlink_to(attempt.private)
         self.touch()
 
     def unpin(self, attempt: AttemptFolder) -> None:
-        (self._users / pin_name(attempt)).unlink(missing_ok=True)
+        (self._users / _pin_name(attempt)).unlink(missing_ok=True)
 
     def is_pinned_by(self, attempt: AttemptFolder) -> bool:
-        return os.path.lexists(self._users / pin_name(attempt))
+        return os.path.lexists(self._users / _pin_name(attempt))
 
     @contextmanager
     def if_idle(self) -> Iterator[bool]:
-        """Whether nobody holds it or uses it. If so, the lock is held meanwhile."""
+        """Yield whether nobody has locked or pinned the entry. If so, its lock is held for the block."""
         self.path.parent.mkdir(parents=True, exist_ok=True)  # the cache may have been emptied by hand
         with open(self.lock, "ab") as lock:
             yield try_lock(lock.fileno()) and os.fstat(lock.fileno()).st_nlink > 0 and not self.in_use()
 
-    def tidy(self) -> None:
-        """Once it is gone, so is what stood beside it. Whoever waits for the lock then makes a new one."""
+    def remove_leftovers(self) -> None:
+        """Delete the lock file and the pins of an entry that is gone. Whoever waits for the lock makes a new one."""
         with self.if_idle() as idle:
             if idle and not self.path.exists():
                 with suppress(FileNotFoundError):
@@ -63,7 +67,7 @@ class CacheEntry(NamedTuple):
                 self.lock.unlink()
 
     def in_use(self) -> bool:
-        """Also drops the pins of attempts that have ended."""
+        """Return whether a running attempt has pinned the entry. Delete the pins of attempts that have ended."""
         with suppress(FileNotFoundError, NotADirectoryError):
             for pin in self._users.iterdir():
                 if not _is_live(pin):
@@ -73,7 +77,7 @@ class CacheEntry(NamedTuple):
 
 
 def entries_of(kind: Path) -> list[CacheEntry]:
-    """The entries in this folder, with those of which only the lock is left, and those that have lost their lock."""
+    """Return the entries in a kind's folder, also those of which only the lock file or only the pins are left."""
     try:
         names = os.listdir(kind)
     except OSError:
@@ -89,5 +93,5 @@ def _is_live(pin: Path) -> bool:
         return True
 
 
-def pin_name(attempt: AttemptFolder) -> str:
+def _pin_name(attempt: AttemptFolder) -> str:
     return f"{attempt.path.parent.name}.{attempt.path.name}"

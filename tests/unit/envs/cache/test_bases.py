@@ -78,7 +78,7 @@ def test_several_processes_share_the_compiling(tmp_path, killed):
         py_compile.compile = noted
         os.sched_setscheduler = lambda *_: None
         runpy.run_path({compile_bytecode.__file__!r}, run_name="__main__")"""
-    places = [tmp_path / name for name in ("site", "lock", "done")] + ["", tmp_path / "main.py"]
+    places = [tmp_path / name for name in ("site", "lock", "done")] + [tmp_path / "main.py"]
     compilers = subprocess.check_output([sys.executable, "-ISc", on_five_processors, *places]).split()
     assert (tmp_path / "done").exists() != killed
     if not killed:

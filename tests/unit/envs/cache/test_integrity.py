@@ -128,7 +128,7 @@ def test_a_warm_start_looks_at_no_file_of_the_base(machine, monkeypatch):
 
 
 def test_a_base_that_is_too_large_to_watch_is_checked_each_time(machine, monkeypatch):
-    monkeypatch.setattr(watches, "_MOST_WATCHES", 5)
+    monkeypatch.setattr(watches, "_MAX_WATCHES", 5)
     machine.wheel("toy", files=TOY)
     run_task(machine, "toy")
     damage(machine, f"{SITE}/toy/__init__.py", "zeroed")
@@ -136,7 +136,7 @@ def test_a_base_that_is_too_large_to_watch_is_checked_each_time(machine, monkeyp
 
 
 def test_a_tree_that_made_room_for_another_counts_as_unknown(tmp_path, monkeypatch):
-    monkeypatch.setattr(watches, "_MOST_WATCHES", 2)
+    monkeypatch.setattr(watches, "_MAX_WATCHES", 2)
     write_files(tmp_path, {"first/file": "", "second/file": ""})
     watcher = watches.TreeWatcher()
     for name in ("first", "second"):

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from task_agent import envs
-from task_agent.envs.plan.packages import plan
+from task_agent.envs.plan.packages import make_plans
 from task_agent.model.errors import InvalidSpec, PrepareFailed
 from tests.rigs.environments import project_files, serve, user_environment, write_files
 from tests.support.wheels import build_wheel
@@ -71,7 +71,7 @@ def test_a_missing_path_for_another_platform_does_not_count(machine):
     ],
 )
 def test_where_conda_built_a_package_is_no_requirement(machine, path, line):
-    planned = plan(machine.job({"requirements.txt": f"own @ file://{path}"}))
+    planned = make_plans(machine.job({"requirements.txt": f"own @ file://{path}"}))
     assert planned.plans[0].lines == [line]
     assert "where conda built it" in planned.substitutions[0]
 
@@ -94,7 +94,7 @@ def test_a_path_into_an_old_checkout_means_the_tasks_own(machine, left_over, che
     files = {"setup.py": "", "sub/setup.py": "", WHEEL: "", "more.txt": "./sub"}
     if left_over:
         write_files(machine.root / checkout, {**files, "more.txt": "stale"})
-    [one] = plan(machine.job(files, recorded=text.replace("OLD", str(machine.root / checkout)))).plans
+    [one] = make_plans(machine.job(files, recorded=text.replace("OLD", str(machine.root / checkout)))).plans
     assert (one.lines, one.local) == ([], [local])
 
 

@@ -5,11 +5,11 @@ import pytest
 from msgspec.structs import asdict
 
 from task_agent.clearml.source.package_lists import PackageLists, read_lists, with_frozen_lists
-from task_agent.envs.plan.packages import plan
+from task_agent.envs.plan.packages import make_plans
+from task_agent.envs.requirements.conda_selection import select_conda_lists
 from task_agent.model.attempt import Facts
 from task_agent.model.errors import PrepareFailed
 from task_agent.model.task import Provenance
-from task_agent_backends.conda import lists as conda_lists
 from tests.rigs.environments import build_sdist, project_files, serve, user_environment
 from tests.support.wheels import build_wheel
 
@@ -144,11 +144,11 @@ def test_what_is_added_to_a_complete_list_is_resolved_against_it(run, machine):
 def test_only_what_conda_provided_is_optional(machine):
     def optional(text, **stored):
         block = f"# Conda Packages\n\n{text}\n\n# pip Packages\n\nother==1\n"
-        return plan(machine.job(**asdict(read({"pip": block, **stored})))).plans[0].optional
+        return make_plans(machine.job(**asdict(read({"pip": block, **stored})))).plans[0].optional
 
     assert optional("mkl==1\nnumeric==1.99", conda="mkl==1\nnumeric==1.0") == ["mkl==1"]
     assert optional("numeric==1.99", org_pip="numeric") == []
-    assert plan(machine.job({"requirements.txt": "# conda packages\nnumeric"})).plans[0].lines == ["numeric"]
+    assert make_plans(machine.job({"requirements.txt": "# conda packages\nnumeric"})).plans[0].lines == ["numeric"]
 
 
 def test_pygobject_is_optional_by_default(run):
@@ -159,12 +159,12 @@ def test_pygobject_is_optional_by_default(run):
 
 @pytest.mark.parametrize("source", ["none", "requirements.txt"])
 def test_a_queue_that_overrules_the_tasks_packages_says_so(machine, source):
-    planned = plan(machine.job({"requirements.txt": "a"}, packages=("b",), queue={"source": source}))
+    planned = make_plans(machine.job({"requirements.txt": "a"}, packages=("b",), queue={"source": source}))
     assert "--package and --requirements are not used" in planned.substitutions[0]
 
 
 def test_what_a_queue_replaces_or_drops_is_a_substitution(machine):
-    planned = plan(machine.job(recorded="a==1\nb\nc", queue={"replace": {"A": "a==2"}, "drop": ["b", "absent"]}))
+    planned = make_plans(machine.job(recorded="a==1\nb\nc", queue={"replace": {"A": "a==2"}, "drop": ["b", "absent"]}))
     assert [text.split()[0] for text in planned.substitutions] == ["a==1", "b"]
 
 
@@ -189,7 +189,7 @@ EXPORT = '{"dependencies": ["tool=1=h0"]}'
 )
 def test_what_may_stand_in_for_a_conda_list(machine, stored, candidates):
     job = machine.job({"environment.yml": "dependencies: [own]"}, **asdict(read(stored)))
-    assert [found.specs for found in conda_lists.choose(job, "3.12")] == candidates
+    assert [found.specs for found in select_conda_lists(job, "3.12")] == candidates
 
 
 def test_an_edited_conda_list_outlives_the_export():

@@ -12,7 +12,7 @@ from task_agent.envs import uv_path
 from task_agent.envs.cache.memo import cache_key
 from task_agent.envs.machine import public_index
 from task_agent.envs.missing_imports import missing_import_advice
-from task_agent.envs.plan.packages import plan
+from task_agent.envs.plan.packages import make_plans
 from task_agent.envs.portable.install.indexes import Indexes
 from task_agent.envs.requirements.pip_format import parse
 from task_agent.model.errors import InvalidSpec
@@ -61,7 +61,7 @@ def test_options_paths_and_nested_files(machine):
         "deps/pins.txt": "b==1",
         "my sub/setup.py": "",
     }
-    [one] = plan(machine.job(files)).plans
+    [one] = make_plans(machine.job(files)).plans
     assert (one.lines, one.constraints, one.local) == (["a"], ["b==1"], ["-e .", "./my sub[gpu]"])
     assert sorted(one.options) == [
         "--extra-index-url https://e/simple",
@@ -87,20 +87,20 @@ def test_options_paths_and_nested_files(machine):
 )
 def test_a_bad_list_is_refused_by_line(machine, text, message):
     with pytest.raises(InvalidSpec, match=message):
-        plan(machine.job({"requirements.txt": text}))
+        make_plans(machine.job({"requirements.txt": text}))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "latin-1"])
 def test_files_as_editors_save_them(machine, encoding):
     files = {"requirements.txt": "a==1 # café\r\n\r\nb \\\r\n >=2\r\n".encode(encoding)}
-    assert plan(machine.job(files)).plans[0].lines == ["a==1", "b>=2"]
+    assert make_plans(machine.job(files)).plans[0].lines == ["a==1", "b>=2"]
 
 
 def test_the_order_of_precedence(machine):
     files = {"main.py": INLINE, "pylock.toml": PYLOCK, "requirements.txt": "listed", "pyproject.toml": PYPROJECT}
 
     def winner(source="auto", **asked):
-        return plan(machine.job(files, queue={"source": source}, **asked)).plans[0].lines
+        return make_plans(machine.job(files, queue={"source": source}, **asked)).plans[0].lines
 
     assert winner(packages=("option",), recorded="recorded") == ["option"]
     assert winner(packages=("listed==2", "more"), file="requirements.txt") == ["listed==2", "more"]
@@ -118,24 +118,26 @@ def test_the_order_of_precedence(machine):
         assert winner(recorded=" \n") == [line]
         del files[name]
     files["pyproject.toml"] = "[tool.ruff]\n"
-    assert plan(machine.job(files)).source == ""
+    assert make_plans(machine.job(files)).source is None
 
 
 def test_every_requirements_file_down_to_the_script_counts_and_the_nearest_wins(machine):
     files = {"requirements.txt": "a==1\nb", "x/requirements.txt": "a==2", "x/y/t.py": "", "z/requirements.txt": "c"}
-    planned = plan(machine.job(files, script="x/y/t.py"))
+    planned = make_plans(machine.job(files, script="x/y/t.py"))
     assert (planned.source, planned.plans[0].lines) == ("requirements.txt and x/requirements.txt", ["a==2", "b"])
 
 
 def test_recorded_lists(machine):
     recorded = "clearml==1\n# Conda Packages\npython==3.9\nmkl==2024\n# pip Packages\na == 1\nclearml==2\n"
-    [one] = plan(machine.job({"requirements.txt": "a==0\nb[x]<2\nc"}, recorded=recorded)).plans
+    [one] = make_plans(machine.job({"requirements.txt": "a==0\nb[x]<2\nc"}, recorded=recorded)).plans
     assert (one.lines, one.optional, one.hints) == (["a==1", "clearml==2"], ["mkl==2024"], ["b<2"])
 
 
 def test_a_queue_adds_replaces_and_drops(machine):
     queue = {"add": ["a==9", "new"], "replace": {"Open_CV": "headless", "absent": "x"}, "drop": ["pywin32"]}
-    [one] = plan(machine.job(queue=queue, packages=("a==1", "open-cv", "pywin32", "flash_attn"), extra=("e",))).plans
+    [one] = make_plans(
+        machine.job(queue=queue, packages=("a==1", "open-cv", "pywin32", "flash_attn"), extra=("e",))
+    ).plans
     assert (one.lines, one.late) == (["a==1", "e", "headless", "new"], ["flash-attn"])
 
 
@@ -151,7 +153,7 @@ def test_a_poetry_project_without_a_lock(machine):
         e = { git = "https://h/e.git", tag = "v1" }
         f = ">= 1, < 2"
     """
-    planned = plan(machine.job({"pyproject.toml": pyproject}))
+    planned = make_plans(machine.job({"pyproject.toml": pyproject}))
     assert planned.python == ">=3.9,<4"
     assert planned.plans[0].lines == [
         "a<0.3,>=0.2.3",
@@ -167,7 +169,7 @@ def test_a_poetry_project_without_a_lock(machine):
 )
 def test_a_bad_pyproject_is_named(machine, text):
     with pytest.raises(InvalidSpec, match=r"pyproject\.toml"):
-        plan(machine.job({"pyproject.toml": text}))
+        make_plans(machine.job({"pyproject.toml": text}))
 
 
 pins = st.dictionaries(
@@ -178,7 +180,7 @@ pins = st.dictionaries(
 @pytest.fixture(scope="module")
 def key(tmp_path_factory):
     machine = Machine(tmp_path_factory.mktemp("keys"))
-    return lambda text: cache_key(plan(machine.job(recorded=f"#\n{text}")).plans)
+    return lambda text: cache_key(make_plans(machine.job(recorded=f"#\n{text}")).plans)
 
 
 @given(pins, st.randoms())
@@ -232,7 +234,7 @@ def test_uvs_sources_keep_their_markers_and_extras(machine):
         a = [{ git = "https://h/a.git", marker = "sys_platform == 'linux'" }, { url = "https://h/a.zip", extra = "e" }]
         b = { path = "b" }
     """
-    [one] = plan(machine.job({"pyproject.toml": pyproject, "b/setup.py": ""})).plans
+    [one] = make_plans(machine.job({"pyproject.toml": pyproject, "b/setup.py": ""})).plans
     assert one.lines == ["a @ git+https://h/a.git ; sys_platform == 'linux'", "a>=1"]
     assert one.local == ["./b[x] ; os_name == 'posix'"]
 
@@ -248,14 +250,14 @@ def test_extras_and_groups_go_by_any_spelling_and_may_name_each_other(machine):
         Basics = ["c"]
     """
     queue = {"extras": ["ALL", "absent"], "groups": ["train.deps"]}
-    lines = plan(machine.job({"pyproject.toml": pyproject}, queue=queue)).plans[0].lines
+    lines = make_plans(machine.job({"pyproject.toml": pyproject}, queue=queue)).plans[0].lines
     assert lines == ["a", 'b; os_name == "posix" and python_version < "3"', "c", "declared"]
 
 
 @pytest.mark.parametrize("place", ["./sub", "file:sub", "file:///${PROJECT_ROOT}/sub", "{root:uri}/sub"])
 def test_a_named_folder_is_the_repositorys_own(machine, place):
     files = {"pyproject.toml": PYPROJECT.replace("declared", f"own[x] @ {place}"), "sub/setup.py": ""}
-    [one] = plan(machine.job(files)).plans
+    [one] = make_plans(machine.job(files)).plans
     assert (one.lines, one.local) == ([], ["./sub[x]"])
 
 
@@ -263,8 +265,10 @@ def test_an_explicit_index_counts_only_where_a_source_names_it(machine):
     indexes = ", ".join(f'{{ name = "{name}", url = "https://h/{name}", explicit = true }}' for name in ("cpu", "gpu"))
     sources = '[{ index = "cpu", extra = "cpu" }, { index = "gpu", extra = "gpu" }]'
     files = {"pyproject.toml": f"{PYPROJECT}[tool.uv]\nindex = [{indexes}]\nsources.declared = {sources}"}
-    assert plan(machine.job(files)).plans[0].options == []
-    assert plan(machine.job(files, queue={"extras": ["cpu"]})).plans[0].options == ["--extra-index-url https://h/cpu"]
+    assert make_plans(machine.job(files)).plans[0].options == []
+    assert make_plans(machine.job(files, queue={"extras": ["cpu"]})).plans[0].options == [
+        "--extra-index-url https://h/cpu"
+    ]
 
 
 @pytest.mark.parametrize(
@@ -283,7 +287,9 @@ def test_an_explicit_index_counts_only_where_a_source_names_it(machine):
 )
 def test_which_of_a_projects_indexes_is_the_main_one(machine, table, options):
     table = table.replace("PUBLIC", public_index(machine.job().setup))
-    assert " ".join(plan(machine.job({"pyproject.toml": f"{PYPROJECT}[tool]\n{table}"})).plans[0].options) == options
+    assert (
+        " ".join(make_plans(machine.job({"pyproject.toml": f"{PYPROJECT}[tool]\n{table}"})).plans[0].options) == options
+    )
 
 
 def test_a_list_that_names_the_machines_index_keeps_its_login():
@@ -298,7 +304,7 @@ def test_the_default_index_in_a_lock_stands_for_this_sites_own(machine):
         [sys.executable, "-m", "pip", "--isolated", "install", "--help"], text=True, env={"PIP_CONFIG_FILE": os.devnull}
     )
     lock = f'{PYLOCK}index = "{default}/"\n[[packages]]\nname = "b"\nversion = "1"\nindex = "https://own/simple"\n'
-    assert plan(machine.job({"pylock.toml": lock})).plans[0].options == ["--extra-index-url https://own/simple"]
+    assert make_plans(machine.job({"pylock.toml": lock})).plans[0].options == ["--extra-index-url https://own/simple"]
 
 
 def test_pytorchs_index_comes_after_the_default_one(machine):
@@ -313,20 +319,20 @@ def test_pytorchs_index_comes_after_the_default_one(machine):
 
 def test_a_setup_py_counts_where_there_is_nothing_else(machine):
     files = {"setup.py": "setup(install_requires=['a'])", "pyproject.toml": "[tool.black]"}
-    planned = plan(machine.job(files))
+    planned = make_plans(machine.job(files))
     assert (planned.source, planned.plans[0].local) == ("setup.py", ["-e ."])
-    assert plan(machine.job(files, activated="/env/bin/python")).empty
-    assert plan(machine.job({"setup.cfg": "[flake8]"})).empty
+    assert make_plans(machine.job(files, activated="/env/bin/python")).empty
+    assert make_plans(machine.job({"setup.cfg": "[flake8]"})).empty
 
 
 def test_what_debians_pip_freeze_makes_up_is_left_out(machine):
-    planned = plan(machine.job({"requirements.txt": "a==1\npkg-resources==0.0.0"}))
+    planned = make_plans(machine.job({"requirements.txt": "a==1\npkg-resources==0.0.0"}))
     assert planned.plans[0].lines == ["a==1"]
     assert "pkg-resources" in planned.remarks[0]
 
 
 @pytest.mark.parametrize(
-    ("text", "moves"),
+    ("text", "can_change"),
     [
         ("a==1\nb @ git+https://h/b.git\nhttps://h/c-1-py3-none-any.whl\nd @ https://h/d.zip#sha256=0", False),
         ("a==1.*", True),
@@ -335,10 +341,10 @@ def test_what_debians_pip_freeze_makes_up_is_left_out(machine):
         ("-e .", True),
     ],
 )
-def test_which_lists_are_resolved_again(machine, text, moves):
-    assert plan(machine.job({"requirements.txt": text})).moves == moves
+def test_which_lists_are_resolved_again(machine, text, can_change):
+    assert make_plans(machine.job({"requirements.txt": text})).can_change == can_change
 
 
 def test_a_conda_file_is_not_taken_for_a_list(machine):
     with pytest.raises(InvalidSpec, match="is a conda environment"):
-        plan(machine.job({"environment.yml": "name: a"}, file="environment.yml"))
+        make_plans(machine.job({"environment.yml": "name: a"}, file="environment.yml"))

@@ -2,10 +2,10 @@
 
 import pytest
 
-from task_agent.envs.plan import python_version as versions
-from task_agent.envs.plan.packages import plan
+from task_agent.envs.plan import python_version
+from task_agent.envs.plan.packages import make_plans
+from task_agent.envs.requirements.conda_selection import select_conda_lists
 from task_agent.model.errors import InvalidSpec
-from task_agent_backends.conda import lists
 from tests.rigs.environments import log_of
 
 PROJECT = '[project]\nname = "p"\n'
@@ -44,18 +44,18 @@ POETRY = '[tool.poetry.dependencies]\na = "1"\n'
 )
 def test_a_file_that_would_be_misread_is_refused(machine, name, text, message):
     with pytest.raises(InvalidSpec, match=f"{name}.*{message}"):
-        plan(machine.job({name: text}))
+        make_plans(machine.job({name: text}))
 
 
 @pytest.mark.parametrize("name", ["Requirements.txt", "requirement.txt", "requirements.txt.txt"])
 def test_a_misnamed_list_is_pointed_out(machine, name):
-    assert plan(machine.job({name: "a"})).remarks[0].startswith(f"{name} is not read")
+    assert make_plans(machine.job({name: "a"})).remarks[0].startswith(f"{name} is not read")
 
 
 def test_a_bad_file_beside_a_recorded_list_is_named(machine):
     job = machine.job({"requirements.txt": "a=1", "environment.yml": "Variables: {A: b}"}, recorded="b", conda="b")
-    assert "the repository's pins are not used: requirements.txt" in plan(job).remarks[0]
-    assert lists.choose(job, "3.12")[0].specs == ("b",)
+    assert "the repository's pins are not used: requirements.txt" in make_plans(job).remarks[0]
+    assert select_conda_lists(job, "3.12")[0].specs == ("b",)
     assert "channels and variables are not used: environment.yml" in job.setup.facts.substitutions[0]
 
 
@@ -70,7 +70,7 @@ def test_keys_that_only_look_alike_pass(machine):
         index-strategy = "first-index"
         [tool.poe]
     """
-    assert plan(machine.job({"pyproject.toml": text.encode("cp1252")})).plans[0].lines == ["a"]
+    assert make_plans(machine.job({"pyproject.toml": text.encode("cp1252")})).plans[0].lines == ["a"]
 
 
 @pytest.mark.parametrize("name", ["requirements.txt", "pyproject.toml", "uv.lock", "environment.yml"])
@@ -78,7 +78,7 @@ def test_a_link_that_leads_nowhere_is_not_taken_for_no_list(machine, name):
     job = machine.job()
     (job.root / name).symlink_to("../outside")
     with pytest.raises(InvalidSpec, match=name):
-        lists.choose(job, "3.12") if name.endswith(".yml") else plan(job)
+        select_conda_lists(job, "3.12") if name.endswith(".yml") else make_plans(job)
 
 
 @pytest.mark.parametrize(
@@ -97,26 +97,26 @@ def test_a_link_that_leads_nowhere_is_not_taken_for_no_list(machine, name):
 )
 def test_an_environment_file_that_would_be_misread_is_refused(machine, text, message):
     with pytest.raises(InvalidSpec, match=f"environment.yml.*{message}"):
-        lists.choose(machine.job({"environment.yml": text}), "3.12")
+        select_conda_lists(machine.job({"environment.yml": text}), "3.12")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_an_environment_file_as_editors_save_it(machine, encoding):
     text = "name: café\r\nplatforms: [linux-64]\r\ndependencies:\r\n  - a  # für Tests\r\n".encode(encoding)
-    assert lists.choose(machine.job({"environment.yml": text}), "3.12")[0].specs == ("a",)
+    assert select_conda_lists(machine.job({"environment.yml": text}), "3.12")[0].specs == ("a",)
 
 
 @pytest.mark.parametrize(
     "text", [" 3.9.1 \r\n", "# ours\n3.9  # why", "python3.9", "cpython-3.9.1-linux-x86_64-gnu", "3.9.1/envs/ml"]
 )
 def test_spellings_of_a_python_version(machine, text):
-    assert versions.requests(machine.job({".python-version": text}), versions.ANY)[0] == "3.9"
+    assert python_version.choices(machine.job({".python-version": text}), python_version.ANY)[0] == "3.9"
 
 
 def test_a_python_version_that_names_none(machine):
     with pytest.raises(InvalidSpec, match="'3,9', which is no version"):
-        versions.requests(machine.job({".python-version": "3,9"}), versions.ANY)
-    assert versions.requests(machine.job({".python-version": "3,9"}, python="3.9"), "3.9") == ["3.9"]
+        python_version.choices(machine.job({".python-version": "3,9"}), python_version.ANY)
+    assert python_version.choices(machine.job({".python-version": "3,9"}, python="3.9"), "3.9") == ["3.9"]
     job = machine.job({".python-version": "my-env"})
-    assert versions.requests(job, versions.ANY) == [versions.ANY]
+    assert python_version.choices(job, python_version.ANY) == [python_version.ANY]
     assert "'my-env', which names no version" in log_of(job)

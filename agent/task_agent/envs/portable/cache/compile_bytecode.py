@@ -1,8 +1,10 @@
-"""usage: compiling.py SITE LOCK DONE SEALED [SCRIPT...]   Compiles a folder of packages, while a task runs on it.
+"""Compile a folder of packages to bytecode, while a task runs on it.
+
+usage: compile_bytecode.py SITE LOCK DONE [--sealed ROOT] [SCRIPT...]
 
 What the scripts import comes first, since every task compiles that for itself until it is here. The rest follows at
-idle priority. SEALED is the sealed folder that holds SITE, or empty if there is none.
-It is copied and run by itself, so it imports none of its neighbours.
+idle priority, and the file DONE is created at the end. ROOT is the sealed folder that holds SITE, if there is one. This
+file is copied and run by itself, so it imports none of its neighbours.
 """
 
 import compileall
@@ -18,29 +20,33 @@ import zlib
 from contextlib import suppress
 from typing import Iterable, Iterator
 
-_MOST_PROCESSES = 8
-# Not those that are indented, most of which wait for a function to be called.
+_MAX_PROCESSES = 8
+# Not indented imports, most of which wait for a function to be called.
 _IMPORT = re.compile(r"\n(?:from +(\.*)([\w.]*) +)?import +(\([^)]*|[^#\n]*)")
 
 
-def main(site: str, lock: str, done: str, sealed: str, *scripts: str) -> None:
+def main(site: str, lock: str, done: str, *rest: str) -> None:
+    sealed, scripts = (rest[1], rest[2:]) if rest[:1] == ("--sealed",) else (None, rest)
     with open(lock, "a") as held:
         fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
         if sealed:  # if it is deleted, and another is built in its place, this process must not write there
             os.chdir(f"{sealed}/.notes")
         # One process for each processor that the task leaves.
-        shares = max(1, min(len(os.sched_getaffinity(0)) - 1, _MOST_PROCESSES))
-        share = next((share for share in range(1, shares) if os.fork() == 0), 0)
+        shares = max(1, min(len(os.sched_getaffinity(0)) - 1, _MAX_PROCESSES))
+        share = _fork(shares)
 
         def compile_share(paths: "Iterable[str]") -> None:
             for path in itertools.islice(paths, share, None, shares):
-                _compile_sealed(path, sealed) if sealed else compileall.compile_file(path, quiet=2)
+                if sealed:
+                    _compile_sealed(path, sealed)
+                else:
+                    compileall.compile_file(path, quiet=2)
 
         # Every third is left to the task at first. Else it would catch up, and both would then compile each file.
         first, again = itertools.tee(imported(scripts, site))
         compile_share(itertools.compress(first, itertools.cycle([0, 1, 1])))
         compile_share(itertools.islice(again, 0, None, 3))
-        _give_way()
+        _lower_priority()
         compile_share(_sources(site))
         if share:
             os._exit(0)
@@ -49,8 +55,16 @@ def main(site: str, lock: str, done: str, sealed: str, *scripts: str) -> None:
             open(done, "w").close()
 
 
+def _fork(count: int) -> int:
+    """Become `count` processes, and return this one's number. The parent's is 0."""
+    for number in range(1, count):
+        if os.fork() == 0:
+            return number
+    return 0
+
+
 def imported(scripts: "tuple[str, ...]", site: str) -> "Iterator[str]":
-    """The files of `site` that the scripts will import, in about that order, as far as their text tells."""
+    """Yield the files of `site` that the scripts will import, in about that order, as far as their text tells."""
     roots = [*map(os.path.dirname, scripts), site, site + "/site-packages"]  # SITE may be a whole standard library
     tried, pending = set(), list(scripts)[::-1]
     while pending:
@@ -64,7 +78,7 @@ def imported(scripts: "tuple[str, ...]", site: str) -> "Iterator[str]":
 
 
 def _imports(text: str, folder: str, roots: "list[str]") -> "Iterator[str]":
-    """Every file that its import statements could mean. Most do not exist."""
+    """Yield every file that the import statements in `text` could mean. Most of them do not exist."""
     for dots, package, names in _IMPORT.findall("\n" + text):
         starts = [os.path.normpath(folder + "/.." * (len(dots) - 1))] if dots else roots
         for name in re.findall(r"(?:^\(?|,)\s*([\w.*]+)", names):
@@ -75,14 +89,14 @@ def _imports(text: str, folder: str, roots: "list[str]") -> "Iterator[str]":
 
 
 def _sources(site: str) -> "Iterator[str]":
-    """Without the packages' own tests, which are a large part of many."""
+    """Yield the Python files of `site`, without the packages' own tests, which are a large part of many."""
     for folder, subfolders, names in os.walk(site):
         subfolders[:] = sorted(set(subfolders) - {"tests", "__pycache__"})
         yield from (f"{folder}/{name}" for name in sorted(names) if name.endswith(".py"))
 
 
 def _compile_sealed(source: str, root: str) -> None:
-    """Compile it aside, list the result in the journal that sealing.py reads, and only then put it in its place."""
+    """Compile to a temporary file, list that in the journal that seals.py reads, then move it into place."""
     target, temporary = importlib.util.cache_from_source(source), f"bytecode-{os.getpid()}"
     folder = os.path.dirname(target)
     if not os.path.exists(".sealed"):
@@ -97,7 +111,7 @@ def _compile_sealed(source: str, root: str) -> None:
         with suppress(FileExistsError):
             os.mkdir(folder)
         mode = os.stat(folder).st_mode
-        for _ in range(_MOST_PROCESSES):  # another of these processes may close the folder in between
+        for _ in range(_MAX_PROCESSES):  # another of these processes may close the folder in between
             os.chmod(folder, mode | 0o200)
             with suppress(PermissionError):
                 os.rename(temporary, target)
@@ -106,7 +120,7 @@ def _compile_sealed(source: str, root: str) -> None:
 
 
 def _is_current(target: str, source: str) -> bool:
-    """A file that can be written to is a task's work, which the next check of the seal deletes."""
+    """Return whether the bytecode is up to date. A writable file is a task's, and the next check deletes it."""
     with suppress(OSError), open(target, "rb") as file:
         header, status = file.read(16), os.stat(source)
         by_hash = sys.version_info >= (3, 7) and header[4:5] in (b"\1", b"\3")
@@ -115,7 +129,7 @@ def _is_current(target: str, source: str) -> bool:
     return False
 
 
-def _give_way() -> None:
+def _lower_priority() -> None:
     with suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
         if os.getsid(0) == os.getpid():  # else the kernel gives each session an equal share

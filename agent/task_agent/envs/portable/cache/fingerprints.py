@@ -1,7 +1,7 @@
-"""A record of what a folder holds, by which any later change or damage is found.
+"""Record what a folder holds, so that any later change or damage can be found.
 
-Every file has a checksum. A file is read again only if its inode or times differ from the record (no process can set
-a ctime back), or if a power cut may have kept those and lost the contents.
+A fingerprint has a checksum of every file. A file is read again only if its inode or times differ from the record (no
+process can set a ctime back), or if a power cut may have kept those and lost the contents.
 """
 
 import json
@@ -13,23 +13,24 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Callable, Dict, Iterable, Iterator, NamedTuple
 
-NOTES = ".notes"  # the agent's own files within a folder that has a fingerprint
-_FINGERPRINT, _SYNCED = f"{NOTES}/fingerprint", f"{NOTES}/synced"
+META = ".notes"  # the agent's own files within a folder that has a fingerprint
+FINGERPRINT, _SYNCED = f"{META}/fingerprint", f"{META}/synced"
 _LARGE_BYTES = 1 << 20
-_UNREADABLE = -1
 _KIND_AND_ACCESS = 0o170500  # sealing takes away the right to write, which is no change
 
 
 class FileStamp(NamedTuple):
+    """The status and checksum of one file, folder or link."""
+
     inode: int
     mtime_ns: int
     ctime_ns: int
     size: int
     mode: int
-    checksum: int
+    checksum: "int | None"  # None if the file cannot be read
 
     @staticmethod
-    def of(status: os.stat_result, checksum: int) -> "FileStamp":
+    def of(status: os.stat_result, checksum: "int | None") -> "FileStamp":
         mode = status.st_mode & _KIND_AND_ACCESS
         if not stat.S_ISREG(mode):
             return FileStamp(0, 0, 0, 0, mode, checksum)
@@ -40,31 +41,37 @@ class FileStamp(NamedTuple):
         return stat.S_ISLNK(self.mode)
 
     def same_contents(self, other: "FileStamp | None") -> bool:
-        return other is not None and self[3:] == other[3:] and self.checksum != _UNREADABLE
+        if other is None or self.checksum is None:
+            return False
+        return (self.size, self.mode, self.checksum) == (other.size, other.mode, other.checksum)
 
 
-Stamps = Dict[str, FileStamp]  # by relative path
+FileStamps = Dict[str, FileStamp]  # by relative path
 
 
 class Fingerprint(NamedTuple):
-    stamps: Stamps
+    """The stamps of all that a folder held when it was recorded."""
+
+    stamps: FileStamps
     this_boot: bool  # it was saved since the machine started
     synced: bool  # all that it lists has reached the disk
 
     @property
     def trusted(self) -> "Iterable[FileStamp]":
-        """The stamps that can stand for their files' contents."""
+        """The stamps whose checksum still holds for any file that has the same inode, times and size."""
         return self.stamps.values() if self.this_boot or self.synced else ()
 
 
-def scan(root: Path, known: "Iterable[FileStamp]", skip: "Callable[[str], bool]", just_linked: bool = False) -> Stamps:
+def scan(
+    root: Path, known: "Iterable[FileStamp]", skip: "Callable[[str], bool]", just_linked: bool = False
+) -> FileStamps:
     """Stamp everything below `root`. A file that matches one of `known` is not read.
 
     A new hard link changes a file's ctime. With `just_linked`, no file is read again for that alone.
     """
     by_inode = {stamp.inode: stamp for stamp in known}
-    stamps: Stamps = {}
-    large: dict[int, list[tuple[str, os.stat_result]]] = {}  # by inode, the links of those that are still to read
+    stamps: FileStamps = {}
+    large: dict[int, list[tuple[str, os.stat_result]]] = {}  # the large files to read: their links, by inode
     for path, entry in walk(root, skip):
         try:
             status = entry.stat(follow_symlinks=False)
@@ -82,31 +89,34 @@ def scan(root: Path, known: "Iterable[FileStamp]", skip: "Callable[[str], bool]"
             large.setdefault(status.st_ino, []).append((path, status))
         else:
             stamps[path] = by_inode[status.st_ino] = FileStamp.of(status, checksum(entry.path))
-    for links, value in zip(large.values(), _in_parallel([f"{root}/{links[0][0]}" for links in large.values()])):
+    for links, value in zip(
+        large.values(), _checksums_in_parallel([f"{root}/{links[0][0]}" for links in large.values()])
+    ):
         stamps.update((path, FileStamp.of(status, value)) for path, status in links)
     return stamps
 
 
-def differences(before: Stamps, now: Stamps) -> "set[str]":
-    """The paths that were added, removed or changed."""
+def differences(before: FileStamps, now: FileStamps) -> "set[str]":
+    """Return the paths that were added, removed or changed."""
     changed = {path for path, stamp in now.items() if not stamp.same_contents(before.get(path))}
     return changed | (before.keys() - now.keys())
 
 
-def checksum(path: str) -> int:
+def checksum(path: str) -> "int | None":
+    """Return the file's CRC-32, or None if it cannot be read."""
     value = 0
     try:
         with open(path, "rb", buffering=0) as file:
             for block in iter(lambda: file.read(1 << 18), b""):
                 value = zlib.crc32(block, value)
     except OSError:
-        return _UNREADABLE
+        return None
     return value
 
 
 def load(root: Path) -> "Fingerprint | None":
-    """None if it is missing or damaged."""
-    header, _, body = read_or_empty(root / _FINGERPRINT).partition(b"\n")
+    """Return the folder's fingerprint, or None if it is missing or damaged."""
+    header, _, body = read_or_empty(root / FINGERPRINT).partition(b"\n")
     if header != _header(body):
         return None
     boot, stamps = json.loads(body)
@@ -114,16 +124,16 @@ def load(root: Path) -> "Fingerprint | None":
     return Fingerprint(dict(zip(stamps, map(FileStamp._make, stamps.values()))), boot == boot_id(), synced)
 
 
-def save(root: Path, stamps: Stamps) -> None:
+def save(root: Path, stamps: FileStamps) -> None:
     body = json.dumps([boot_id(), stamps], separators=(",", ":")).encode()
-    (root / NOTES).mkdir(exist_ok=True)
-    temporary = root / f"{_FINGERPRINT}.{os.urandom(4).hex()}"
+    (root / META).mkdir(exist_ok=True)
+    temporary = root / f"{FINGERPRINT}.{os.urandom(4).hex()}"
     try:
         with open(temporary, "wb") as file:
             file.write(_header(body) + b"\n" + body)
             file.flush()
             os.fsync(file.fileno())  # or a power cut could leave an empty one, and all that it listed would be lost
-        temporary.rename(root / _FINGERPRINT)
+        temporary.rename(root / FINGERPRINT)
     except OSError:
         with suppress(FileNotFoundError):
             temporary.unlink()
@@ -131,8 +141,8 @@ def save(root: Path, stamps: Stamps) -> None:
 
 
 def flush(root: Path) -> None:
-    """Write all that the fingerprint lists to disk and leave proof of it, so that no reboot has it all read again."""
-    with suppress(OSError), open(root / _FINGERPRINT, "rb") as file:
+    """Write all that the fingerprint lists to disk and record that, so that it need not be read after a reboot."""
+    with suppress(OSError), open(root / FINGERPRINT, "rb") as file:
         header = file.readline().strip()
         if read_or_empty(root / _SYNCED) == header:
             return
@@ -150,7 +160,7 @@ def read_or_empty(path: Path) -> bytes:
 
 
 def walk(root: Path, skip: "Callable[[str], bool]") -> "Iterator[tuple[str, os.DirEntry[str]]]":
-    """Every entry below `root` with its relative path, but for the notes and what `skip` picks by that path."""
+    """Yield the relative path and entry of all that is below `root`, except META and the paths that `skip` picks."""
     pending, start = [str(root)], len(str(root)) + 1
     while pending:
         try:
@@ -159,13 +169,13 @@ def walk(root: Path, skip: "Callable[[str], bool]") -> "Iterator[tuple[str, os.D
             continue
         for entry in entries:
             path = entry.path[start:]
-            if path != NOTES and not skip(path):
+            if path != META and not skip(path):
                 yield path, entry
                 if entry.is_dir(follow_symlinks=False):
                     pending.append(entry.path)
 
 
-def _in_parallel(paths: "list[str]") -> "list[int]":
+def _checksums_in_parallel(paths: "list[str]") -> "list[int | None]":
     if not paths:
         return []
     from concurrent.futures import ThreadPoolExecutor

@@ -1,7 +1,7 @@
-"""Making a finished folder read-only, and telling later whether it has changed all the same.
+"""Seal a finished folder: make it read-only, and tell later whether it has changed all the same.
 
-Bytecode is the one thing that arrives after the seal. The compiler lists the checksum of each file in a journal first.
-Any other bytecode is deleted when it is found, which harms nothing.
+Only bytecode is added after the seal. The compiler first lists the checksum of each such file in a journal. Any other
+bytecode is deleted when it is found, which harms nothing.
 """
 
 import os
@@ -13,17 +13,17 @@ from pathlib import Path
 from typing import Iterable
 
 from . import fingerprints
-from .fingerprints import NOTES, FileStamp, Stamps
+from .fingerprints import META, FileStamp, FileStamps
 
-_SEAL = f"{NOTES}/.sealed"  # a folder without it is unfinished or retired
-JOURNAL = f"{NOTES}/bytecode"  # lines of "CHECKSUM PATH"
-COMPILED = f"{NOTES}/compiled"  # no bytecode is lacking
+_SEAL = f"{META}/.sealed"  # a folder without it is unfinished or retired
+JOURNAL = f"{META}/bytecode"  # lines of "CHECKSUM PATH"
+COMPILED = f"{META}/compiled"  # exists once all bytecode is there
 FONT_CACHE = "var/cache/fontconfig"  # conda's matplotlib, ffmpeg and the like fill it when they run
 
 
 def seal(root: Path, known: "Iterable[FileStamp]" = ()) -> None:
-    """Make `root` read-only and save its fingerprint. `known` spares reading the files that it shares with a cache."""
-    (root / NOTES).mkdir(exist_ok=True)
+    """Make `root` read-only and save its fingerprint. Files that match a stamp in `known` are not read."""
+    (root / META).mkdir(exist_ok=True)
     entries = [entry for _, entry in fingerprints.walk(root, is_exempt)]
     for folder in {os.path.dirname(entry.path) for entry in entries if entry.name.endswith(".py")}:
         with suppress(FileExistsError):
@@ -47,6 +47,7 @@ def _take_write_access(entries: "Iterable[os.DirEntry[str]]") -> None:
 
 
 def sealed_at(root: Path) -> "float | None":
+    """Return when the folder was sealed, or None if it is unfinished or retired."""
     try:
         return os.stat(f"{root}/{_SEAL}").st_mtime
     except OSError:
@@ -54,15 +55,19 @@ def sealed_at(root: Path) -> "float | None":
 
 
 def retire(root: Path) -> None:
+    """Remove the seal, so that no later task is given the folder."""
     with suppress(FileNotFoundError):
         (root / _SEAL).unlink()
 
 
 def check(root: Path) -> "list[str]":
-    """Return the paths that were added, removed or changed since the seal. Bad bytecode is deleted instead."""
+    """Return the paths that were added, removed or changed since the seal. Bad bytecode is deleted instead.
+
+    If the fingerprint itself is lost or damaged, its path is the only one returned.
+    """
     fingerprint = fingerprints.load(root)
     if not fingerprint:
-        return [NOTES]
+        return [fingerprints.FINGERPRINT]
     compiled = (root / COMPILED).exists()  # asked first: the compiler may finish during the scan
     before, now = fingerprint.stamps, fingerprints.scan(root, fingerprint.trusted, is_exempt)
     different = fingerprints.differences(before, now)
@@ -71,8 +76,8 @@ def check(root: Path) -> "list[str]":
         return changed
     journal, lost = read_journal(root), False
     for path in different.intersection(now):
-        if journal.get(path) != now[path].checksum and not _is_bytecode_folder(path, now):
-            # What the compiler wrote is read-only, and is still missed if the journal has lost its line.
+        if (path, now[path].checksum) not in journal.items() and not _is_bytecode_folder(path, now):
+            # A read-only file is the compiler's, whose line the journal has lost. It must be compiled again.
             lost = lost or _is_read_only(root / path)
             remove(root / path)
             del now[path]
@@ -85,20 +90,21 @@ def check(root: Path) -> "list[str]":
     return []
 
 
-def is_sound_bytecode(root: Path, paths: "Iterable[str]") -> bool:
-    """Whether all of these are bytecode or its folders, and either as the compiler left them or gone."""
+def is_intact_bytecode(root: Path, paths: "Iterable[str]") -> bool:
+    """Return whether all of these paths are bytecode or its folders, and either as compiled or gone."""
     journal = read_journal(root)
 
-    def is_sound(path: str) -> bool:
+    def is_intact(path: str) -> bool:
         place = f"{root}/{path}"
         if os.path.basename(path) == "__pycache__":
             return os.access(place + "/", os.R_OK | os.X_OK)
-        return not os.path.lexists(place) or journal.get(path) == fingerprints.checksum(place)
+        return not os.path.lexists(place) or (path, fingerprints.checksum(place)) in journal.items()
 
-    return all(is_bytecode(path) and is_sound(path) for path in paths)
+    return all(is_bytecode(path) and is_intact(path) for path in paths)
 
 
 def read_journal(root: Path) -> "dict[str, int]":
+    """Return the checksum of each file that the compiler has added, by relative path."""
     text = os.fsdecode(fingerprints.read_or_empty(root / JOURNAL))
     return {path: int(checksum) for checksum, path in re.findall(r"(?m)^([0-9]{1,10}) (.*)$", text)}
 
@@ -108,6 +114,7 @@ def is_bytecode(path: str) -> bool:
 
 
 def is_exempt(path: str) -> bool:
+    """Return whether tasks may write to this relative path."""
     return path == FONT_CACHE
 
 
@@ -135,5 +142,5 @@ def _is_read_only(path: Path) -> bool:
         return False
 
 
-def _is_bytecode_folder(path: str, stamps: Stamps) -> bool:
+def _is_bytecode_folder(path: str, stamps: FileStamps) -> bool:
     return os.path.basename(path) == "__pycache__" and stamps[path].mode == stat.S_IFDIR | 0o500

@@ -1,11 +1,12 @@
-"""Lists that were frozen in another environment: what they need from it, and what is its fault."""
+"""Install a list that was frozen in another environment, and may name that one's paths and builds."""
 
 import os
 import re
 from urllib.parse import unquote, urlsplit
 
 from ..dists import Distribution
-from ..protocol import Plan, bare, name_of
+from ..lines import name_of, without_options
+from ..protocol import Plan
 from .uv_or_pip import ListRefused
 
 _PLATFORM = re.compile(
@@ -21,24 +22,25 @@ class MissingPath(ListRefused):
     """The list names a file or a folder that is not here."""
 
 
-def is_foreign(refusal: ListRefused) -> bool:
-    """Whether the obstacle belongs to the machine that froze the list: one of its paths, or its platform's build."""
+def is_machine_specific(refusal: ListRefused) -> bool:
+    """Return whether the list failed on a path or a build that only the machine that froze it has."""
     # When pip refuses a list after uv has, only uv has said why.
     refusals = [one for one in (refusal, refusal.__cause__) if isinstance(one, ListRefused)]
     return isinstance(refusal, MissingPath) or any(_PLATFORM.search(" ".join(one.output.split())) for one in refusals)
 
 
-def settle_paths(plan: Plan, below: "dict[str, Distribution]") -> Plan:
+def check_paths(plan: Plan, below: "dict[str, Distribution]") -> Plan:
     """Check the paths that the agent's machine lacks, now that we are where the task runs, such as in its image.
 
     A package that was installed `below` from that very path meets the line. No other package of its name does.
     """
-    for option in [] if "--no-index" in plan.options else plan.options:
+    uses_index = "--no-index" not in plan.options
+    for option in plan.options:
         name, _, folder = option.partition(" ")
-        # pip would pass over it, and take the packages of the same names from the index.
-        if name == "--find-links" and folder.startswith(".") and not os.path.exists(folder):
+        # pip would skip it, and take the packages of the same names from the index.
+        if uses_index and name == "--find-links" and folder.startswith(".") and not os.path.exists(folder):
             hint = "check the path, and that git does not ignore the folder"
-            raise MissingPath(f"the list has {option}, and there is no such folder in the task's code", hint, "")
+            raise MissingPath(f"the list has {option}, and there is no such folder in the task's code", hint)
     lines = []
     for line in plan.lines:
         path = _file_in(line)
@@ -48,7 +50,7 @@ def settle_paths(plan: Plan, below: "dict[str, Distribution]") -> Plan:
                 line = f"{dist.name}=={dist.version}"
             elif " ; " not in line:  # the installer knows whether a marker holds
                 hint = "put it in the task's code and name it as ./PATH, or give its URL or a version from an index"
-                raise MissingPath(f"the list names {path}, and there is no such file or folder here", hint, "")
+                raise MissingPath(f"the list names {path}, and there is no such file or folder here", hint)
         lines.append(line)
     return plan._replace(lines=lines)
 
@@ -69,11 +71,11 @@ def without_met_pins(plan: Plan, below: "dict[str, Distribution]") -> Plan:
     changed = {name_of(line) for line in plan.lines + plan.optional if line not in pins}
     met = [line for line in plan.lines if line in pins and changed.isdisjoint(map(name_of, pins[line].requires()))]
     lines = [line for line in plan.lines if line not in met]
-    return plan._replace(lines=lines, constraints=plan.constraints + list(map(bare, met)))
+    return plan._replace(lines=lines, constraints=plan.constraints + list(map(without_options, met)))
 
 
 def _file_in(line: str) -> str:
-    """Return the path of the `file:` URL in a requirement line, or nothing."""
+    """Return the path of the `file:` URL in a requirement line. It is empty if there is none."""
     url = re.match(r"(?:[^;@:]*@ )?(file://\S+)", line)
     return os.path.normpath(unquote(urlsplit(url.group(1)).path)) if url else ""
 

@@ -1,4 +1,4 @@
-"""Virtual environments that sit on other packages. A base and a layer are both such."""
+"""Create virtual environments that also see the packages of other folders. Bases and layers are both of this kind."""
 
 import os
 import re
@@ -10,8 +10,8 @@ from pathlib import Path
 from .. import dists
 from ..protocol import Exports, Interpreter
 
-# Stands for pip, which stays in the interpreter's own wheel. The wheel itself on sys.path would slow every start.
-_LENT = """import importlib.machinery, importlib.util, sys
+# Imports pip from the interpreter's own wheel. The wheel itself on sys.path would slow every start.
+_PIP_LOADER = """import importlib.machinery, importlib.util, sys
 spec = importlib.machinery.PathFinder.find_spec(__name__, [{wheel!r}])
 sys.modules[__name__] = module = importlib.util.module_from_spec(spec)
 exec(spec.loader.get_code(__name__), vars(module))
@@ -22,6 +22,7 @@ _INTERPRETER_NAME = re.compile(r"(python|pypy)[\d.]*t?")
 
 
 def create(root: Path, python: Interpreter, below: "list[str]") -> None:
+    """Create an empty virtual environment that sees the packages in the folders `below`."""
     (root / python.site).mkdir(parents=True)
     (root / "bin").mkdir()
     (root / "lib64").symlink_to("lib")
@@ -38,11 +39,13 @@ def create(root: Path, python: Interpreter, below: "list[str]") -> None:
 
 
 def create_layer(root: Path, python: Interpreter, base: Path, exports: Exports) -> None:
+    """Create an attempt's own virtual environment on top of `base`."""
     create(root, python, [str(base / python.site)])
     _export(root, exports)
 
 
 def _export(root: Path, exports: Exports) -> None:
+    """Write the base's scripts into the layer, so that they run on its interpreter, and link the other files."""
     python = str(root / "bin" / "python")
     shebang = f"#!{python}\n"
     if len(shebang) > 127 or " " in python:  # more than the kernel takes
@@ -57,8 +60,11 @@ def _export(root: Path, exports: Exports) -> None:
         os.symlink(target, f"{root}/{path}")
 
 
-def lend_pip(folder: Path, spare: str) -> None:
-    """Provides what `python -m venv` would, with no index. `spare` is a pip for interpreters that bring none."""
+def provide_pip(folder: Path, spare: "str | None") -> None:
+    """Put into `folder` the pip and setuptools that `python -m venv` would install, without using an index.
+
+    `spare` is the folder of a pip, for an interpreter that brings none.
+    """
     import zipfile
 
     folder.mkdir()
@@ -71,12 +77,13 @@ def lend_pip(folder: Path, spare: str) -> None:
             wheel.extractall(folder, [name for name in wheel.namelist() if not name.endswith((".pth", ".exe"))])
     if "pip" in wheels:
         (folder / "pip").mkdir()
-        (folder / "pip/__init__.py").write_text(_LENT.format(wheel=str(wheels["pip"])), "utf-8")
+        (folder / "pip/__init__.py").write_text(_PIP_LOADER.format(wheel=str(wheels["pip"])), "utf-8")
     elif spare:
         shutil.copytree(spare, folder / "pip", ignore=shutil.ignore_patterns("__pycache__"))
 
 
 def exports_of(base: Path, python: Interpreter, on_own_packages: bool) -> Exports:
+    """Collect the scripts and data files of the base and, if they count, of the interpreter's own packages."""
     files = {}
     if on_own_packages:
         listed = [path for dist in dists.installed(python.sites).values() for path in dist.files()]
@@ -93,7 +100,7 @@ def exports_of(base: Path, python: Interpreter, on_own_packages: bool) -> Export
         folder, name = os.path.split(relative)
         if not os.path.isfile(path) or (folder == "bin" and _INTERPRETER_NAME.fullmatch(name)):
             continue
-        text = folder == "bin" and _script_text(path)
+        text = _script_text(path) if folder == "bin" else None
         if text:
             exports.scripts[name] = text
         else:
@@ -104,11 +111,11 @@ def exports_of(base: Path, python: Interpreter, on_own_packages: bool) -> Export
     return exports
 
 
-def _script_text(path: str) -> str:
-    """What follows the line that names its interpreter; empty for anything but a Python script."""
+def _script_text(path: str) -> "str | None":
+    """Return a Python script's text after its shebang line, or None for any other file."""
     if not (os.path.isfile(path) and os.access(path, os.R_OK)):
-        return ""
+        return None
     with open(path, "rb") as file:
         data = file.read() if file.read(2) == b"#!" else b""
     shebang = _PYTHON_SHEBANG.match(b"#!" + data)
-    return shebang.string[shebang.end() :].decode(errors="replace") if shebang else ""
+    return shebang.string[shebang.end() :].decode(errors="replace") if shebang else None

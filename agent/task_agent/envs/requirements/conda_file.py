@@ -1,4 +1,4 @@
-"""The contents of an environment.yml, or of an exported environment."""
+"""Parse and check an environment.yml, or an exported conda environment."""
 
 from typing import Any, Literal
 
@@ -7,6 +7,7 @@ import yaml
 
 from task_agent.envs.requirements.pip_format import UNDECODABLE
 from task_agent.envs.requirements.validation import check_spelling
+from task_agent.model.errors import InvalidSpec
 
 
 class EnvironmentFile(msgspec.Struct):
@@ -21,17 +22,21 @@ class _Loader(yaml.BaseLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         mapping = super().construct_mapping(node, deep)
         keys = [key.value for key, _ in node.value]
-        if repeated := [key for key in mapping if keys.count(key) > 1]:
+        repeated = [key for key in mapping if keys.count(key) > 1]
+        if repeated:
             raise yaml.YAMLError(f"it has the key {repeated[0]!r} twice")
         return mapping
 
 
-def load_yaml(text: str) -> Any:
-    return yaml.load(text, _Loader)
+def load_yaml(text: str, name: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.YAMLError as error:
+        raise InvalidSpec(f"{name} is not valid YAML: {error}") from error
 
 
-def checked(data: Any) -> EnvironmentFile:
-    """Return loaded data as an environment. Raises ValueError for whatever would silently be ignored or altered."""
+def to_environment(data: Any) -> EnvironmentFile:
+    """Convert loaded data. Raise ValueError for whatever conda would silently ignore or alter."""
     if isinstance(data, dict):
         check_spelling(data, EnvironmentFile.__struct_fields__)
         if "pip" in data:
@@ -41,7 +46,8 @@ def checked(data: Any) -> EnvironmentFile:
         file = msgspec.convert(data or {}, EnvironmentFile)
     except msgspec.ValidationError as error:
         raise ValueError(str(error)) from error
-    if sections := [key for item in file.dependencies if isinstance(item, dict) for key in item if key != "pip"]:
+    sections = [key for item in file.dependencies if isinstance(item, dict) for key in item if key != "pip"]
+    if sections:
         raise ValueError(f"its dependencies have the section '{sections[0]}:', and only 'pip:' is known")
     if UNDECODABLE in repr(file):
         raise ValueError("it is not UTF-8; save it in that encoding")
