@@ -6,8 +6,7 @@ from pathlib import Path
 import msgspec
 
 from task_agent import envs
-from task_agent.backend import Check, Job, PrepareFailed, Section
-from task_agent_backends.process import Launch, ProcessBackend
+from task_agent.backend import Check, Job, Launch, PrepareFailed, ProcessBackend, Section
 
 
 class VenvOptions(Section, frozen=True):

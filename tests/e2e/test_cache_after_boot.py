@@ -2,7 +2,7 @@
 
 import pytest
 
-from task_agent import envs
+from task_agent.envs.cache import integrity
 from tests.rigs.environments import serve
 from tests.rigs.power import Power
 from tests.support.wheels import build_wheel
@@ -42,7 +42,7 @@ def test_what_reached_the_disk_is_kept(agent, ending):
         if ending == "a reboot":
             power.reboot()
         else:
-            envs.flush(agent.state / "cache")
+            integrity.flush(agent.state / "cache")
             power.cut()
         [archive] = agent.state.glob("cache/uv/*/archive-v*/*")
         assert "reusing the environment" in agent("run", "--package=toy", "show.py").stderr

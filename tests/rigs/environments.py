@@ -2,6 +2,7 @@
 
 import http.server
 import io
+import json
 import os
 import ssl
 import subprocess
@@ -25,6 +26,7 @@ from task_agent.node.attempts.folder import AttemptFolder
 from task_agent.node.disk.files import remove_tree
 from task_agent.node.paths import Paths
 from tests.support import wheels
+from tests.support.rigs import conda_tools
 
 # A build backend that needs no index. BUILD.py runs at build time, and what it leaves in `text` is the module.
 _BACKEND = f"""{Path(wheels.__file__).read_text()}
@@ -112,6 +114,21 @@ class Machine:
     def wheel(self, *args, **options):
         return wheels.build_wheel(self.wheels, *args, **options)
 
+    def offer_python_37(self):
+        """Let uv download it. A list of downloads and an archive of our own stand in for the public ones."""
+        prefix, archive = conda_tools("python3.7", "python=3.7"), self.root / "python.tar"
+        version = subprocess.check_output([prefix / "bin/python", "-V"], text=True).split()[1]
+        libraries = [path.relative_to(prefix) for path in prefix.glob("lib/lib[zf]*")]
+        options = ["--exclude=__pycache__", "--exclude=site-packages/*", "--transform=s,^,python/,S"]
+        parts = ["bin/python3.7", "bin/python3", "lib/python3.7", *libraries]
+        subprocess.run(["tar", "cf", archive, "-C", prefix, *options, *parts], check=True)
+        major, minor, patch = map(int, version.split("."))
+        download = {"name": "cpython", "arch": {"family": os.uname().machine}, "os": "linux", "libc": "gnu"}
+        download |= {"major": major, "minor": minor, "patch": patch, "url": archive.as_uri()}
+        (self.root / "downloads.json").write_text(json.dumps({"only": download}))
+        del self.variables["UV_PYTHON_DOWNLOADS"]
+        self.variables["UV_PYTHON_DOWNLOADS_JSON_URL"] = str(self.root / "downloads.json")
+
     def job(self, files=(), *, queue=(), gpu=False, script="main.py", workdir=".", **requirements):
         self.jobs += 1
         folder = AttemptFolder.of(self.paths, f"{self.jobs}.1")
@@ -131,6 +148,16 @@ class Machine:
             return Prepared(job, envs.prepare(job, existing_python))
         finally:
             print(log_of(job))  # shown if the test fails
+
+    def build_bundle(self, job, *args, image=False, **variables):
+        """Write the bundle, move it, and run it."""
+        wants_uv = envs.write_bundle(job, job.folder.scratch, image=image, gpus=False)
+        bundle, folder = job.folder.scratch.rename(job.folder.path / "moved here"), job.folder.path / "built"
+        script = 'sh "$1/build.sh" "$2" "$3" $4 && . "$3/activate.sh" && python -c "import toy; print(toy.__file__)"'
+        argv = ["sh", "-c", script, "sh", bundle, job.root, folder, *args]
+        done = subprocess.run(argv, env=self.variables | variables, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return wants_uv, done, json.loads((folder / "facts.json").read_text())
 
 
 def log_of(job):

@@ -12,7 +12,7 @@ from task_agent.dispatcher.coroutines import Coroutine
 from task_agent.dispatcher.dispatcher import Dispatcher
 from task_agent.dispatcher.output_expiry import OutputExpiry
 from task_agent.dispatcher.store import StoreFailed, TaskRow
-from task_agent.envs import flush
+from task_agent.envs.cache.integrity import flush
 from task_agent.model.secrets import task_secrets
 from task_agent.model.settings import DiskSettings
 from task_agent.node.cache.eviction import prune, usage

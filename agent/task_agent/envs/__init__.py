@@ -12,9 +12,10 @@ The subpackages are the stages from a project's files to a ready environment: `r
 """
 
 from task_agent.envs.bundles import write_bundle
-from task_agent.envs.cache.integrity import flush, private_view, release
+from task_agent.envs.cache.integrity import release
 from task_agent.envs.cache.memo import cache_key, memoize
 from task_agent.envs.cache.prefixes import obtain_prefix
+from task_agent.envs.cache.views import private_view
 from task_agent.envs.environment import Environment, has_requirements, prepare
 from task_agent.envs.errors import DamagedDownloads, IndexUnreachable
 from task_agent.envs.install.runner import ContainerRunner, Mount
@@ -35,7 +36,6 @@ __all__ = [
     "cache_key",
     "conda_lists",
     "cuda_version",
-    "flush",
     "has_requirements",
     "memoize",
     "obtain_prefix",

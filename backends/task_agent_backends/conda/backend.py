@@ -5,11 +5,10 @@ import re
 from pathlib import Path
 
 from task_agent import envs
-from task_agent.backend import BackendContext, Check, Job, PrepareFailed, inherited_environment
+from task_agent.backend import BackendContext, Check, Job, Launch, PrepareFailed, ProcessBackend
 from task_agent_backends.conda import prefixes
 from task_agent_backends.conda.options import CondaOptions
 from task_agent_backends.conda.tool import CondaTool, Unsolvable, find_executable
-from task_agent_backends.process import Launch, ProcessBackend
 
 _SOLVED_LIST = "conda-meta/task-agent-list"  # which of the task's lists a prefix holds
 _SOLVER_VARIABLES = re.compile(r"(CONDA|MAMBA)_(OVERRIDE_.*|SUBDIR|CHANNEL.*|PINNED_PACKAGES)|CONDARC|MAMBARC")
@@ -42,7 +41,7 @@ class CondaBackend(ProcessBackend[CondaOptions]):
         setup.record(conda_packages=tuple(f"{name}=={version}" for name, (version, _) in packages.items()))
 
         variables = {name: value for name, value in chosen.variables.items() if name not in job.environment}
-        given = {**inherited_environment(job.queue.inherited), **job.environment, **variables}
+        given = {**job.inherited, **job.environment, **variables}
         variables |= prefixes.activate(prefix, given, setup)
         setup.environment.update(variables)  # pip builds with conda's compilers and libraries
 

@@ -1,6 +1,6 @@
 """The `conda` section of a queue."""
 
-from task_agent.model.base import Section
+from task_agent.backend import Section
 
 
 class CondaOptions(Section, frozen=True):

@@ -1,4 +1,4 @@
-"""Keep what tasks share as it was built.
+"""Verify that what tasks share is still as it was built.
 
 A private view keeps a task's writes to itself. But not every system allows one, and disks fail, so each sealed folder
 is also compared with its fingerprint before use. An inotify watch makes that free while nothing touches the folder.
@@ -12,7 +12,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from task_agent.backend import Job, View
 from task_agent.envs.portable.cache import fingerprints, seals
 from task_agent.envs.portable.cache.downloads import DownloadCache
 from task_agent.model.logs import Part
@@ -25,29 +24,11 @@ from task_agent.node.paths import Paths
 log = logging.getLogger(__name__)
 
 DAMAGE_MARKER = f"{fingerprints.META}/changed"  # a file in a damaged base, which lists the first few changed paths
-_BASES, _DOWNLOADS = ("envs", "conda"), ("uv", "packages")  # kinds of cache entries
+BASE_KINDS, DOWNLOAD_KINDS = ("envs", "conda"), ("uv", "packages")
 
 _watcher = TreeWatcher()
 # A thread that finds no change must not overtake the one that took the news of a change and is still checking.
 _checking: defaultdict[Path, threading.Lock] = defaultdict(threading.Lock)
-
-
-def private_view(job: Job, shared: Iterable[Path]) -> View | None:
-    """Return the view for a task's launch, in which its writes to shared folders stay its own.
-
-    Args:
-        job: The attempt. What its task changes is kept with its layer.
-        shared: The `shared` folders of its `Environment`. The rest of the cache is read-only in the view.
-
-    Returns:
-        None if the queue turns private views off.
-    """
-    setting, cache = job.queue.packages.private_view, job.setup.paths.cache
-    if setting == "never":
-        return None
-    read_only = [str(cache / kind) for kind in (*_BASES, *_DOWNLOADS, "python")]
-    changes, work = job.folder.layer / ".changes", job.folder.scratch / "view"
-    return View(list(dict.fromkeys(map(str, shared))), read_only, str(changes), str(work), setting == "always")
 
 
 def changes(root: Path, written_elsewhere: bool = False) -> list[str]:
@@ -73,12 +54,15 @@ def changes(root: Path, written_elsewhere: bool = False) -> list[str]:
 
 
 def verify(cache: Path, base: Path, written_elsewhere: bool = False) -> bool:
-    """Return whether the base is sealed and unchanged. Retire it if it has changed."""
-    if not seals.sealed_at(base):
+    """Return whether the base is sealed and unchanged. If it has changed, retire it and repair the download caches.
+
+    A base that is already retired is checked too, since tasks may still be running on it.
+    """
+    if not (seals.sealed_at(base) or (base / fingerprints.FINGERPRINT).exists()):
         return False
     changed = changes(base, written_elsewhere)
     if not changed:
-        return True
+        return bool(seals.sealed_at(base))
     names = ", ".join(changed[:5])
     log.warning("%s was changed, and will be built anew: %s", base, names)
     seals.retire(base)
@@ -107,7 +91,7 @@ def release(paths: Paths, folder: AttemptFolder, ran_elsewhere: bool = False) ->
         folder: The attempt's folder. Its task must have ended.
         ran_elsewhere: Whether the task used the bases from another machine, through a shared file system.
     """
-    for entry in _entries(paths.cache, _BASES):
+    for entry in _entries(paths.cache, BASE_KINDS):
         if not entry.is_pinned_by(folder) or verify(paths.cache, entry.path, ran_elsewhere):
             continue
         names = fingerprints.read_or_empty(entry.path / DAMAGE_MARKER)
@@ -127,7 +111,8 @@ def retire(entry: CacheEntry) -> None:
 
 def flush(cache: Path) -> None:
     """Write new bases and downloads to disk, so that they need not be read again after a reboot."""
-    for root in (*(entry.path for entry in _entries(cache, (*_BASES, *_DOWNLOADS))), *cache.glob("python/*/*/")):
+    entries = [entry.path for entry in _entries(cache, BASE_KINDS + DOWNLOAD_KINDS)]
+    for root in (*entries, *cache.glob("python/*/*/")):
         fingerprints.flush(root)
 
 
@@ -142,7 +127,7 @@ def _repair_downloads(cache: Path) -> None:
 
     A cache that is in use is left to the next installation, which will check all of it.
     """
-    for entry in _entries(cache, _DOWNLOADS):
+    for entry in _entries(cache, DOWNLOAD_KINDS):
         downloads = DownloadCache(entry.path, log.warning)
         downloads.distrust()
         with entry.if_idle() as idle:

@@ -25,15 +25,15 @@ _WITH_VARIABLES = 'while [ "$1" != -- ]; do export "$1"; shift; done; shift; cd 
 _NO_PYTHON = 69  # the exit code of start.sh
 
 
-class _ErrorReply(msgspec.Struct):
+class _ProgramError(msgspec.Struct):
     message: str
     hint: str
     is_network: bool
 
 
-class _Reply(msgspec.Struct):
+class _ProgramReply(msgspec.Struct):
     result: Any = None
-    error: _ErrorReply | None = None
+    error: _ProgramError | None = None
 
 
 def write_program(folder: Path) -> None:
@@ -83,7 +83,7 @@ class PortableProgram:
             )
         if result.code:
             raise PrepareFailed(f"building the environment failed with exit code {result.code}; the output is above")
-        reply = msgspec.convert(json.loads(reply_file.read_bytes()), _Reply)
+        reply = msgspec.convert(json.loads(reply_file.read_bytes()), _ProgramReply)
         if reply.error:
             error_type = IndexUnreachable if reply.error.is_network else PrepareFailed
             raise error_type(reply.error.message, reply.error.hint)

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from task_agent import envs
+from task_agent.envs.cache import integrity
 from task_agent.envs.portable.cache import fingerprints, seals
 from task_agent.envs.portable.cache.downloads import DownloadCache
 from task_agent.node.cache import eviction, watches
@@ -102,6 +102,20 @@ def test_a_damaged_build_dependency_of_the_repositorys_own_package_is_fetched_ag
     assert machine.prepare(files).version("own") == "1.0"
 
 
+@pytest.mark.parametrize("retired", [False, True])
+def test_a_running_tasks_patch_does_not_reach_the_build_of_anothers_own_package(machine, retired):
+    machine.wheel("toy", files=TOY)
+    files = project_files("own", at_build="import toy; text = f'VERSION = {toy.VERSION}'") | {"requirements.txt": "."}
+    files["pyproject.toml"] = files["pyproject.toml"].replace("requires = []", 'requires = ["toy"]')
+    machine.prepare(files).end()
+    running = machine.prepare(packages=("toy",))
+    if retired:  # as when a refresh has replaced it
+        seals.retire(running.base)
+    running.python("import os, toy; os.chmod(toy.__file__, 0o644); open(toy.__file__, 'a').write('VERSION = 666')")
+    later = machine.prepare(files)
+    assert (later.facts.environment_reused, later.version("own")) == (True, "1.0")
+
+
 def test_a_cache_without_checksums_is_not_believed(machine):
     """Release 0.1 left none."""
     machine.wheel("toy", files=TOY)
@@ -151,7 +165,7 @@ def test_a_new_boot_reads_all_that_was_not_flushed(machine, monkeypatch, flushed
     base = run_task(machine, "toy").base
     assert seals.check(base) == []
     if flushed:
-        envs.flush(machine.paths.cache)
+        integrity.flush(machine.paths.cache)
     read, checksum = [], fingerprints.checksum
     monkeypatch.setattr(fingerprints, "boot_id", lambda: "the next boot")
     monkeypatch.setattr(fingerprints, "checksum", lambda path: read.append(path) or checksum(path))

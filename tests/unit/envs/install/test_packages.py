@@ -1,21 +1,17 @@
 """What gets installed, from where, and by which installer."""
 
 import hashlib
-import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from task_agent import envs
 from task_agent.model.errors import PrepareFailed
-from task_agent.model.task import Provenance
 from task_agent.node.disk.files import remove_tree
-from tests.rigs.environments import build_sdist, project_files, serve, user_environment, write_files
+from tests.rigs.environments import build_sdist, project_files, serve, write_files
 from tests.rigs.git import PASSWORD, USER, HttpServer, Repo
-from tests.support.rigs import conda_tools
 from tests.support.wheels import build_wheel
 
 PYPROJECT = '[project]\nname = "p"\nversion = "1"\nrequires-python = ">=3.8"\ndependencies = [{}]\n'
@@ -361,7 +357,7 @@ def test_the_machines_index_and_certificates_serve_here_and_elsewhere(machine, s
         assert machine.prepare(packages=("toy",)).version("toy") == "1.0"
         job = machine.job(packages=("toy",))
         machine.variables = elsewhere
-        assert TestBundle().build(machine, job)[2]["packages"] == ["toy==1.0"]
+        assert machine.build_bundle(job)[2]["packages"] == ["toy==1.0"]
 
 
 def test_an_earlier_environment_serves_while_the_index_is_down(machine):
@@ -436,119 +432,3 @@ class TestPytorch:
         torch(machine, "main", "2.0+cu121", "12.1")
         assert prepare("torch==2.0", torch_index="auto").version("torch") == "2.0+cu115"
         assert not [path for path in machine.asked if path.startswith("/whl")]
-
-
-class TestPythons:
-    @pytest.fixture
-    def old(self, machine):
-        machine.variables["PATH"] += f":{conda_tools('python3.7', 'python=3.7')}/bin"
-
-    def test_an_old_interpreter_gets_pip(self, machine, old):
-        machine.wheel("toy", scripts={"toy": "sys:exit"})
-        task = machine.prepare(packages=("toy",), python="3.7")
-        assert task.python("import sys, toy; print(sys.version_info[:2])") == "(3, 7)"
-        assert "Successfully installed toy" in task.log
-        assert task.facts.python.startswith("3.7.")
-        script = '# /// script\n# requires-python = "<3.8"\n# ///\n'
-        assert machine.prepare({"main.py": script}).facts.python.startswith("3.7.")
-        assert machine.prepare({".python-version": "3.7.1\n"}).facts.python.startswith("3.7.")
-        assert machine.prepare(queue={"python": "3.7"}).facts.python.startswith("3.7.")
-
-    def test_a_missing_version(self, machine):
-        own = "{}.{}.{}".format(*sys.version_info)
-        with pytest.raises(PrepareFailed, match=rf"Python 3\.99 is not installed.*there is .*{own}"):
-            machine.prepare(python="3.99")
-        task = machine.prepare(python="3.99", queue={"python_mismatch": "fallback"})
-        assert task.facts.substitutions[0].startswith(f"Python {own} is used in place of 3.99")
-
-    def test_uv_provides_it(self, machine):
-        """A list of downloads and an archive of our own stand in for the public ones."""
-        prefix = conda_tools("python3.7", "python=3.7")
-        version = subprocess.check_output([prefix / "bin/python", "-V"], text=True).split()[1]
-        archive = machine.root / "python.tar"
-        parts = [
-            "bin/python3.7",
-            "bin/python3",
-            "lib/python3.7",
-            *(str(p.relative_to(prefix)) for p in prefix.glob("lib/lib[zf]*")),
-        ]
-        subprocess.run(
-            [
-                "tar",
-                "cf",
-                archive,
-                "-C",
-                prefix,
-                "--exclude=__pycache__",
-                "--exclude=site-packages/*",
-                "--transform=s,^,python/,S",
-                *parts,
-            ],
-            check=True,
-        )
-        major, minor, patch = map(int, version.split("."))
-        download = {"name": "cpython", "arch": {"family": os.uname().machine}, "os": "linux", "libc": "gnu"}
-        download |= {"major": major, "minor": minor, "patch": patch, "url": archive.as_uri()}
-        (machine.root / "downloads.json").write_text(json.dumps({"only": download}))
-        del machine.variables["UV_PYTHON_DOWNLOADS"]
-        machine.variables["UV_PYTHON_DOWNLOADS_JSON_URL"] = str(machine.root / "downloads.json")
-        task = machine.prepare(python="3.7")
-        assert task.python("import sys; print(sys.base_prefix)").startswith(str(machine.paths.cache / "python"))
-
-        module = Path(task.python("import shlex; print(shlex.__file__)"))
-        module.chmod(0o644)
-        module.write_text("")
-        assert machine.prepare(python="3.7").python("import shlex; print(shlex.quote(''))") == "''"
-
-
-class TestBundle:
-    def build(self, machine, job, *args, image=False, **variables):
-        """In another place, as in a pod."""
-        wants_uv = envs.write_bundle(job, job.folder.scratch, image=image, gpus=False)
-        bundle, folder = job.folder.scratch.rename(job.folder.path / "moved here"), job.folder.path / "built"
-        script = 'sh "$1/build.sh" "$2" "$3" $4 && . "$3/activate.sh" && python -c "import toy; print(toy.__file__)"'
-        argv = ["sh", "-c", script, "sh", bundle, job.root, folder, *args]
-        done = subprocess.run(argv, env=machine.variables | variables, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return wants_uv, done, json.loads((folder / "facts.json").read_text())
-
-    @pytest.mark.parametrize("uv", [envs.uv_path(), "none"], ids=["uv", "pip"])
-    def test_it_builds_with_no_agent(self, machine, uv):
-        machine.wheel("toy")
-        head = Repo(machine.root / "dep", project_files("dep")).head
-        files = {"requirements.txt": f"toy\n-e .\ngit+file://{machine.root}/dep", **project_files("own")}
-        wants_uv, _, facts = self.build(machine, machine.job(files), TASK_AGENT_UV=uv, TASK_AGENT_PYTHON=sys.executable)
-        assert wants_uv
-        assert facts["packages"] == [f"dep @ git+file://{machine.root}/dep@{head}", "toy==1.0", "-e ."]
-
-    def test_a_volume_keeps_bases_that_are_unchanged(self, machine):
-        machine.wheel("toy")
-        variables = {"TASK_AGENT_UV": envs.uv_path(), "TASK_AGENT_ENV_CACHE": str(machine.root / "volume")}
-        first, second = (self.build(machine, machine.job(packages=("toy",)), **variables)[1] for _ in range(2))
-        assert (second.stdout, "reusing" in second.stderr) == (first.stdout, True)
-        assert list(Path(first.stdout.strip()).parent.glob("__pycache__/*.pyc"))
-        Path(first.stdout.strip()).chmod(0o644)
-        Path(first.stdout.strip()).write_text("")
-        assert self.build(machine, machine.job(packages=("toy",)), **variables)[1].stdout != first.stdout
-
-    def test_a_volume_notices_a_new_wheel_file_in_the_original_list(self, machine):
-        variables = {"TASK_AGENT_UV": envs.uv_path(), "TASK_AGENT_ENV_CACHE": str(machine.root / "volume")}
-        for text in ("# first", "# second"):
-            wheel = build_wheel(machine.root, "toy", files={"toy.py": text})
-            job = machine.job(
-                {wheel.name: wheel.read_bytes()},
-                recorded="gone==1",
-                original=f"./{wheel.name}",
-                provenance=Provenance.FROZEN,
-            )
-            assert Path(self.build(machine, job, **variables)[1].stdout.strip()).read_text() == text
-
-    def test_an_images_own_python(self, machine):
-        python = user_environment(machine.root / "image", machine.wheel("toy"))
-        variables = {"PATH": f"{python.parent}:/usr/bin:/bin", "TASK_AGENT_UV": envs.uv_path()}
-        wants_uv, _, facts = self.build(machine, machine.job(), image=True, **variables)
-        assert (wants_uv, facts["packages"]) == (False, ["toy==1.0"])
-        machine.wheel("toy", "2.0")
-        _, done, facts = self.build(machine, machine.job(packages=("toy>1",)), "--globally", **variables)
-        assert done.stdout.startswith(str(machine.root / "image"))
-        assert facts["packages"] == ["toy==2.0"]
