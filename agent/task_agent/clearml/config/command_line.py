@@ -1,4 +1,4 @@
-"""A clearml-agent command line, as queue files would say it."""
+"""Translating a clearml-agent command line into the keys of queue files."""
 
 import re
 import shlex
@@ -18,7 +18,7 @@ UNLIMITED_SERVICES = 1000
 
 @dataclass(frozen=True)
 class Flags:
-    """A list is None where its flag is absent."""
+    """The values of clearml-agent's flags. A flag that takes several values is None if it was not given."""
 
     config_file: str | None = None
     queue: Sequence[str] | None = None
@@ -41,7 +41,10 @@ class Flags:
 
 
 class CommandLine:
-    """`machine_gpus` is asked only if the flags leave the choice open."""
+    """A command line, combined with its clearml.conf and its environment variables.
+
+    `machine_gpus` lists this machine's GPUs. It is called only if neither flags nor variables name any.
+    """
 
     def __init__(self, flags: Flags, environment: Mapping[str, str], machine_gpus: Callable[[], Sequence[str]]) -> None:
         if flags.docker is not None and flags.podman is not None:
@@ -54,15 +57,17 @@ class CommandLine:
         self.gpus = self._choose_gpus(machine_gpus)
         if flags.dynamic_gpus and not self.gpus:
             raise InvalidSpec("--dynamic-gpus has no GPUs to hand out", "name them, as in --gpus 0-3")
-        # By the queue's name on the server; "" is the server's default queue.
-        self._wanted = dict(self._gpus_wanted(text) for text in flags.queue or [""])
+        # By the queue's name on the server; None is the server's default queue.
+        self._wanted: dict[str | None, tuple[int, int]] = dict(map(self._gpus_wanted, flags.queue or ())) or {
+            None: (1, 1)
+        }
 
     @property
     def queue_names(self) -> tuple[str, ...]:
         return tuple(name or "default" for name in self._wanted)
 
     def worker_id(self, cpu_slot: int = 0) -> str:
-        """As clearml-agent derives it, so that `--stop ID` and the web UI know the same names."""
+        """Return the worker id that clearml-agent would use, so that `--stop ID` and the web UI keep their names."""
         if explicit := self.conf.text("agent.worker_id"):
             return explicit
         host = self.conf.text("agent.worker_name") or socket.gethostname()
@@ -73,7 +78,7 @@ class CommandLine:
         return f"{host}:gpu{','.join(self.gpus)}"
 
     def queue_keys(self, cpu_worker: str) -> dict[str, Tree]:
-        """For each queue of the server, the keys that say how it is served."""
+        """Return the keys that differ from queue to queue, by the queue's name on the server."""
         queues = {}
         for position, (name, (least, most)) in enumerate(self._wanted.items()):
             keys: Tree = {"source": "clearml", "clearml": {"queue": name} if name else {"default_queue": True}}
@@ -86,7 +91,7 @@ class CommandLine:
             else:
                 keys.update(gpu_groups=[], cpu_worker=cpu_worker)
             if position and not self.flags.order_fairness:
-                keys["priority"] = -position  # the first is the equal of every other command line's first
+                keys["priority"] = -position  # the first queues of all command lines have equal priority
             if self.flags.create_queue:
                 keys["clearml"]["create_queue"] = True
             if self.flags.services_mode is not None:
@@ -96,7 +101,7 @@ class CommandLine:
         return queues
 
     def shared_keys(self) -> Tree:
-        """What configuration, variables and flags say about all of its queues."""
+        """Return the keys that all of the queues share, from clearml.conf, variables and flags."""
         variables = {"CLEARML_LOG_LEVEL": self.flags.log_level, "PYTHONOPTIMIZE": self.flags.optimize}
         environment = {name: str(value) for name, value in variables.items() if value}
         keys = merge({"backend": "venv", **translate(self.conf, self.backend)}, {"environment": environment})
@@ -107,7 +112,7 @@ class CommandLine:
         return keys
 
     def inherited(self) -> dict[str, str]:
-        """The environment of its tasks."""
+        """Return the environment that the tasks of this command line inherit."""
         return without_daemon_variables(self.conf.environment)
 
     def _choose_gpus(self, machine_gpus: Callable[[], Sequence[str]]) -> tuple[str, ...]:
@@ -126,7 +131,7 @@ class CommandLine:
         return tuple(machine_gpus()) if text is None or text.lower() == "all" else _gpu_list(text)
 
     def _gpus_wanted(self, text: str) -> tuple[str, tuple[int, int]]:
-        """A queue's name, with the least and the most GPUs that each of its tasks takes."""
+        """Parse one value of --queue into the queue's name, and the least and most GPUs of each task."""
         if not self.flags.dynamic_gpus or "=" not in text:
             return text, (1, 1)
         name, _, count = text.rpartition("=")
@@ -138,7 +143,7 @@ class CommandLine:
 
 
 def _with_flags(conf: Conf, flags: Flags) -> Conf:
-    """Flags outrank the keys that say the same."""
+    """Override the keys of `conf` with the flags that mean the same, and return it."""
     image, *arguments = flags.docker or flags.podman or [""]  # the first word may hold arguments too
     arguments = [word if is_flag_with_value(word) else shlex.quote(word) for word in arguments]
     overrides = {
@@ -159,11 +164,13 @@ def _with_flags(conf: Conf, flags: Flags) -> Conf:
 
 
 def _gpu_list(text: str) -> tuple[str, ...]:
+    """Parse a list of GPUs, such as "0,1", "0-3" or "none"."""
     if text.strip().lower() in ("", "none", "void", "-1", "nodevfiles"):
         return ()
     gpus: list[str] = []
     for part in map(str.strip, text.split(",")):
-        if (span := re.fullmatch(r"(\d{1,3})-(\d{1,3})", part)) and int(span[1]) <= int(span[2]):
+        span = re.fullmatch(r"(\d{1,3})-(\d{1,3})", part)
+        if span and int(span[1]) <= int(span[2]):
             gpus += map(str, range(int(span[1]), int(span[2]) + 1))
         elif re.fullmatch(r"\d+(:\d+)?|(GPU|MIG)-[\w/-]+", part):
             gpus.append(part)
@@ -173,6 +180,8 @@ def _gpu_list(text: str) -> tuple[str, ...]:
 
 
 def _services(words: Sequence[str]) -> int:
-    if not re.fullmatch(r"\d*", limit := " ".join(words)):
+    """Parse the value of --services-mode: the most tasks that may run at once."""
+    limit = " ".join(words)
+    if not re.fullmatch(r"\d*", limit):
         raise InvalidSpec(f"--services-mode {limit}: this is not a number", "give the most tasks to run at once")
     return int(limit or 0) or UNLIMITED_SERVICES

@@ -1,4 +1,4 @@
-"""Finding clearml.conf, laying the variables over it, and reading typed values from the result."""
+"""Finding clearml.conf, overriding it with environment variables, and reading typed values from the result."""
 
 import re
 import shlex
@@ -54,7 +54,11 @@ SWITCHES |= dict.fromkeys(("false", "no", "off", "0", "n", "f"), False)
 
 
 class Conf:
-    """A merged configuration. Its readers take dotted keys, and also the names of variables that have no key."""
+    """clearml.conf merged with the environment.
+
+    Each getter takes a dotted key, or the upper-case name of a variable (which also matches its TRAINS_ spelling), and
+    raises InvalidConfig if the value has the wrong type.
+    """
 
     def __init__(self, tree: Tree, environment: Mapping[str, str], files: tuple[Path, ...] = ()) -> None:
         self.tree = tree
@@ -81,7 +85,7 @@ class Conf:
         return SWITCHES[value]
 
     def items(self, key: str) -> list[str]:
-        """A list, or one item written without brackets."""
+        """Return a list of text. A single item may be written without brackets."""
         value = self.value(key, [])
         items = value if isinstance(value, list) else [value]
         if not all(isinstance(item, str | int | float) for item in items):
@@ -89,10 +93,11 @@ class Conf:
         return [str(item) for item in items if item != ""]
 
     def words(self, key: str) -> list[str]:
-        """Arguments of a command. One string is split as a shell would, and so is an item like "--env A=1"."""
+        """Return the arguments of a command, splitting a lone string or an item like "--env A=1" as a shell would."""
         try:
-            if isinstance(text := self.value(key), str):
-                return shlex.split(text)
+            value = self.value(key)
+            if isinstance(value, str):
+                return shlex.split(value)
             return [
                 word for item in self.items(key) for word in (shlex.split(item) if is_flag_with_value(item) else [item])
             ]
@@ -109,16 +114,16 @@ class Conf:
         return self.absolute(self.text(key))
 
     def absolute(self, path: str) -> str:
-        """The daemon's working folder, home and variables may be others."""
+        """Expand the path and make it absolute now, since the daemon may have another folder, home and variables."""
         return path and str(Path(self.expand(path)).absolute())
 
     def expand(self, text: str) -> str:
-        """Replaces `~`, `$NAME` and `${NAME}`. An unknown name stays as it is."""
+        """Replace `~`, `$NAME` and `${NAME}`. An unknown name stays as it is."""
         text = re.sub(r"\$(\w+)|\$\{(\w+)\}", lambda name: self.environment.get(name[1] or name[2], name[0]), text)
         return re.sub(r"^~(?=/|$)", lambda _: self.environment.get("HOME") or str(Path.home()), text)
 
     def exported(self) -> dict[str, str]:
-        """The `environment` section, unless it is switched off."""
+        """Return the variables of the `environment` section, or none if that is switched off."""
         if not self.switch("CLEARML_AGENT_ENABLE_ENV_CONFIG_SECTION", self.switch("agent.apply_environment", True)):
             return {}
         exported = self.section("environment")
@@ -128,28 +133,30 @@ class Conf:
         return {name: "" if value is None else str(value) for name, value in exported.items()}
 
     def invalid(self, key: str, problem: str, hint: str) -> InvalidConfig:
+        """Return the error for a bad value, naming the variable or the file that it came from."""
         variable = next((name for name in VARIABLES if VARIABLES[name] == key and self.value(name)), None)
         where = variable or (key if key.isupper() else f"{self.origin}: {key}")
         return InvalidConfig(f"{where}: {problem}", hint)
 
 
 def is_flag_with_value(argument: str) -> bool:
-    """Whether it is a flag and its value in one piece, like "--env A=1"."""
+    """Return whether the argument is a flag and its value in one string, like "--env A=1"."""
     return bool(re.match(r"\s*-[\w-]+\s", argument))
 
 
 def config_files(file: str | None, environment: Mapping[str, str]) -> list[Path]:
-    """The one that is named, whether or not it exists; else those in the home folder."""
+    """Return the file that `file` or CLEARML_CONFIG_FILE names, even if missing; else those in the home folder."""
     outer = Conf({}, environment)
     if named := file or outer.text("CLEARML_CONFIG_FILE"):
         return [Path(outer.absolute(named))]
-    return [path for name in HOME_FILES if (path := Path(outer.expand(name))).exists()]
+    candidates = (Path(outer.expand(name)) for name in HOME_FILES)
+    return [path for path in candidates if path.exists()]
 
 
 def read_conf(file: str | None, environment: Mapping[str, str], file_wins: bool = False) -> Conf:
-    """Files, then CLEARML_AGENT__* variables, then the named ones.
+    """Read the files, and override them with the CLEARML_AGENT__* variables and then with those in VARIABLES.
 
-    `file_wins` is for a queue that names its own file: the daemon's variables then only fill in what that lacks.
+    With `file_wins`, variables only fill in what the file lacks. That is for a queue that names its own file.
     """
     files = config_files(file, environment)
     written: Tree = reduce(merge, map(read_hocon, files), {})
@@ -171,12 +178,13 @@ def read_conf(file: str | None, environment: Mapping[str, str], file_wins: bool 
 
 
 def _filled_in(tree: Tree) -> Tree:
-    """Without the blanks, of which the usual template has many."""
+    """Return the tree without its blank values, of which clearml-agent's template has many."""
     given = {name: value for name, value in tree.items() if value not in (None, "")}
     return {name: _filled_in(value) if isinstance(value, dict) else value for name, value in given.items()}
 
 
 def _keys_in_variables(environment: Mapping[str, str]) -> Tree:
+    """Return the keys that variables of the form CLEARML_AGENT__A__B set."""
     tree: Tree = {}
     for name in sorted(name for name in environment if name.startswith(KEY_PREFIX)):
         key = name.removeprefix(KEY_PREFIX).replace("__", ".").lower()

@@ -1,4 +1,4 @@
-"""clearml.conf's container keys, as the `docker` or `podman` section of a queue."""
+"""Translating clearml.conf's container keys into the `docker` or `podman` section of a queue."""
 
 import re
 import shlex
@@ -14,12 +14,14 @@ _TEMPLATE = re.compile(r"\$\{CLEARML_(TASK\.|USER|CONFIG\.|PROVIDERS_INFO|QUEUE_
 
 
 def container_keys(conf: Conf, engine: str, files: list[str]) -> Tree:
-    """`files` has the paths of the `files` section, as written."""
-    if conf.value(key := "agent.docker_args_allowed_port_range"):
+    """Return the engine's section. `files` holds the paths of the `files` section, as they are written there."""
+    key = "agent.docker_args_allowed_port_range"
+    if conf.value(key):
         raise conf.invalid(key, "ports are never remapped", "remove it, and give each task a port of its own")
     image, *image_arguments = _arguments(conf, "agent.default_docker.image") or [STOCK_IMAGE]
     labels = [f"--label={label}" for label in conf.words("CLEARML_AGENT_EXTRA_DOCKER_LABELS")]
-    has_own_cache = conf.text(cache := "sdk.storage.cache.default_base_dir", _STOCK_CACHE) != _STOCK_CACHE
+    cache = "sdk.storage.cache.default_base_dir"
+    has_own_cache = conf.text(cache, _STOCK_CACHE) != _STOCK_CACHE
     options: Tree = {
         "host": conf.text("DOCKER_HOST" if engine == "docker" else "CONTAINER_HOST"),
         "image": image,
@@ -49,7 +51,7 @@ def container_keys(conf: Conf, engine: str, files: list[str]) -> Tree:
 
 
 def _in_container(conf: Conf, path: str) -> str:
-    """The home folder is the container's own."""
+    """Return where a file of the `files` section goes in a container, which has its own home folder."""
     below_home = re.fullmatch(r"(?:~|\$HOME|\$\{HOME\})/(.*)", path)
     return f"~/{conf.expand(below_home[1])}" if below_home else conf.absolute(path)
 
@@ -74,11 +76,12 @@ def _setup_script(conf: Conf) -> str:
     if packages:
         lines.append(f"apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y {shlex.join(packages)}")
     lines += conf.items("agent.extra_docker_shell_script")
-    # Such lists count on going past a failure: they try apt-get, dnf and yum in turn.
+    # These scripts rely on continuing after a failure: they try apt-get, dnf and yum in turn.
     return "\n".join(["set +e", *lines, "true"]) if lines else ""
 
 
 def _host_paths(conf: Conf) -> dict[str, str]:
+    """For an agent that itself runs in a container, map a folder in it to that folder's path on the host."""
     for name in ("CLEARML_AGENT_K8S_HOST_MOUNT", "CLEARML_AGENT_DOCKER_HOST_MOUNT"):
         if mount := conf.text(name):
             host, _, inner = mount.partition(":")

@@ -11,7 +11,7 @@ from task_agent.node.disk.files import write_atomically
 
 
 def write_files(config: Mapping[str, Any]) -> list[str]:
-    """Returns a warning for each file that could not be written."""
+    """Write the files, and return a warning for each one that could not be written."""
     warnings = []
     for name, entry in get(config, "files", {}).items():
         try:

@@ -1,4 +1,4 @@
-"""clearml.conf's git keys, as the `git` section of a queue."""
+"""Translating clearml.conf's git keys into the `git` section of a queue."""
 
 from task_agent.clearml.config.conf import Conf
 from task_agent.clearml.config.tree import Tree
@@ -16,12 +16,13 @@ def git_keys(conf: Conf) -> Tree:
     ]
     logins.append((conf.text("agent.git_host"), conf.text("agent.git_user"), conf.text("agent.git_pass")))
     hosts = [_host(conf, *(str(part or "") for part in login)) for login in logins]
-    if not hosts[-1].keys() - {"host"}:
+    if hosts[-1].keys() == {"host"}:  # no login and no protocol is configured
         hosts.pop()
     return {"git": {"hosts": hosts}} if hosts else {}
 
 
 def _host(conf: Conf, host: str, user: str, password: str) -> Tree:
+    """Return one entry of `git.hosts`. Without a host, it is for whichever server holds the task's repository."""
     if host and "://" not in host and conf.text("agent.translate_ssl_replacement_scheme") == "http":
         host = f"http://{host}"
     entry: Tree = {"host": host or REPOSITORY_HOST}
@@ -37,6 +38,7 @@ def _host(conf: Conf, host: str, user: str, password: str) -> Tree:
         entry["protocol"] = "as-written"
     if ssh_user := conf.text("agent.force_git_ssh_user"):
         entry["ssh_user"] = ssh_user
-    if (ssh_port := conf.text("agent.force_git_ssh_port", "0")) != "0":
+    ssh_port = conf.text("agent.force_git_ssh_port", "0")
+    if ssh_port != "0":
         entry["ssh_port"] = ssh_port
     return entry

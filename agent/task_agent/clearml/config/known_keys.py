@@ -1,10 +1,10 @@
-"""The keys that clearml.conf may hold, and warnings for those that stand where nothing reads them."""
+"""The keys that clearml.conf may hold, and warnings about unknown or misplaced ones."""
 
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any
 
-# Nothing is checked below a key that has no line of its own.
+# The keys of each section. What a section that is not listed here holds is not checked.
 _SECTIONS = {
     "": "api sdk agent environment files task_agent logging env",
     "api.": """api_server web_server files_server credentials auth_token verify_certificate http auth version
@@ -38,6 +38,7 @@ _SECTIONS = {
 
 
 def unknown_key_warnings(tree: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    """Yield a warning for each key that nothing reads, with the place or spelling that was probably meant."""
     known = _SECTIONS[prefix].split()
     for name, value in tree.items():
         key = prefix + name

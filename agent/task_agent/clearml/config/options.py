@@ -1,4 +1,4 @@
-"""The `clearml` section of a queue: all that the ClearML source needs to know, with no file left to read."""
+"""The `clearml` section of a queue. It holds all that the source needs, so the source reads no file."""
 
 from typing import Any
 
@@ -43,6 +43,6 @@ class ClearmlOptions(Section, frozen=True):
         weekly_hours(self.uptime or self.downtime)
 
     def takes_tasks_at(self, weekday: int, hour: int) -> bool:
-        """Whether the schedule allows taking a task. `weekday` is 0 on Monday, as in `datetime`."""
+        """Return whether the schedule allows taking a task. `weekday` is 0 on Monday, as in `datetime`."""
         listed = (weekday, hour) in weekly_hours(self.uptime or self.downtime)
         return listed if self.uptime else not listed

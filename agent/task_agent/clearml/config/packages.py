@@ -1,4 +1,4 @@
-"""clearml.conf's Python and package-manager keys, as the `packages`, `venv` and `conda` sections of a queue."""
+"""Translating clearml.conf's Python and package keys into the `packages`, `venv` and `conda` sections of a queue."""
 
 import re
 import shutil
@@ -10,7 +10,7 @@ from task_agent.model.package_settings import PackageSettings
 PM = "agent.package_manager."
 _CONDA_CHANNELS = ["pytorch", "conda-forge", "nvidia", "defaults"]
 _SELECTORS = {"--extra": "extras", "--extras": "extras", "-E": "extras", "--group": "groups", "--with": "groups"}
-# These change how uv or poetry talks, or ask for what happens here anyway.
+# These change only the output of uv or poetry, or ask for what the agent does anyway.
 _HARMLESS = re.compile(r"-[qvn]+|--(quiet|verbose|frozen|locked|sync|no-(sync|interaction|ansi|progress|cache))")
 _BUILD_SCRIPT = """\
 export CLEARML_GIT_ROOT="$TASK_AGENT_CODE_DIR" CLEARML_VENV_PATH="$TASK_AGENT_ENV_DIR"
@@ -22,15 +22,18 @@ if [ -f "$script" ]; then "$script"; else echo "there is no $script, so the usua
 
 
 def manager(conf: Conf) -> str:
+    """Return the configured package manager: pip, conda, poetry or uv."""
     for name in ("uv", "poetry"):
         if conf.switch(f"CLEARML_AGENT_FORCE_{name.upper()}"):
             return name
-    if (name := conf.text(PM + "type", "pip").lower()) not in ("pip", "conda", "poetry", "uv"):
+    name = conf.text(PM + "type", "pip").lower()
+    if name not in ("pip", "conda", "poetry", "uv"):
         raise conf.invalid(PM + "type", f"there is no package manager {name!r}", "choose pip, conda, poetry or uv")
     return name
 
 
 def package_keys(conf: Conf, backend: str, in_image: bool) -> Tree:
+    """Return the queue's keys. With `in_image`, those that describe this machine's Python and CUDA are left out."""
     last = [*conf.items(PM + "post_packages"), *conf.items(PM + "post_optional_packages")]
     packages: Tree = {
         "source": _source(conf),
@@ -47,7 +50,8 @@ def package_keys(conf: Conf, backend: str, in_image: bool) -> Tree:
         packages["cuda_version"] = _cuda_version(conf)
         packages["system_packages"] = conf.switch(PM + "system_site_packages")
     keys: Tree = {"packages": {name: value for name, value in packages.items() if value}}
-    if (optional := _optional(conf)) != PackageSettings().optional:
+    optional = _optional(conf)
+    if optional != PackageSettings().optional:
         keys["packages"]["optional"] = list(optional)
     if in_image and not conf.switch("CLEARML_AGENT_FORCE_SYSTEM_SITE_PACKAGES", True):
         keys["packages"]["system_packages"] = conf.switch(PM + "system_site_packages")
@@ -74,18 +78,19 @@ def _optional(conf: Conf) -> tuple[str, ...]:
     return (*first, *conf.items(PM + "post_optional_packages"))
 
 
-def _source(conf: Conf) -> str:
+def _source(conf: Conf) -> str | None:
+    """Return the value of `packages.source`, or None for the default."""
     if conf.switch("CLEARML_AGENT_SKIP_PYTHON_ENV_INSTALL") or conf.switch("agent.standalone_mode"):
         return "none"
     if conf.switch(PM + "force_repo_requirements_txt"):
         return "repository"
     if manager(conf) in ("uv", "poetry"):
         return "project"
-    return "original" if conf.switch(PM + "force_original_requirements") else ""
+    return "original" if conf.switch(PM + "force_original_requirements") else None
 
 
 def _existing_environment(conf: Conf, keys: Tree, backend: str) -> None:
-    """The SKIP_ variables: the task builds on a Python that is already there, whichever version it names."""
+    """Update `keys` for the CLEARML_AGENT_SKIP_* variables, which ask for an existing Python of any version."""
     name = "CLEARML_AGENT_SKIP_PIP_VENV_INSTALL"
     switch = SWITCHES.get(conf.text(name, "0").lower())  # None: it names an interpreter
     if switch is False and keys["packages"].get("source") != "none":
@@ -101,6 +106,7 @@ def _existing_environment(conf: Conf, keys: Tree, backend: str) -> None:
 
 
 def _interpreter(conf: Conf, key: str) -> str:
+    """Return the path of the interpreter that the key names, or its version if it is not on PATH."""
     name = conf.text(key)
     if not name or "/" in name:
         return conf.path(key)
@@ -116,13 +122,13 @@ def _default_python(conf: Conf) -> str:
     return "3.10" if version == "3.1" else version  # what HOCON makes of 3.10 without quotes
 
 
-def _cuda_version(conf: Conf) -> str:
-    """12.1, 12.1.1 and 121 are the same. 0 asks for detection."""
+def _cuda_version(conf: Conf) -> str | None:
+    """Return "12.1" for 12.1, 12.1.1 or 121; or None for 0, which asks for detection."""
     text = conf.text("agent.cuda_version", "0")
     match = re.fullmatch(r"(\d+)\.(\d+)[\d.]*|(1\d|[7-9]|\d\d(?=\d))(\d)?", text)
     if not match and text != "0":
         raise conf.invalid("agent.cuda_version", f"{text!r} is no CUDA version", 'write it as "12.1"')
-    return f"{match[1] or match[3]}.{match[2] or match[4] or 0}" if match else ""
+    return f"{match[1] or match[3]}.{match[2] or match[4] or 0}" if match else None
 
 
 def _torch(conf: Conf) -> Tree:
@@ -137,7 +143,7 @@ def _torch(conf: Conf) -> Tree:
 
 
 def _selected(conf: Conf) -> Tree:
-    """The extras and groups that the arguments for uv or poetry choose."""
+    """Return the extras and groups that the configured arguments for uv or poetry select."""
     keys = {"uv": ("uv_sync_extra_args", "uv_run_extra_args"), "poetry": ("poetry_install_extra_args",)}
     selected: Tree = {"extras": [], "groups": []}
     for key in keys.get(manager(conf), ()):

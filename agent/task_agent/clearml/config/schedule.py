@@ -1,4 +1,4 @@
-"""Uptime and downtime, written as items like "17-20 SUN,TUE"."""
+"""Parsing uptime and downtime, which are lists of items like "17-20 SUN,TUE"."""
 
 from functools import cache
 
@@ -7,7 +7,7 @@ DAYS = ("MON", "TUE", "WED", "THU", "FRI", "SAT", "SUN")
 
 @cache
 def weekly_hours(items: tuple[str, ...]) -> frozenset[tuple[int, int]]:
-    """The (weekday, hour) pairs that the items cover."""
+    """Return the (weekday, hour) pairs that the items cover. Raises ValueError for a malformed item."""
     covered: set[tuple[int, int]] = set()
     for item in items:
         try:
@@ -19,7 +19,7 @@ def weekly_hours(items: tuple[str, ...]) -> frozenset[tuple[int, int]]:
 
 
 def _hours(text: str) -> list[int]:
-    """The end hour is left out, and a lone hour runs to midnight. "22-6" is both ends of each day named."""
+    """Parse hours. "17-20" excludes 20, "20" runs to midnight, and "22-6" is the start and the end of the same day."""
     hours: list[int] = []
     for part in text.split(","):
         start, end = map(int, part.split("-") if "-" in part else (part, "24"))

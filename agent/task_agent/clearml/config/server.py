@@ -24,7 +24,7 @@ class Server(NamedTuple):
 
     @classmethod
     def of(cls, config: Mapping[str, Any], environment: Mapping[str, str] = os.environ) -> "Server":
-        """`environment` may name proxies and a CA bundle, as it does for the SDK."""
+        """Read the `api` section of a configuration. `environment` may name proxies and a CA bundle, as for the SDK."""
         verify = get(config, "api.verify_certificate", True)
         bundle = environment.get("REQUESTS_CA_BUNDLE") or environment.get("CURL_CA_BUNDLE")
         names = sorted(name for name in environment if name.lower().endswith("_proxy"))  # so that lower case wins

@@ -1,4 +1,4 @@
-"""From a merged clearml.conf to the keys of a queue file."""
+"""Translating a merged clearml.conf into the keys of a queue file."""
 
 import logging
 import os
@@ -15,7 +15,7 @@ from task_agent.clearml.config.server import Server
 from task_agent.clearml.config.tree import Tree, leaves, put
 from task_agent.config.hocon import merge
 
-# Each of these changes what a task does, so it cannot be passed over.
+# Each of these changes what a task does, so it cannot be ignored.
 _REFUSED = {
     "CLEARML_AGENT_EXEC_USER": "run the agent as that user",
     "CLEARML_AGENT_FORCE_TASK_INIT": "call Task.init in the script, or create the task with clearml-task",
@@ -28,19 +28,20 @@ _MOVED_FOLDERS = {"agent.venvs_dir": "TASK_AGENT_STATE_DIR", "agent.venvs_cache.
 
 
 def queue_defaults(options: ClearmlOptions, backend: str | None = None) -> Tree:
-    """What a queue's clearml.conf says about it. `backend` is the one that the queue's own keys name, if any."""
+    """Return the keys that a queue gets from its clearml.conf. `backend` is the one that its own file names, if any."""
     if options.config:  # it comes from a command line, and has been translated
-        Server.of(options.config)
+        Server.of(options.config)  # validates it
         return {}
     return translate(read_conf(options.config_file, os.environ, file_wins=bool(options.config_file)), backend)
 
 
 def translate(conf: Conf, backend: str | None) -> Tree:
+    """Return the queue keys that `conf` stands for. Raises InvalidConfig for a setting that is not supported."""
     warn_of_unknown_keys(conf)
     for name, instead in _REFUSED.items():
         if SWITCHES.get(conf.text(name, "0").lower()) is not False:
             raise conf.invalid(name, "this is not supported", f"unset it, and {instead}")
-    for key, variable in _MOVED_FOLDERS.items():  # whoever moved these did so for want of room in the home folder
+    for key, variable in _MOVED_FOLDERS.items():  # people move these when the home folder is too small
         if "/.clearml/" not in conf.text(key, "~/.clearml/") and not conf.text(variable):
             _warn_once(f"warning: {conf.origin}: {key} has no effect; {variable} moves those files")
     if conf.text("agent.git_pass") and not conf.text("agent.git_host"):
@@ -68,19 +69,23 @@ def _warn_once(text: str) -> None:
 
 
 def sdk_config(conf: Conf) -> Tree:
-    """What the source and the SDK need. Tasks can read it, so the agent's own sections, with git's login, stay out."""
+    """Return the sections that the source and the SDK need.
+
+    Tasks can read the result, so the `agent` section, which holds the git login, is left out.
+    """
     config = {name: conf.section(name) for name in ("api", "sdk", "logging") if conf.section(name)}
     for key, value in leaves(config):
         if isinstance(value, timedelta):
             raise conf.invalid(key, "without quotes, the value is read as a duration", "put it in double quotes")
-    if conf.value(key := "api.verify_certificate") is not None:
+    key = "api.verify_certificate"
+    if conf.value(key) is not None:
         verify: bool | str = SWITCHES.get(conf.text(key).lower(), conf.path(key))
         if isinstance(verify, str) and not os.path.exists(verify):
             raise conf.invalid(key, f"there is no file {verify}", "name a bundle of CA certificates, or write true")
         put(config, key, verify)
     if files := _files(conf):
         config["files"] = {name: {**entry, "path": conf.absolute(entry["path"])} for name, entry in files.items()}
-    Server.of(config)
+    Server.of(config)  # validates it
     return config
 
 
@@ -93,6 +98,7 @@ def _files(conf: Conf) -> Tree:
 
 
 def _source_keys(conf: Conf) -> Tree:
+    """Return the keys of the queue's `clearml` section that differ from their defaults."""
     extra_path = conf.text("CLEARML_AGENT_EXTRA_PYTHON_PATH").split(":")
     keys: Tree = {
         "worker_name": conf.text("agent.worker_name"),

@@ -9,8 +9,8 @@ from task_agent.model.secrets import MASK, mask_secrets
 Tree = dict[str, Any]
 
 
-def get(tree: Mapping[str, Any], key: str, default: Any = None) -> Any:
-    """As in clearml.conf, null and the empty string mean that a key is not set."""
+def get(tree: Mapping[str, Any] | None, key: str, default: Any = None) -> Any:
+    """Return the value at a dotted key. As in clearml.conf, null and the empty string count as not set."""
     value: Any = tree
     for part in key.split("."):
         value = value.get(part) if isinstance(value, Mapping) else None
@@ -18,6 +18,7 @@ def get(tree: Mapping[str, Any], key: str, default: Any = None) -> Any:
 
 
 def put(tree: Tree, key: str, value: Any) -> None:
+    """Set the value at a dotted key, creating the sections above it."""
     *parents, last = key.split(".")
     for part in parents:
         if not isinstance(tree.get(part), dict):
@@ -27,6 +28,7 @@ def put(tree: Tree, key: str, value: Any) -> None:
 
 
 def leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each value that is not a section, with its dotted key."""
     for name, value in tree.items():
         if isinstance(value, Mapping):
             yield from leaves(value, f"{prefix}{name}.")
@@ -42,12 +44,12 @@ def _with_leaves(tree: Mapping[str, Any], change: Callable[[str, Any], Any]) -> 
 
 
 def durations_as_text(tree: Mapping[str, Any]) -> Tree:
-    """With each unquoted duration as text that reads back the same."""
+    """Return the tree with each duration as text that parses to the same duration."""
     return _with_leaves(tree, lambda _, value: f"{value.total_seconds()}s" if isinstance(value, timedelta) else value)
 
 
 def masked(tree: Mapping[str, Any]) -> Tree:
-    """Fit to show. What a `files` section holds is secret too, whatever it looks like."""
+    """Return the tree with its secrets masked. The contents of a `files` entry always count as secret."""
     return _with_leaves(
         durations_as_text(mask_secrets(tree)), lambda name, value: MASK if name == "contents" else value
     )

@@ -1,7 +1,11 @@
-"""Queues on a ClearML server.
+"""The source that serves the queues of ClearML servers.
 
-`source` faces the dispatcher, and keeps one `link` for each server and one `run` for each attempt. A run goes through
-`claiming`, `documents` and `sdk` to start the task, and its `reporter` and `watch` follow it.
+`source` implements the dispatcher's contract. For each server it keeps a `poller`, which polls queues and running
+tasks, and a reporter of `workers`. For each attempt it starts an `attempt_thread`, which goes through these steps:
+
+1. `claiming` pops the task and marks it started. If the result is unknown, `uncertain_claims` takes over.
+2. `documents` turns the task into a TaskSpec, and `sdk_config` adds what the SDK needs.
+3. `reporter` sends the log and the final status, while `status_watch` stops the attempt if the server says so.
 """
 
 from typing import Any

@@ -1,9 +1,8 @@
-"""Calls to one ClearML server. Nothing is repeated here but a login: most calls are not safe to repeat blindly."""
+"""The client of a ClearML server's API. It retries only logins, since most calls are not safe to repeat blindly."""
 
 import base64
 import itertools
 import json
-import random
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -16,6 +15,7 @@ import requests
 from urllib3.exceptions import ConnectTimeoutError
 
 from task_agent import __version__
+from task_agent.backoff import Backoff
 from task_agent.clearml.config.server import Server
 from task_agent.model.errors import TaskAgentError
 
@@ -25,13 +25,13 @@ RENEW_TOKEN_S = 3600.0  # an agent that has only a token needs a valid one to ge
 PAGE_SIZE = 500  # the server cuts longer lists without saying so
 MAX_BACKOFF_S = 10.0
 MAX_INTERNAL_ERRORS = 18  # in a row, which takes about a minute and a half: then it counts as permanent
-STATUS_RACE, NAME_TAKEN = 121, 801
+STATUS_RACE, NAME_TAKEN = 121, 801  # result subcodes
 
 Json = dict[str, Any]
 
 
 class ServerError(TaskAgentError):
-    """The call may or may not have had its effect. A later one may succeed."""
+    """A call failed, and may or may not have had its effect. A later one may succeed."""
 
 
 class NotSent(ServerError):
@@ -39,15 +39,15 @@ class NotSent(ServerError):
 
 
 class BadCredentials(NotSent):
-    pass
+    """The server refuses the keys or the token."""
 
 
 class InternalError(ServerError):
-    """The server is up, and fails at this. A fault of its storage passes; a request that it cannot store never does."""
+    """The server answered 500: its storage has a passing fault, or it can never store this request."""
 
 
 class Rejected(TaskAgentError):
-    """The server understood the call and refuses it. Repeating it is of no use."""
+    """The server understood the call and refused it, so repeating it will not help."""
 
     def __init__(self, message: str, status: int, subcode: int = 0) -> None:
         super().__init__(message)
@@ -64,13 +64,13 @@ class _Reply(msgspec.Struct):
     data: Json = {}
 
 
-def backoff_s(failures: int) -> float:
-    """With jitter, so that many agents do not all return to a server at one moment."""
-    return min(0.1 * 2.0 ** min(failures, 10), MAX_BACKOFF_S) * random.uniform(0.5, 1)
+def server_backoff(first_s: float = 0.1) -> Backoff:
+    """Return the back-off for failed calls. Its jitter keeps many agents from returning to a server all at once."""
+    return Backoff(first_s, MAX_BACKOFF_S, jitter=True)
 
 
 class ClearmlApi:
-    """Safe to share between threads."""
+    """A thread-safe client of one server. Calls raise ServerError or Rejected."""
 
     def __init__(self, server: Server) -> None:
         self.server = server
@@ -81,7 +81,7 @@ class ClearmlApi:
 
     @cached_property
     def workspace(self) -> str:
-        """The id of the company, as the API calls it, that the credentials belong to."""
+        """The id of the workspace ("company" in the API) that the credentials belong to."""
         return str(self.call("users.get_current_user")["user"]["company"]["id"])
 
     def call(self, endpoint: str, /, **request: Any) -> Json:
@@ -92,22 +92,25 @@ class ClearmlApi:
         return self._authorized("events.add_batch", lines, "application/json-lines")
 
     def get_all(self, service: str, fields: Sequence[str], **query: Any) -> Iterator[Json]:
-        """Every task or queue that matches, hidden ones too."""
+        """Yield these fields of every task or queue that matches the query, hidden ones included."""
         query |= {"only_fields": ["id", *fields], "search_hidden": True, "page_size": PAGE_SIZE}
-        if (ids := query.pop("id", None)) is not None:  # never sent empty, which would mean "all"
+        ids = query.pop("id", None)
+        if ids is not None:  # never sent empty, which would mean "all"
             for start in range(0, len(ids), PAGE_SIZE):
                 yield from self.call(f"{service}.get_all", id=ids[start : start + PAGE_SIZE], page=0, **query)[service]
             return
         for page in itertools.count():
-            yield from (found := self.call(f"{service}.get_all", page=page, order_by=["id"], **query)[service])
+            found = self.call(f"{service}.get_all", page=page, order_by=["id"], **query)[service]
+            yield from found
             if len(found) < PAGE_SIZE:
                 return
 
     def task(self, task: str, *fields: str) -> Json | None:
+        """Return these fields of a task, or None if the server has no such task."""
         return next(self.get_all("tasks", fields, id=[task]), None)
 
     def download(self, url: str, max_bytes: int) -> bytes:
-        """From the configured file server, whatever host the URL names: users often know it by another name."""
+        """Download from the configured file server, whatever host the URL names: users often know it by another."""
         files, parts = self.server.files, urlsplit(url)
         if not {parts.scheme, urlsplit(files).scheme} <= {"http", "https"}:
             raise Rejected(f"{url} is not on the file server that api.files_server names", 404)
@@ -129,6 +132,7 @@ class ClearmlApi:
             raise InternalError(f"cannot download {url}: {_cause(error)}") from error
 
     def _authorized(self, endpoint: str, body: bytes, content_type: str) -> Json:
+        """Send a request with the token. If that is refused, log in and send it once more."""
         token = None
         for _ in range(2):
             token = self._login(refused=token)
@@ -141,6 +145,7 @@ class ClearmlApi:
         raise self._bad_credentials(refusal)
 
     def _login(self, refused: str | None) -> str:
+        """Return a token, logging in first if the current one is old or is the `refused` one."""
         with self._login_lock:
             if self.token == refused or time.monotonic() - self._logged_in_at >= RENEW_TOKEN_S:
                 pair = base64.b64encode(f"{self.server.access_key}:{self.server.secret_key}".encode()).decode()
@@ -197,7 +202,9 @@ def _new_session(url: str, server: Server) -> requests.Session:
     session = requests.Session()
     # This process's variables may be another command line's, and a ~/.netrc would replace the token.
     session.trust_env, session.verify = False, server.verify
-    if (proxies := dict(server.proxies)) and not requests.utils.should_bypass_proxies(url, proxies.pop("no", "")):
+    proxies = dict(server.proxies)
+    no_proxy = proxies.pop("no", "")
+    if proxies and not requests.utils.should_bypass_proxies(url, no_proxy):
         session.proxies = proxies
     session.headers["X-ClearML-Agent"] = f"task-agent-{__version__}"
     session.mount(url, requests.adapters.HTTPAdapter(pool_maxsize=256))
@@ -205,7 +212,7 @@ def _new_session(url: str, server: Server) -> requests.Session:
 
 
 def _cause(error: BaseException) -> str:
-    """requests wraps the few words that matter in several layers of object names."""
+    """Return the innermost cause, which requests wraps in several layers of exceptions."""
     while inner := error.__cause__ or error.__context__:
         error = inner
     return str(getattr(error, "strerror", None) or error)

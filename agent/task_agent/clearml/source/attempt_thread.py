@@ -1,4 +1,4 @@
-"""One attempt's dealings with the server, from the claim to the final status, on a thread of its own."""
+"""The thread that takes one attempt from its claim to its final status on the server."""
 
 import logging
 import threading
@@ -7,7 +7,14 @@ from typing import TypeVar
 
 from task_agent.clearml.source import claiming
 from task_agent.clearml.source import sdk_config as sdk_config
-from task_agent.clearml.source.api import MAX_INTERNAL_ERRORS, InternalError, Json, Rejected, ServerError, backoff_s
+from task_agent.clearml.source.api import (
+    MAX_INTERNAL_ERRORS,
+    InternalError,
+    Json,
+    Rejected,
+    ServerError,
+    server_backoff,
+)
 from task_agent.clearml.source.diffs import with_inherited_diff
 from task_agent.clearml.source.documents import read_document
 from task_agent.clearml.source.failures import log_failure
@@ -29,11 +36,16 @@ log = logging.getLogger(__name__)
 
 
 def pinned_key(queue: str) -> str:
+    """Return the key under which the dispatcher remembers that this queue's `clearml.task` has been run."""
     return f"clearml/pinned/{queue}"
 
 
 class AttemptThread:
-    """The dispatcher's thread replaces `link` and the watch's attempt, so each step reads them anew."""
+    """Claims and reports one attempt. It starts when it is created.
+
+    The dispatcher's thread replaces `poller` and `watch.attempt`, so each step reads them again. `turn` is None for a
+    pinned task, and for an attempt that is resumed after a restart.
+    """
 
     def __init__(
         self,
@@ -43,7 +55,6 @@ class AttemptThread:
         watch: StatusWatch,
         turn: PopTurn | None,
     ) -> None:
-        """`turn` is its place among the pops of its queue. A pinned task has none, nor one found after a restart."""
         self.poller, self.watch, self.turn = poller, watch, turn
         self._context, self._uncertain_claims = context, uncertain_claims
         self._folder = AttemptFolder.of(context.paths, watch.attempt.id)
@@ -87,18 +98,18 @@ class AttemptThread:
             self._changed.clear()
 
     def _retry_forever(self, step: Callable[[], T]) -> T:
-        """Until it succeeds: an outage or a full disk delays an attempt's report, and never loses it."""
-        failures = 0
+        """Call `step` until it succeeds: an outage or a full disk may delay a report, but must not lose it."""
+        backoff = server_backoff()
         while True:
             try:
                 return step()
             except Exception as error:
-                if not failures:
+                if not backoff.failures:
                     log_failure(self.attempt.task, "its report to the server is delayed", error)
-                self.poller.wait_for_recovery(backoff_s(failures))
-                failures += 1
+                self.poller.wait_for_recovery(backoff.next_s())
 
     def _take(self) -> bool:
+        """Claim the task on the server, and return whether it is ours. An unknown result counts as not ours."""
         attempt, task = self.attempt, self.attempt.task
         claim, timeout_s = claim_token(attempt), self.watch.options.claim_timeout_s
         if self.turn:  # without one, the dispatcher died while it was claiming
@@ -115,6 +126,7 @@ class AttemptThread:
         return False
 
     def _accept(self) -> None:
+        """Give the dispatcher the claimed task's spec, or the outcome that says why it cannot run."""
         try:
             answer = self._read_task()
         except InternalError as error:
@@ -123,10 +135,10 @@ class AttemptThread:
                 raise
             answer = Outcome(Reason.SETUP_FAILED, str(error))
         except (PermissionError, FileExistsError, NotADirectoryError, IsADirectoryError) as error:
-            answer = Outcome(Reason.SETUP_FAILED, f"its folder cannot be used: {error}")  # waiting would not mend it
+            answer = Outcome(Reason.SETUP_FAILED, f"its folder cannot be used: {error}")  # waiting would not fix it
         except (ServerError, OSError):
             raise
-        except Exception as error:  # whatever a document does to us, it fails alone
+        except Exception as error:  # a document that we cannot read fails only its own task
             if not isinstance(error, InvalidSpec | Rejected):
                 log.exception("task %s cannot be read", self.attempt.task)
             answer = Outcome(Reason.SETUP_FAILED, str(error))
@@ -136,6 +148,7 @@ class AttemptThread:
             self._context.claimed(self.attempt.id, answer)
 
     def _read_task(self) -> TaskSpec | Outcome:
+        """Read the task and mark it as this attempt's. Return an Outcome if it has been stopped meanwhile."""
         attempt, options, worker, api = self.attempt, self.watch.options, self.watch.worker, self.poller.api
         if attempt.stop:
             return Outcome(attempt.stop.reason, attempt.stop.message)

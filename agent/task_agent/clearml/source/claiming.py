@@ -1,16 +1,16 @@
-"""Taking a task so that no two agents run it, and giving it back so that it is not lost.
+"""Claiming a task so that no two agents run it, and requeueing it so that it is not lost.
 
-The pop is the only exclusive step, and leaves no trace of who made it. So a winner starts the task within half of
-`claim_timeout` or not at all, and an agent in doubt enqueues it again only after it has lain untouched for all of it.
+The pop is the only exclusive step, and the server does not record who made it. So the winner starts the task within
+half of `claim_timeout` or not at all. An agent that is unsure whether it won requeues the task only once it has been
+untouched for the whole of `claim_timeout`.
 """
 
-import itertools
 import logging
 import time
 from contextlib import suppress
 
 from task_agent.clearml.config.options import ClearmlOptions
-from task_agent.clearml.source.api import ClearmlApi, Json, NotSent, Rejected, ServerError, backoff_s
+from task_agent.clearml.source.api import ClearmlApi, Json, NotSent, Rejected, ServerError, server_backoff
 from task_agent.clearml.source.queues import PopTurn, is_in_queue
 from task_agent.clearml.source.status import read_status
 from task_agent.model.errors import InvalidSpec
@@ -19,13 +19,15 @@ log = logging.getLogger(__name__)
 
 
 class ClaimUncertain(Exception):
+    """A request failed in a way that leaves it unknown whether this agent popped or started the task."""
+
     def __init__(self, task: str, cause: object) -> None:
         super().__init__(f"task {task} is not run, since it may be another agent's: {cause}")
         self.task = task
 
 
 def take(api: ClearmlApi, turn: PopTurn, task: str, claim: str, worker: str, timeout_s: float) -> bool:
-    """Pops the task and marks it started. False: it is not ours to run. Raises InDoubt if nobody can tell."""
+    """Pop the task and mark it started. Return whether it is ours to run, or raise ClaimUncertain."""
     try:
         with turn.taken():
             deadline = time.monotonic() + timeout_s / 2
@@ -43,13 +45,14 @@ def take(api: ClearmlApi, turn: PopTurn, task: str, claim: str, worker: str, tim
 
 
 def _start(api: ClearmlApi, entry: Json, claim: str, worker: str, deadline: float) -> bool:
-    task = entry["task"]
-    for failures in itertools.count():
+    """Mark a popped task started, retrying until the deadline. Return False if it is no longer meant to run."""
+    task, backoff = entry["task"], server_backoff()
+    while True:
         try:
             # Read last of all, since `started` would revive a task that its user has just stopped.
             status = read_status(api, task)
             if status.name == "in_progress" and status.reason == claim:  # only the reply was lost
-                break
+                return True
             changed = status.changed > entry["added"]
             if status.name != "queued" and (changed or status.name != "created"):  # queues.add_task leaves a draft
                 log.info("task %s was in a ClearML queue but is %s, so it is not run", task, status.name)
@@ -59,16 +62,18 @@ def _start(api: ClearmlApi, entry: Json, claim: str, worker: str, deadline: floa
             if time.monotonic() > deadline:
                 raise ServerError("the server was too slow")
             api.call("tasks.started", task=task, status_reason=claim, status_message=f"on {worker}")
-            break
+            return True
         except ServerError:
-            if time.monotonic() + (pause_s := min(backoff_s(failures), 1)) > deadline:
+            pause_s = min(backoff.next_s(), 1)
+            if time.monotonic() + pause_s > deadline:
                 raise
             time.sleep(pause_s)
-    return True
 
 
 def start_pinned(api: ClearmlApi, options: ClearmlOptions, claim: str, worker: str) -> None:
-    status = read_status(api, task := options.task)
+    """Mark the one task that `clearml.task` names started, whatever its status, and take it out of its queue."""
+    task = options.task
+    status = read_status(api, task)
     if status.name == "deleted":
         raise InvalidSpec(f"the ClearML server {api.server.api} has no task {task}", "check the id")
     if options.require_queue and status.name != "queued" and status.reason != claim:
@@ -83,7 +88,7 @@ def start_pinned(api: ClearmlApi, options: ClearmlOptions, claim: str, worker: s
 
 
 def requeue(api: ClearmlApi, task: str, queue: str, why: str, force: bool, front: bool) -> None:
-    """A task that the server will not take back fails, with the server's words."""
+    """Enqueue the task again. If the server refuses, mark the task failed with the server's message."""
     try:
         api.call("tasks.enqueue", task=task, queue=queue, force=force, status_message=why)
     except Rejected as refusal:

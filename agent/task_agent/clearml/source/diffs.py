@@ -8,8 +8,8 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
-from typing import Any
 
+from task_agent.clearml.config.tree import get
 from task_agent.clearml.source.api import ClearmlApi, Json
 from task_agent.clearml.source.documents import DIFF_ARTIFACT, OVERSIZED
 from task_agent.model.errors import InvalidSpec
@@ -22,12 +22,12 @@ _BASE_TASK, _PIPELINE = "hyperparams.General.opt/base_task_id.value", "configura
 
 def with_inherited_diff(api: ClearmlApi, task: Json) -> Json:
     """Return the task with its original's diff artifact, if it needs one and that can be found."""
-    if not str(_get(task, "script.diff")).startswith(OVERSIZED) or _diff_artifact(task):
+    if not str(get(task, "script.diff")).startswith(OVERSIZED) or _diff_artifact(task):
         return task
     created = datetime.fromisoformat(task["created"])
     found = {}
     for relative in _relatives(api, task):
-        same_script = all(_get(relative, path) == _get(task, path) for path in _SAME_SCRIPT)
+        same_script = all(get(relative, path) == get(task, path) for path in _SAME_SCRIPT)
         artifact = _diff_artifact(relative)
         if same_script and artifact and _was_there(created, relative, artifact):
             found[artifact.get("hash") or artifact.get("uri")] = relative["id"], artifact
@@ -41,7 +41,10 @@ def with_inherited_diff(api: ClearmlApi, task: Json) -> Json:
 
 
 def _was_there(when: datetime, task: Json, artifact: Json) -> bool:
-    """A later upload is from another run: the SDK resets and reuses a task whose script is started again."""
+    """Return whether the artifact existed at `when`, the time of the cloning.
+
+    A later upload is from another run: the SDK resets and reuses a task whose script is started again.
+    """
     started = task.get("started")  # by the server's clock, while the artifact's time is by its uploader's
     return artifact.get("timestamp", 0) <= when.timestamp() or bool(started and datetime.fromisoformat(started) <= when)
 
@@ -60,19 +63,12 @@ def _relatives(api: ClearmlApi, task: Json) -> Iterator[Json]:
 
 
 def _sources(task: Json) -> set[str]:
-    """The ids of a task's parent, and of the base tasks that it clones if it is an optimizer or a pipeline."""
-    ids = [task.get("parent"), _get(task, _BASE_TASK)]
+    """Return the ids of a task's parent, and of the base tasks that it clones if it is an optimizer or a pipeline."""
+    ids = [task.get("parent"), get(task, _BASE_TASK)]
     with suppress(ValueError, AttributeError):  # any task may have a configuration of this name
-        ids += [step.get("base_task_id") for step in json.loads(_get(task, _PIPELINE)).values()]
+        ids += [step.get("base_task_id") for step in json.loads(get(task, _PIPELINE, "")).values()]
     return {id for id in ids if id and isinstance(id, str)}
 
 
 def _diff_artifact(task: Json) -> Json | None:
-    return next((each for each in _get(task, "execution.artifacts") if each.get("key") == DIFF_ARTIFACT), None)
-
-
-def _get(value: Any, path: str) -> Any:
-    """Return the value at a dotted path, or an empty string."""
-    for key in path.split("."):
-        value = value.get(key) if isinstance(value, dict) else None
-    return value or ""
+    return next((each for each in get(task, "execution.artifacts", ()) if each.get("key") == DIFF_ARTIFACT), None)

@@ -1,4 +1,4 @@
-"""From a task document to what the task asks for. Every field is a user's text, and may hold anything."""
+"""Turning a server's task document into a TaskSpec. Every field is a user's text, and may hold anything."""
 
 import ast
 import hashlib
@@ -14,6 +14,7 @@ import msgspec
 from msgspec import Struct
 
 from task_agent.clearml.config.options import ClearmlOptions
+from task_agent.clearml.config.tree import get
 from task_agent.clearml.in_task.launch import INJECTED
 from task_agent.clearml.source.api import Json
 from task_agent.clearml.source.package_lists import Lines, PackageLists, read_lists, text_of
@@ -64,11 +65,21 @@ class _Document(Struct):
 def read_document(
     task: Json, options: ClearmlOptions, launcher: Path, download: Callable[[str, int], bytes]
 ) -> TaskSpec:
-    """`launcher` is where the task will find inside/launch.py."""
+    """Return the spec that a task document describes.
+
+    Args:
+        task: The document, as `tasks.get_by_id` returns it.
+        options: The `clearml` section of the queue.
+        launcher: Where the task will find in_task/launch.py.
+        download: Returns the file at a URL, up to a number of bytes. It is called for an oversized diff.
+
+    Raises:
+        InvalidSpec: The document cannot be run.
+    """
     document = _convert(task, _Document)
     script, container = document.script, document.container
     binary = re.split(r"[/\\]", script.binary.strip())[-1]
-    shell = binary if binary in ("bash", "sh", "zsh") else ""
+    shell = binary if binary in ("bash", "sh", "zsh") else None
     args, workdir, saved_as = _entry_point(script, shell)
     runs_file = args[0] not in ("-m", "-c")
     diff = b"" if options.code_folder else _diff(task, script, download)
@@ -84,7 +95,7 @@ def read_document(
     elif is_patch:
         raise InvalidSpec("the task has uncommitted changes, but no repository to apply them to", EDIT)
     workdir = _below_root(workdir, "working folder") if code else "."
-    if diff.strip() and not is_patch:
+    if diff.strip() and not is_patch:  # the field holds the script itself
         if code is None:
             saved_as = posixpath.basename(saved_as)
             args[0] = _as_file(saved_as) if runs_file else args[0]
@@ -116,6 +127,8 @@ def read_document(
 
 
 def _convert(value: Any, kind: Any, where: str = "") -> Any:
+    """Convert part of a document to `kind`, treating null as absent. `where` is its path, for the error."""
+
     def without_nulls(item: Any) -> Any:
         if isinstance(item, dict):
             return {key: without_nulls(inner) for key, inner in item.items() if inner is not None}
@@ -127,8 +140,8 @@ def _convert(value: Any, kind: Any, where: str = "") -> Any:
         raise InvalidSpec(f"the task document is malformed: {str(error).replace('`$', f'`${where}')}", EDIT) from None
 
 
-def _entry_point(script: _Script, shell: str) -> tuple[list[str], str, str]:
-    """The interpreter's arguments, the working folder, and the name for a script that is stored in the task."""
+def _entry_point(script: _Script, shell: str | None) -> tuple[list[str], str, str]:
+    """Return the interpreter's arguments, the working folder, and the file name for a script stored in the task."""
     entry, workdir = script.entry_point.strip(), script.working_dir.strip()
     untitled = "untitled.sh" if shell else "untitled.py"
     if "\0" in entry + workdir:
@@ -139,8 +152,9 @@ def _entry_point(script: _Script, shell: str) -> tuple[list[str], str, str]:
         is_quoted = text[0] == text[-1] in "'\"" and len(_split(text, "entry point")) == 1
         args = _split(entry, "entry point") if entry[1] == "m" or is_quoted else ["-c", text]
         return args, workdir, saved_as or untitled
-    if not workdir and (both := re.fullmatch(r"([^\s:]+):(\S+)", entry)):
-        entry, workdir = both.groups()
+    file_and_folder = re.fullmatch(r"([^\s:]+):(\S+)", entry)
+    if file_and_folder and not workdir:
+        entry, workdir = file_and_folder.groups()
     if not (entry or script.diff.strip()):
         raise InvalidSpec("the task has no entry point and no script", EDIT)
     # "train.py --config base.py" is a file and its arguments; "my train.py" is one file.
@@ -150,6 +164,7 @@ def _entry_point(script: _Script, shell: str) -> tuple[list[str], str, str]:
 
 
 def _as_file(name: str) -> str:
+    """Keep the interpreter from taking a file's name for an option."""
     return f"./{name}" if name.startswith("-") else name
 
 
@@ -171,9 +186,10 @@ def _split(text: Lines, what: str) -> list[str]:
 
 
 def _diff(task: Json, script: _Script, download: Callable[[str, int], bytes]) -> bytes:
+    """Return the uncommitted changes, downloading them if they were too large for the document."""
     if not script.diff.startswith(OVERSIZED):
         return script.diff.encode()
-    artifacts = _convert((task.get("execution") or {}).get("artifacts") or [], list[_Artifact], ".execution.artifacts")
+    artifacts = _convert(get(task, "execution.artifacts", []), list[_Artifact], ".execution.artifacts")
     hint = "commit the changes and run the script again; or clear Uncommitted Changes, to run without them"
     for artifact in artifacts:
         if artifact.key == DIFF_ARTIFACT:
@@ -189,7 +205,10 @@ def _diff(task: Json, script: _Script, download: Callable[[str, int], bytes]) ->
 
 
 def _require_python(source: bytes) -> None:
-    """What an external diff tool prints fails at once. Further down, it may be a newer Python than the agent's."""
+    """Reject text that is neither a patch nor Python, such as the output of an external diff tool.
+
+    Only an error in the first lines counts. A later one may be syntax of a newer Python than the agent's.
+    """
     with suppress(ValueError, RecursionError, MemoryError):
         try:
             ast.parse(source)
@@ -208,7 +227,8 @@ def _requirements(lists: PackageLists, binary: str, notebook: bool) -> Requireme
 
 
 def _environment(task: Json) -> dict[str, str]:
-    section = (task.get("hyperparams") or {}).get("Environment") or {}
+    """Return the variables in the task's hyperparameter section `Environment`."""
+    section = get(task, "hyperparams.Environment") or {}
     parameters = _convert(section, dict[str, _Parameter], ".hyperparams.Environment")
     variables = {name: str(parameter.value) for name, parameter in parameters.items()}
     for name, value in variables.items():

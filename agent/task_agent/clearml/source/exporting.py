@@ -1,4 +1,4 @@
-"""A server's task as `task-agent build` needs it: with nothing in it that belongs to one run, and no credentials."""
+"""Reading a server's task for `task-agent build`, without credentials or anything that belongs to one run."""
 
 from pathlib import Path
 
@@ -14,7 +14,10 @@ from task_agent.model.task import Command, TaskSpec
 
 
 def exported_spec(task: str, queue: QueueSettings, tools: Path, entry_point: str | None) -> TaskSpec:
-    """The programs that its command names are put into `tools`."""
+    """Return the task's spec, and copy the helper scripts that its command needs into `tools`.
+
+    With an `entry_point` (reuse_task or clone_task), the command reports to the server by itself.
+    """
     options, server = options_of(queue), server_of(queue)
     api = ClearmlApi(server)
     document = with_inherited_diff(api, api.call("tasks.get_by_id", task=task)["task"])

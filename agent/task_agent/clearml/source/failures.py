@@ -1,17 +1,17 @@
-"""Telling a failure that concerns one task from an outage, and keeping it to that task."""
+"""Telling a server's outage from a failure that concerns one task, and keeping the latter to that task."""
 
 import logging
 import time
 from collections.abc import Callable
 
-from task_agent.clearml.source.api import MAX_INTERNAL_ERRORS, InternalError, Rejected, ServerError, backoff_s
+from task_agent.clearml.source.api import MAX_INTERNAL_ERRORS, InternalError, Rejected, ServerError, server_backoff
 from task_agent.model.errors import TaskAgentError
 
 log = logging.getLogger(__name__)
 
 
 def is_outage(error: Exception) -> bool:
-    """Whether the server is away for everyone, so that waiting is the cure."""
+    """Return whether the server is unavailable for all tasks, so that the only thing to do is to wait."""
     return isinstance(error, ServerError) and not isinstance(error, InternalError)
 
 
@@ -22,17 +22,18 @@ def log_failure(task: str, what: str, error: Exception) -> None:
 
 
 class RetriedWrite:
-    """One kind of write about a task. If it fails or is refused, the server still gets the others."""
+    """One kind of write about a task, with its own back-off, so that its failure does not block the other kinds."""
 
     def __init__(self, task: str, what: str) -> None:
-        self.problem = ""
+        self.problem: str | None = None
         self.abandoned = False  # no later try would succeed
         self._task, self._what = task, what
-        self._failures, self._again_at = 0, 0.0
+        self._backoff, self._again_at = server_backoff(first_s=0.2), 0.0
 
     @property
     def stuck(self) -> bool:
-        return self.abandoned or self._failures >= MAX_INTERNAL_ERRORS
+        """Whether it has failed so often that the final status should not wait for it."""
+        return self.abandoned or self._backoff.failures >= MAX_INTERNAL_ERRORS
 
     def run(self, write: Callable[[], object]) -> None:
         """Call `write`, unless it is backing off or abandoned. Raises only in an outage."""
@@ -40,7 +41,8 @@ class RetriedWrite:
             return
         try:
             write()
-            self.problem, self._failures = "", 0
+            self.problem = None
+            self._backoff.reset()
         except Exception as error:
             if is_outage(error):
                 raise
@@ -52,7 +54,6 @@ class RetriedWrite:
         if not self.problem:
             log_failure(self._task, what, error)
         self.problem = f"{what} ({error})"
-        self._failures += 1
-        self._again_at = time.monotonic() + backoff_s(self._failures)
-        # The server's storage may be mended at any time. A file here that stays unreadable is not waited for.
+        self._again_at = time.monotonic() + self._backoff.next_s()
+        # The server's storage may be fixed at any time. A file here that stays unreadable is not waited for.
         self.abandoned = isinstance(error, Rejected) or (self.stuck and not by_server)

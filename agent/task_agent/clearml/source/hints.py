@@ -1,4 +1,4 @@
-"""The agent's hints for a user of the web UI: with the task's fields in place of command-line options."""
+"""Rewording the agent's hints for users of the web UI: the task's fields replace command-line options."""
 
 import re
 

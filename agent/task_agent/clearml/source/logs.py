@@ -1,4 +1,4 @@
-"""An attempt's log as the server's events: whole, in order, once, and with progress bars collapsed."""
+"""Sending an attempt's log as the server's events: complete, in order, once, and with progress bars collapsed."""
 
 import codecs
 import re
@@ -18,13 +18,13 @@ MAX_EVENT_BYTES = 64 << 10
 MIN_BATCH_BYTES = 4 << 10
 HOLD_LINE_S = 1.0  # a line without its end is sent as it is after this long
 HOLD_BAR_S = 5.0  # between two snapshots of a progress bar
-SETTLE_S = 1.0  # for a request whose reply was lost to come to its end
+SETTLE_S = 1.0  # for the server to finish a request whose reply was lost
 
 
 def split_messages(data: bytes, max_bytes: int, flush: bool, collapse: bool = True) -> Iterator[tuple[str, int]]:
-    """Messages, each with the offset up to which it stands for `data`. An empty one stands for redrawn text.
+    """Yield the messages in `data`, each with the offset at which it ends. Text that was redrawn yields an empty one.
 
-    Unless `flush`, an unfinished last line is left out, to be read again.
+    Unless `flush` is set, an unfinished last line is left out, for the caller to read again.
     """
     data = data.replace(b"\x1b[A\n", b"\r\r\r\r")  # up and down again: how tqdm redraws a nested bar
     if not collapse:
@@ -48,15 +48,17 @@ def split_messages(data: bytes, max_bytes: int, flush: bool, collapse: bool = Tr
 
 
 def _last_redraws(text: bytes) -> bytes:
+    """Keep of each line only what follows its last carriage return."""
     if b"\r" not in text:
         return text
     return b"\n".join(line.rstrip(b"\r").rpartition(b"\r")[2] for line in text.split(b"\n"))
 
 
 class LogShipper:
-    """Keeps no journal: each event names its place in the log, so the server knows how far we have got.
+    """Sends one attempt's log in batches.
 
-    The server would store a repeated event twice. So after a lost reply or a restart, its log is read first.
+    It stores no position: each event's key holds its offset in the log, so the server knows how far it has got. The
+    server would store a repeated event twice, so after a lost reply or a restart its events are read first.
     """
 
     def __init__(self, folder: AttemptFolder, attempt: Attempt, worker: str, collapse: bool, resumed: bool) -> None:
@@ -73,7 +75,7 @@ class LogShipper:
         self._batch_bytes = MAX_CHUNK_BYTES
 
     def ship(self, api: ClearmlApi, ended: bool) -> bool:
-        """Sends one batch, if there is anything to send."""
+        """Send the next batch. Return False if there was nothing to send."""
         if self._unsure:
             self._catch_up(api)
         self._pending = self._pending or self._read(ended)
@@ -92,6 +94,7 @@ class LogShipper:
         return True
 
     def _read(self, ended: bool) -> list[Json]:
+        """Return the next batch of events, and advance the cursor past them."""
         self._batch_start = self._cursor
         chunk = read_log(self._folder, self._cursor, ended, self._batch_bytes)
         self.done, self.behind = chunk.done, False
@@ -116,6 +119,7 @@ class LogShipper:
         return events
 
     def _catch_up(self, api: ClearmlApi) -> None:
+        """Skip the events that the server has already, after a lost reply or a restart."""
         time.sleep(SETTLE_S)
         if self._pending:
             stored = {event["key"] for event in self._stored(api, self._pending[0]["timestamp"])}
@@ -126,7 +130,7 @@ class LogShipper:
         self._unsure = False
 
     def _stored(self, api: ClearmlApi, since: int) -> Iterator[Json]:
-        """Our events, newest first. The SDK's own lie between them."""
+        """Yield this attempt's events on the server, newest first, back to the time `since`. The SDK's are skipped."""
         query: Json = {"task": self._common["task"], "navigate_earlier": True, "batch_size": 100}
         while page := api.call("events.get_task_log", **query)["events"]:
             yield from (event for event in page if str(event.get("key")).startswith(self._key))

@@ -1,4 +1,4 @@
-"""Where each task came from, so that one that was deleted there is told from one that another server has."""
+"""Recording each task's server and workspace, to tell a deleted task from one that belongs to another server."""
 
 import logging
 from collections import defaultdict

@@ -89,13 +89,13 @@ def text_of(lines: Lines | None) -> str | None:
 
 
 def _entries(lines: Lines) -> Iterator[str]:
-    """Yield the lines that say something, without their comments."""
+    """Yield the lines that are not blank, without their comments."""
     for line in (text_of(lines) or "").splitlines():
         if entry := re.sub(r"(^|\s)#.*", "", line).strip():
             yield entry
 
 
 def _digest(lines: Lines) -> str:
-    """Hash a list so that order and the spelling of names, which clearml-agent's next freeze changes, do not count."""
+    """Hash a list, ignoring order and the spelling of names, both of which clearml-agent's next freeze changes."""
     entries = (re.sub(r"^\w[\w.-]*", lambda name: canonicalize_name(name[0]), entry) for entry in _entries(lines))
     return hashlib.sha256("\n".join(sorted(entries)).encode(errors="replace")).hexdigest()

@@ -1,4 +1,4 @@
-"""All polling of one server: one request covers its queues, and one its running tasks."""
+"""Polling one server: one request covers all of its queues, and another all of its running tasks."""
 
 import logging
 import re
@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from task_agent.clearml.config.options import ClearmlOptions
-from task_agent.clearml.source.api import ClearmlApi, InternalError, Rejected, backoff_s
+from task_agent.clearml.source.api import ClearmlApi, InternalError, Rejected, server_backoff
 from task_agent.clearml.source.failures import is_outage, log_failure
 from task_agent.clearml.source.queues import ServerQueue, find_queue
 from task_agent.clearml.source.status import TaskStatus, read_status, read_statuses
@@ -19,7 +19,7 @@ from task_agent.model.errors import InvalidConfig, TaskAgentError
 FAST_S, RUNNING_S, SLOWEST_S = 0.1, 0.25, 1.0  # between polls: after activity, while tasks run, and at most
 ACTIVE_S, STARTED_S = 180.0, 30.0  # how long polling stays fast after something has happened, and for a new queue
 IDLE_POLLS_PER_S = 0.36  # for each worker: nine tenths of the requests of an idle clearml-agent
-MAX_BUSY_SHARE = 0.25  # of the time is spent waiting for a slow server
+MAX_BUSY_SHARE = 0.25  # the largest share of the time to spend waiting for a slow server
 MAX_UPLOADS_PER_S = 20
 FIND_AGAIN_S = 5.0
 VISIBLE_ENTRIES = 100
@@ -27,7 +27,10 @@ log = logging.getLogger(__name__)
 
 
 class ServerPoller:
-    """Values that other threads read are replaced whole, never changed in place."""
+    """Polls a server on its own thread until `closed` is set.
+
+    Other threads read its attributes without a lock, so their values are replaced whole, never changed in place.
+    """
 
     def __init__(self, context: SourceContext, api: ClearmlApi) -> None:
         self.api = api
@@ -38,7 +41,7 @@ class ServerPoller:
         self.closed = False
         self._context = context
         self._missing: Mapping[str, str] = {}
-        self._problem = ""
+        self._problem: str | None = None
         self._unwatched: set[str] = set()  # the tasks whose last poll failed, which has been logged
         self._active_until = self._find_at = self._latency_s = 0.0
         self._wake, self._recovered = threading.Event(), threading.Condition()
@@ -46,19 +49,21 @@ class ServerPoller:
         threading.Thread(target=self._main, name="clearml polls", daemon=True).start()
 
     def serve(self, served: Mapping[str, ClearmlOptions]) -> None:
+        """Set the queues to poll, by their local names, and stop polling any others."""
         with self._lock:
             self.queues = {name: queue for name, queue in self.queues.items() if served.get(name) == self.served[name]}
             self.served, self._find_at = served, 0
         self._wake.set()
 
     def poll_fast(self, for_s: float = ACTIVE_S) -> None:
-        """Something has happened, so more is likely to."""
+        """Poll at the highest rate for a while, since one change is usually followed by more."""
         if not self._active:
             self._wake.set()
         self._active_until = max(self._active_until, time.monotonic() + for_s)
 
-    def problem(self, name: str) -> str:
-        return self._problem or self._missing.get(name, "")
+    def problem(self, name: str) -> str | None:
+        """Return why this queue cannot be served: the server is unavailable, or has no such queue."""
+        return self._problem or self._missing.get(name)
 
     @property
     def _active(self) -> bool:
@@ -70,47 +75,51 @@ class ServerPoller:
 
     @property
     def pause_s(self) -> float:
+        """The time between two polls."""
         wanted_s = FAST_S if self._active else RUNNING_S if self.watches else self._idle_s
         return min(max(wanted_s, self._latency_s / MAX_BUSY_SHARE), SLOWEST_S)
 
     @property
     def log_pause_s(self) -> float:
-        """Each upload makes the server refresh an index."""
+        """The time between two uploads of one task's log. Each makes the server refresh an index."""
         return max(self.pause_s, 2 * FAST_S, len(self.watches) / MAX_UPLOADS_PER_S)
 
     def wait_for_recovery(self, at_most_s: float) -> None:
+        """Sleep, but return early if the server answers again after an outage."""
         with self._recovered:
             self._recovered.wait(at_most_s)
 
     def poll_queues(self) -> None:
+        """Poll the queues now, on the caller's thread. A failure becomes their problem and is not raised."""
         try:
             self._poll_queues()
         except Exception as error:
             self._set_problem(error)
 
     def _main(self) -> None:
-        failures, queues_at = 0, 0.0
+        backoff, queues_at = server_backoff(first_s=0.2), 0.0
         while not self.closed:
             self._wake.clear()
             began = time.monotonic()
             try:
                 self._poll_tasks()
                 self._find_queues()
-                if self._active or not self.watches or began >= queues_at:  # a long task hurries only its own poll
+                # A running task raises the rate of status polls only, not that of queue polls.
+                if self._active or not self.watches or began >= queues_at:
                     self._poll_queues()
                     queues_at = began + self._idle_s
             except Exception as error:
                 self._set_problem(error)
-                failures += 1
-                self._wake.wait(backoff_s(failures))
+                self._wake.wait(backoff.next_s())
                 continue
             self._set_problem(None)
-            failures, took_s = 0, time.monotonic() - began
+            backoff.reset()
+            took_s = time.monotonic() - began
             self._latency_s += (took_s - self._latency_s) / 10
             self._wake.wait(max(self.pause_s - took_s, FAST_S / 2))
 
     def _set_problem(self, error: Exception | None) -> None:
-        problem = "" if error is None else str(error) or repr(error)
+        problem = None if error is None else str(error) or repr(error)
         if problem == self._problem:
             return
         self._problem = problem
@@ -142,6 +151,7 @@ class ServerPoller:
         self._unwatched = unwatched
 
     def _find_queues(self) -> None:
+        """Look up the server's ids of the served queues that have none yet."""
         served = self.served
         wanted = {name: options for name, options in served.items() if not options.task and name not in self.queues}
         if not wanted or time.monotonic() < self._find_at:
@@ -155,7 +165,8 @@ class ServerPoller:
         with self._lock:
             if served is self.served:
                 known = {queue.id: queue for queue in self.queues.values()}
-                self.queues = {**self.queues, **{n: known.setdefault(id, ServerQueue(id)) for n, id in ids.items()}}
+                known = {id: ServerQueue(id) for id in ids.values()} | known  # local queues may share one
+                self.queues = {**self.queues, **{name: known[id] for name, id in ids.items()}}
                 self._missing, self._find_at = missing, time.monotonic() + FIND_AGAIN_S
         if ids:
             self.poll_fast(STARTED_S)

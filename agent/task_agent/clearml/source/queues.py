@@ -1,4 +1,4 @@
-"""Finding a queue on the server, and looking into it."""
+"""Finding a queue on the server, and keeping its entries as they were last polled."""
 
 import threading
 import time
@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from task_agent.clearml.config.options import ClearmlOptions
 from task_agent.clearml.config.server import Server
-from task_agent.clearml.source.api import NAME_TAKEN, ClearmlApi, Json, Rejected, backoff_s
+from task_agent.clearml.source.api import NAME_TAKEN, ClearmlApi, Json, Rejected, server_backoff
 from task_agent.model.errors import InvalidConfig
 from task_agent.model.settings import QueueSettings
 from task_agent.node.environment import inherited_environment
@@ -25,14 +25,15 @@ def server_of(queue: QueueSettings) -> Server:
 
 
 def find_queue(api: ClearmlApi, options: ClearmlOptions, own_name: str) -> str:
-    """The id of the server's queue that a queue of ours serves. It is created if the options say so."""
+    """Return the id of the server's queue that a local queue serves, creating it if the options say so."""
     # Compared here, since the server takes a name for a case-sensitive regular expression.
     queues = list(api.get_all("queues", ["name", "system_tags"]))
     wanted = "default" if options.default_queue else options.queue or own_name
     marked = [queue for queue in queues if options.default_queue and "default" in queue.get("system_tags", ())]
     exact = [queue for queue in queues if wanted in (queue["id"], queue["name"])]
     similar = [queue for queue in queues if wanted.casefold() == queue["name"].casefold()]
-    if len(found := marked[:1] or exact[:1] or similar) == 1:
+    found = marked[:1] or exact[:1] or similar
+    if len(found) == 1:
         return str(found[0]["id"])
     if found:
         names = " and ".join(repr(queue["name"]) for queue in found)
@@ -52,13 +53,13 @@ def find_queue(api: ClearmlApi, options: ClearmlOptions, own_name: str) -> str:
 
 
 def is_in_queue(api: ClearmlApi, task: str, queue: str) -> bool:
-    """Whether the queue has an entry for the task."""
+    """Return whether the queue has an entry for the task."""
     queues = api.get_all("queues", ["entries"], id=[queue] if queue else [])
     return any(entry["task"] == task for found in queues for entry in found.get("entries", ()))
 
 
 class ServerQueue:
-    """One of the server's queues as last seen, however many queues of ours serve it."""
+    """One of the server's queues as last polled. All local queues that serve it share one object."""
 
     def __init__(self, id: str) -> None:
         self.id = id
@@ -66,20 +67,27 @@ class ServerQueue:
         self.tags: list[str] = []
         self.last_pop = threading.Event()
         self.last_pop.set()
-        self._failures, self._failure, self._held_until = 0, "", 0.0
+        self._failure: str | None = None
+        self._backoff, self._held_until = server_backoff(first_s=0.2), 0.0
 
     @property
-    def problem(self) -> str:
-        """A pop that failed is not tried again at once, although its task is still at the head."""
-        return self._failure if time.monotonic() < self._held_until else ""
+    def problem(self) -> str | None:
+        """Why the last pop failed, for as long as its back-off lasts. The queue offers no task meanwhile."""
+        return self._failure if time.monotonic() < self._held_until else None
 
-    def popped(self, failure: str) -> None:
-        self._failures = self._failures + 1 if failure else 0
-        self._failure, self._held_until = failure, time.monotonic() + backoff_s(self._failures)
+    def pop_succeeded(self) -> None:
+        self._failure = None
+        self._backoff.reset()
+
+    def pop_failed(self, error: Exception) -> None:
+        self._failure, self._held_until = str(error), time.monotonic() + self._backoff.next_s()
 
 
 class PopTurn:
-    """Only the head can be popped, so tasks that are claimed together are popped in the order of their claims."""
+    """A claim's place in the line for popping a queue.
+
+    Only the head can be popped, so tasks that are claimed together must be popped in the order of their claims.
+    """
 
     def __init__(self, queue: ServerQueue, task: str) -> None:
         self.queue = queue
@@ -89,12 +97,13 @@ class PopTurn:
 
     @contextmanager
     def taken(self) -> Iterator[None]:
+        """Wait for the earlier pops, and record whether the one in the `with` block succeeds."""
         self._previous.wait()
         try:
             yield
-            self.queue.popped("")
+            self.queue.pop_succeeded()
         except Exception as error:
-            self.queue.popped(str(error))
+            self.queue.pop_failed(error)
             raise
         finally:
             self._done.set()

@@ -1,8 +1,9 @@
-"""What the server is told about an attempt: that it lives, its log, what it really got, and how it ended."""
+"""Reporting an attempt to the server: pings, its log, the commit and packages that it got, and its final status."""
 
 import logging
 import time
 
+from task_agent.clearml.config.tree import get
 from task_agent.clearml.in_task.sdk_status import MESSAGE_KEY
 from task_agent.clearml.source.api import ClearmlApi, Json, Rejected
 from task_agent.clearml.source.claiming import requeue
@@ -26,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 def _corrected(outcome: Outcome, status: TaskStatus) -> Outcome:
-    """Take in what the server knows: the script may have ended before a poll showed its last status."""
+    """Correct an outcome by the status on the server, which the script may have set after the last poll."""
     if status.name == "failed" and (outcome.reason is Reason.SUCCESS or _is_interrupt(outcome)):
         return Outcome(Reason.MARKED_FAILED, MARKED_FAILED, outcome.exit_code)
     if status.stopped_by_script and outcome.reason is Reason.SUCCESS and not status.publish_requested:
@@ -43,7 +44,7 @@ def _is_interrupt(outcome: Outcome) -> bool:
 
 
 class AttemptReporter:
-    """Each method may raise, and is then safe to call again."""
+    """Sends one attempt's reports. Each method raises in an outage, and is then safe to call again."""
 
     def __init__(self, folder: AttemptFolder, watch: StatusWatch) -> None:
         attempt, options, resumed = watch.attempt, watch.options, not watch.is_claiming
@@ -51,13 +52,14 @@ class AttemptReporter:
         self._log = LogShipper(folder, attempt, watch.worker, options.collapse_progress, resumed)
         self._shipping = RetriedWrite(attempt.task, "the log")
         self._recording = RetriedWrite(attempt.task, "commit and packages")
-        self._pinging = RetriedWrite(attempt.task, "signs of life")
+        self._pinging = RetriedWrite(attempt.task, "pings")
         self._written, self._waiting = Facts(), ""
-        self._ping_at, self._ship_at = 0.0 if resumed else time.monotonic() + options.ping_interval_s, 0.0
+        self._ping_at = 0.0 if resumed else time.monotonic() + options.ping_interval_s
+        self._ship_at = 0.0
 
     @property
     def behind(self) -> bool:
-        """There is more of the log to send at once."""
+        """Whether more of the log is ready to send without a pause."""
         return self._log.behind and self._writes and not self._shipping.problem
 
     @property
@@ -65,7 +67,7 @@ class AttemptReporter:
         return self._options.report and not self._watch.read_only
 
     def follow(self, api: ClearmlApi, log_pause_s: float) -> bool:
-        """Does what is due. True once the attempt has ended, and its final status is next."""
+        """Send whatever is due. Return True once the attempt has ended and only its final status is left to send."""
         attempt = self._watch.attempt
         ended, facts = attempt.outcome is not None, attempt.progress.facts
         if not self._writes:
@@ -78,7 +80,7 @@ class AttemptReporter:
         return ended and (self._log.done or self._shipping.stuck) and (facts == self._written or self._recording.stuck)
 
     def conclude(self, api: ClearmlApi) -> Outcome:
-        """Sets the final status, unless the script or a user has. Returns the outcome as the server knows it."""
+        """Set the final status, unless the script or a user has. Return the corrected outcome."""
         attempt, status = self._watch.attempt, self._watch.refresh(api)
         assert attempt.outcome
         outcome = attempt.outcome if self._watch.taken else _corrected(attempt.outcome, status)
@@ -106,13 +108,16 @@ class AttemptReporter:
     def _final_message(self, outcome: Outcome, status: TaskStatus) -> str:
         by_script = status.runtime.get(MESSAGE_KEY) if outcome.state is State.COMPLETED else None
         substitutions = self._watch.attempt.progress.facts.substitutions
-        parts = [f"{by_script or reword_hint(outcome.message) or outcome.state} (on {self._worker})"]
-        parts += [self._shipping.problem, self._recording.problem]
+        summary = by_script or reword_hint(outcome.message) or outcome.state
+        parts = [f"{summary} (on {self._worker})", self._shipping.problem, self._recording.problem]
         parts += [f"{SUBSTITUTED_TAG}: {what}" for what in substitutions]
         return self._sanitize("; ".join(filter(None, parts)))
 
     def finish_log(self, api: ClearmlApi) -> bool:
-        """The status does not wait long for a broken log store. The log does, unless that holds up the next attempt."""
+        """Send log that the server could not store before the final status. Return True when there is no more to do.
+
+        The log is given up if the task has been queued again, since it would hold up the next attempt.
+        """
         status = self._watch.status
         if self._log.done or self._shipping.abandoned or not self._writes or (status and status.name == "queued"):
             return True
@@ -124,6 +129,7 @@ class AttemptReporter:
             self._ship_at = time.monotonic() + pause_s
 
     def _keep_alive(self, api: ClearmlApi, attempt: Attempt) -> None:
+        """Ping the task, show why it waits as its status message, and undo a stop by the server's watchdog."""
         if time.monotonic() >= self._ping_at:
             api.call("tasks.ping", task=attempt.task)
             self._ping_at = time.monotonic() + self._options.ping_interval_s
@@ -145,7 +151,7 @@ class AttemptReporter:
         if not spec:
             return
         if facts.substitutions and not written.substitutions:
-            tags = (api.task(attempt.task, "tags") or {}).get("tags") or []
+            tags = get(api.task(attempt.task, "tags"), "tags", [])
             if SUBSTITUTED_TAG not in tags:
                 api.call("tasks.update", task=attempt.task, tags=[*tags, SUBSTITUTED_TAG])
         if facts.commit != written.commit and isinstance(spec.code, Repository) and not spec.code.commit:
@@ -153,18 +159,18 @@ class AttemptReporter:
         # A task that names an image does not get `image_arguments`, and those may hold secrets, or mounts.
         is_all_it_got = not queue.sections.get(queue.backend, {}).get("image_arguments")
         if facts.image not in (None, written.image) and not spec.container.image and is_all_it_got:
-            container = (api.task(attempt.task, "container") or {}).get("container") or {}
+            container = get(api.task(attempt.task, "container"), "container", {})
             api.call("tasks.edit", task=attempt.task, force=True, container={**container, "image": facts.image})
         installed = (facts.packages, facts.conda_packages)
         if any(installed) and installed != (written.packages, written.conda_packages):
-            script = (api.task(attempt.task, "script.requirements") or {}).get("script") or {}
-            lists = script.get("requirements") or {}
-            if (new := with_frozen_lists(lists, spec.requirements, facts)) != lists:
-                api.call("tasks.set_requirements", task=attempt.task, requirements=new)
+            lists = get(api.task(attempt.task, "script.requirements"), "script.requirements") or {}
+            frozen = with_frozen_lists(lists, spec.requirements, facts)
+            if frozen != lists:
+                api.call("tasks.set_requirements", task=attempt.task, requirements=frozen)
         self._written = facts
 
     def _sanitize(self, message: str) -> str:
-        """Without secrets, and without the lone surrogates that make the server refuse a request."""
+        """Return the message shortened, without secrets, and without lone surrogates, which the server refuses."""
         secrets = stored_secrets(self._folder)
         if secrets is None:
             return f"the message is withheld, since the list of secrets to mask in it is damaged (on {self._worker})"

@@ -1,4 +1,4 @@
-"""What the ClearML SDK needs inside a task: its configuration, its variables, and a way to be stopped."""
+"""Giving a task what the ClearML SDK needs: a clearml.conf, variables, and the hook that adapts it to the agent."""
 
 import json
 import os
@@ -21,7 +21,7 @@ LOG_LEVEL = "INFO"  # clearml-agent's default. At the SDK's own, nothing says th
 
 
 def copy_in_task_file(name: str, folder: Path) -> str:
-    """Puts a file of `in_task` where the task finds it."""
+    """Copy a file of the `in_task` package into `folder`, and return its path there."""
     folder.mkdir(exist_ok=True)
     return shutil.copyfile(Path(__file__).parents[1] / "in_task" / name, str(folder / name))
 
@@ -29,7 +29,7 @@ def copy_in_task_file(name: str, folder: Path) -> str:
 def inject_sdk_config(
     spec: TaskSpec, private: Path, api: ClearmlApi, options: ClearmlOptions, attempt: Attempt, worker: str
 ) -> TaskSpec:
-    """Writes the task's private files, and adds their names to its environment."""
+    """Write the SDK's files into `private`, and return the spec with the variables that point to them."""
     server, hooks, config_file = api.server, private / "python", private / "clearml.conf"
     for name in HOOKS:
         copy_in_task_file(name, hooks)

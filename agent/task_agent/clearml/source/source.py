@@ -1,4 +1,4 @@
-"""The ClearML source, as the dispatcher sees it. Nothing here waits for a server."""
+"""The ClearML source. The dispatcher's thread calls it, so it leaves all requests to the server to other threads."""
 
 import logging
 from collections.abc import Sequence
@@ -82,30 +82,36 @@ class ClearmlSource(Source):
         self._uncertain_claims.start()
 
     def offers(self, queue: str) -> Sequence[Offer]:
-        if (options := self._options.get(queue)) is None:
+        options = self._options.get(queue)
+        if options is None:
             return ()
         if options.task:
             return () if self.context.recall(pinned_key(queue)) else [Offer(options.task)]
         found = self._poller(self._servers[queue]).queues.get(queue)
-        for entry in found.entries if found and not self.problem(queue) else ():
-            if (thread := self._threads.get(entry["task"])) is None:
+        if not found or self.problem(queue):
+            return ()
+        for entry in found.entries:
+            thread = self._threads.get(entry["task"])
+            if thread is None:
                 return [Offer(entry["task"])]
             if not thread.watch.is_claiming and not (thread.turn and thread.turn.entry == entry):
                 break  # enqueued again, and its last attempt is still to be reported; nothing behind it can be popped
         return ()
 
     def problem(self, queue: str) -> str:
-        if (options := self._options.get(queue)) is None:
+        options = self._options.get(queue)
+        if options is None:
             return ""
         poller = self._poller(self._servers[queue])
-        if poller.problem(queue) or not (found := poller.queues.get(queue)):
-            return poller.problem(queue)
+        problem, found = poller.problem(queue), poller.queues.get(queue)
+        if problem or not found:
+            return problem or ""
         tags, now = [tag.lower() for tag in found.tags], datetime.now()
         if "force_workers:off" in tags:
             return "its queue on the ClearML server has the tag force_workers:off"
         if "force_workers:on" not in tags and not options.takes_tasks_at(now.weekday(), now.hour):
             return f"it takes no tasks at this hour, by clearml.{'uptime' if options.uptime else 'downtime'}"
-        return found.problem
+        return found.problem or ""
 
     def depth(self, queue: str) -> int:
         found = self._poller(self._servers[queue]).queues.get(queue) if queue in self._servers else None
@@ -123,7 +129,8 @@ class ClearmlSource(Source):
         known, self._threads, self._workers = self._threads, {}, workers
         for attempt in attempts:
             # The number of an attempt that was unclaimed is used again.
-            if (thread := known.get(attempt.task)) and thread.attempt.created_at == attempt.created_at:
+            thread = known.get(attempt.task)
+            if thread and thread.attempt.created_at == attempt.created_at:
                 self._threads[attempt.task] = thread
                 thread.update(attempt)
         for attempt in attempts:
@@ -150,6 +157,7 @@ class ClearmlSource(Source):
                     self.context.unclaimed(attempt.id)
 
     def _follow(self, attempt: Attempt, turn: PopTurn | None) -> None:
+        """Start the thread of an attempt."""
         options = options_of(attempt.queue)
         poller = self._poller(self._current(attempt.queue.name, server_of(attempt.queue)))
         in_use = {thread.watch.worker for thread in self._threads.values() if thread.attempt.holds_gpus}
@@ -157,17 +165,19 @@ class ClearmlSource(Source):
         self._threads[attempt.task] = AttemptThread(self.context, poller, self._uncertain_claims, watch, turn)
 
     def _current(self, queue: str, server: Server) -> Server:
-        """An attempt keeps its settings through a reload, but credentials may have been replaced for a reason."""
+        """Return the server with its latest credentials. An attempt keeps all its other settings through a reload."""
         now = self._servers.get(queue, server)
         return now if now.api == server.api else server
 
     def _poller(self, server: Server) -> ServerPoller:
+        """Return the server's poller, starting it if there is none."""
         if server not in self._pollers:
             poller = ServerPoller(self.context, self._api(server))
             self._pollers[server] = poller, WorkerReporter(poller)
         return self._pollers[server][0]
 
     def _update_pollers(self) -> None:
+        """Give each poller its attempts and workers, and close those that have nothing left to poll."""
         for server, (poller, worker_reporter) in list(self._pollers.items()):
             poller.watches = [thread.watch for thread in self._threads.values() if thread.poller is poller]
             poller.worker_count = len({each.name for each in self._workers if poller.served.keys() & each.queues})

@@ -16,7 +16,7 @@ MB = 1 << 20
 
 
 class LoadSampler:
-    """Rates are those between two samples."""
+    """Samples the machine's load. Rates are averages between the last two samples."""
 
     def __init__(self) -> None:
         self._counters, self._at = _counters(), time.monotonic()
@@ -37,7 +37,7 @@ class LoadSampler:
         self._counters, self._at = counters, now
 
     def statistics(self, gpus: Sequence[Gpu], disk_path: str) -> Json:
-        """The machine's, and those of one worker's GPUs."""
+        """Return the last sample: the machine's figures, and those of one worker's GPUs."""
         figures = dict(self._machine)
         for name, path in (("disk_free_home", disk_path or "~"), ("disk_free_temp", tempfile.gettempdir())):
             with suppress(OSError):  # as `df` and clearml-agent count: blocks that are reserved are left out

@@ -1,4 +1,4 @@
-"""A task's status on the server, and the marks by which an attempt knows that the task is still its own."""
+"""A task's status on the server, and the marks in it that show which attempt owns the task."""
 
 import math
 import socket
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+from task_agent.clearml.config.tree import get
 from task_agent.clearml.in_task.sdk_status import MESSAGE_KEY, PUBLISH_KEY, STOPPED_BY_SCRIPT
 from task_agent.clearml.source.api import ClearmlApi, Json
 from task_agent.model.attempt import Attempt
@@ -20,12 +21,15 @@ _TAKEN = "taken by task-agent at "
 
 
 def claim_token(attempt: Attempt) -> str:
-    """Tells one attempt from every other, on any machine, even from one that has its number."""
+    """Return the text that identifies this attempt among all others, on any machine, even one with its number."""
     return _TAKEN + datetime.fromtimestamp(attempt.created_at, UTC).isoformat(timespec="microseconds")
 
 
 def marked_runtime(runtime: Json, attempt: Attempt) -> Json:
-    """Only a reset clears `runtime`, so it may still announce the abort callback of an earlier run."""
+    """Return the task's `runtime` with this attempt as its owner, and without what an earlier run's script set.
+
+    The server clears `runtime` only on a reset, so it may still announce the abort callback of an earlier run.
+    """
     kept = {key: value for key, value in runtime.items() if key not in _RUN_KEYS}
     host = socket.gethostname()
     return {**kept, CLAIM_KEY: f"{claim_token(attempt)} on {host}", HOST_KEY: host}
@@ -42,7 +46,7 @@ class TaskStatus(NamedTuple):
     @classmethod
     def of(cls, task: Json) -> "TaskStatus":
         texts = (task.get(key) or "" for key in ("status_message", "status_reason", "status_changed"))
-        queue, runtime = (task.get("execution") or {}).get("queue") or "", task.get("runtime") or {}
+        queue, runtime = get(task, "execution.queue", ""), task.get("runtime") or {}
         return cls._make((task.get("status", "deleted"), *texts, queue, runtime))
 
     @property
@@ -59,16 +63,16 @@ class TaskStatus(NamedTuple):
 
     @property
     def publish_requested(self) -> bool:
-        """The script has called `publish`, which was put off until it has ended."""
+        """Whether the script has called `publish`, which is deferred until the script has ended."""
         return bool(self.runtime.get(PUBLISH_KEY))
 
     @property
     def open(self) -> bool:
-        """Nobody has decided how it ends."""
+        """Whether neither the script nor a user has set a final status."""
         return self.name == "in_progress" or self.by_watchdog
 
     def taken_from(self, attempt: Attempt) -> bool:
-        """Another agent has started the task. Between two looks, or in an outage, nothing else may show that."""
+        """Return whether another agent has started the task, perhaps between two polls or during an outage."""
         claim = claim_token(attempt)
         if attempt.spec is None:  # `runtime` has no mark of ours yet
             return self.name == "in_progress" and self.reason != claim and not self.stop_requested
@@ -78,7 +82,7 @@ class TaskStatus(NamedTuple):
         return host is not None and self.runtime.get(CLAIM_KEY) != f"{claim} on {host}"
 
     def number(self, key: str) -> float:
-        """A value in `runtime`, where a script can put anything. Never negative, but perhaps infinite."""
+        """Return a value of `runtime` as a number from 0 to infinity. A script can put anything there."""
         value: Any = self.runtime.get(key)
         try:
             return 0.0 if math.isnan(float(value)) else max(float(value), 0.0)

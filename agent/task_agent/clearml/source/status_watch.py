@@ -1,4 +1,4 @@
-"""Watching a task's status on the server, and what that means for its attempt."""
+"""Stopping an attempt when its task's status on the server calls for that."""
 
 import math
 import threading
@@ -34,7 +34,7 @@ def stop_for(status: TaskStatus, taken: bool) -> Stop | None:
 
 
 class StatusWatch:
-    """An attempt as the dispatcher and the server last had it, for all threads. Stops it if its status says so."""
+    """The latest record of an attempt and the latest status of its task, shared by all threads of the source."""
 
     def __init__(self, context: SourceContext, attempt: Attempt, options: ClearmlOptions, worker: str) -> None:
         self.attempt = attempt  # the dispatcher's thread replaces it
@@ -53,10 +53,13 @@ class StatusWatch:
         return self.attempt.spec is None and not self.attempt.outcome
 
     def refresh(self, api: ClearmlApi) -> TaskStatus:
-        self.observe(status := read_status(api, self.attempt.task))
+        """Read the status from the server now, act on it, and return it."""
+        status = read_status(api, self.attempt.task)
+        self.observe(status)
         return status
 
     def observe(self, status: TaskStatus) -> None:
+        """Record a status, and stop the attempt if it calls for that."""
         with self._lock:
             self.status, attempt = status, self.attempt
             # A pinned task may run on several machines at once: `execute` is how each rank of a job starts.
@@ -71,9 +74,9 @@ class StatusWatch:
                 self._request_stop(self.stop, self._delay_s(status))
 
     def _may_finish(self, status: TaskStatus) -> bool:
-        """A script that has stopped or published its task has the queue's grace to end by itself, or to restart it.
+        """Return whether a script that has stopped or published its task still has time to end, or to restart the task.
 
-        The worker is not told meanwhile, since a stop would outrank the script's exit code.
+        It gets the queue's `stop_grace`. The worker is not told meanwhile, since a stop would override the exit code.
         """
         if self.taken or not (status.stopped_by_script or status.name in ("publishing", "published")):
             self._finish_by = None
@@ -83,24 +86,24 @@ class StatusWatch:
 
     @property
     def _has_launched(self) -> bool:
-        """Not `started_at` alone: a script may be quicker to change its status than the worker is to report it."""
+        """Whether the command may be running. A script can change its status before the worker reports `started_at`."""
         return bool(self.attempt.progress.launched_at or self.attempt.progress.started_at)
 
     def _request_stop(self, stop: Stop, delay_s: float) -> None:
-        """Tell the dispatcher, unless it has a stop that is due as early."""
+        """Ask the dispatcher to stop the attempt, unless an earlier request is due as soon."""
         signal_at = time.monotonic() + delay_s if delay_s else 0
         if signal_at < self._signal_at:
             self._context.stop(self.attempt.id, replace(stop, delay_s=delay_s))
             self._signal_at = signal_at
 
     def _delay_s(self, status: TaskStatus) -> float:
-        """How long to hold SIGTERM back. A script that marks its task failed is usually on its way out."""
+        """Return how long to hold SIGTERM back. A script that marks its task failed is usually about to exit."""
         if self.taken or not self._has_launched:
             return 0
         return max(self._callback_s(status), self.attempt.queue.stop_grace_s if status.name == "failed" else 0)
 
     def _callback_s(self, status: TaskStatus) -> float:
-        """How long an abort callback may take. The SDK finds out by polling, and takes `queued` for no abort."""
+        """Return how long to wait for an abort callback. The SDK polls for aborts, and `queued` is not one."""
         timeout_s = status.number("_abort_callback_timeout")
         if timeout_s <= 0 or status.name == "queued":
             return 0

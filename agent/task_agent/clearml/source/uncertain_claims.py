@@ -1,4 +1,4 @@
-"""Tasks that we may have popped, or even marked started, and will not run. None of them stays stranded."""
+"""Requeueing tasks that this agent may have popped, or even marked started, but will not run."""
 
 import logging
 import threading
@@ -15,7 +15,7 @@ from task_agent.clearml.source.status import read_status
 from task_agent.dispatcher.sources.contract import SourceContext
 from task_agent.model.errors import TaskAgentError
 
-KEY = "clearml/doubts"
+KEY = "clearml/doubts"  # in the database, so it cannot be renamed
 WHY = "an agent took it, and could not start it"
 log = logging.getLogger(__name__)
 
@@ -24,12 +24,12 @@ class UncertainClaim(msgspec.Struct, frozen=True):
     task: str
     claim: str
     timeout_s: float
-    queue: str  # ours
+    queue: str  # the local name
     server: Server
 
 
 def _recall(context: SourceContext) -> list[UncertainClaim]:
-    """A damaged record is dropped, since it must not keep the source from starting."""
+    """Return the stored claims. A damaged one is dropped, since it must not keep the source from starting."""
     uncertain_claims = []
     for record in context.recall(KEY) or []:
         try:
@@ -41,13 +41,15 @@ def _recall(context: SourceContext) -> list[UncertainClaim]:
 
 
 class UncertainClaims:
+    """Watches each uncertain claim, also across restarts, until its task is back in a queue or has moved on."""
+
     def __init__(self, context: SourceContext, api_for: Callable[[str, Server], ClearmlApi]) -> None:
         self._context, self._api_for = context, api_for
         self._open = _recall(context)
         self._seen: dict[UncertainClaim, tuple[object, float]] = {}  # what a task looked like, and since when
         self._lock = threading.Lock()
         self._added = threading.Event()
-        self._thread = threading.Thread(target=self._main, name="clearml doubts", daemon=True)
+        self._thread = threading.Thread(target=self._main, name="clearml claims", daemon=True)
 
     def start(self) -> None:
         if not self._thread.ident:
@@ -72,13 +74,13 @@ class UncertainClaims:
                             self._keep([other for other in self._open if other != uncertain])
                         self._seen.pop(uncertain, None)
                 except TaskAgentError as error:
-                    log.debug("task %s is still in doubt: %s", uncertain.task, error)
+                    log.debug("the claim of task %s is still uncertain: %s", uncertain.task, error)
                 except Exception:
-                    log.exception("task %s is still in doubt", uncertain.task)
+                    log.exception("the claim of task %s is still uncertain", uncertain.task)
             self._added.wait(min((uncertain.timeout_s / 10 for uncertain in self._open), default=None))
 
     def _settle(self, uncertain: UncertainClaim) -> bool:
-        """Takes one more look, and says whether that is the end of it."""
+        """Check the task once, and requeue it if it is stranded. Return whether the claim can be forgotten."""
         api, task = self._api_for(uncertain.queue, uncertain.server), uncertain.task
         status = read_status(api, task)
         if status.name == "in_progress" and status.reason == uncertain.claim:
@@ -88,9 +90,12 @@ class UncertainClaims:
             return True
         # One that is still in its queue is watched as well, since our pop may yet be on its way.
         waiting = is_in_queue(api, task, status.queue)
-        if self._seen.get(uncertain, [None])[0] != (status.changed, waiting):
-            self._seen[uncertain] = (status.changed, waiting), time.monotonic()
-        if time.monotonic() - self._seen[uncertain][1] < uncertain.timeout_s:
+        state = (status.changed, waiting)
+        last_state, since = self._seen.get(uncertain, (None, 0.0))
+        if state != last_state:
+            since = time.monotonic()
+            self._seen[uncertain] = state, since
+        if time.monotonic() - since < uncertain.timeout_s:
             return False
         if not waiting and read_status(api, task) == status:
             log.warning("task %s was popped and never started; enqueueing it again", task)

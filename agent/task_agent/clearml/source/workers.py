@@ -1,4 +1,4 @@
-"""This machine's workers on the server's Workers & Queues page."""
+"""Showing this machine's workers on the server's Workers & Queues page."""
 
 import logging
 import socket
@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from task_agent.clearml.config.options import ClearmlOptions
-from task_agent.clearml.source.api import InternalError, Rejected, backoff_s
+from task_agent.clearml.source.api import InternalError, Rejected, server_backoff
 from task_agent.clearml.source.poller import ServerPoller
 from task_agent.clearml.source.statistics import LoadSampler
 from task_agent.dispatcher.sources.contract import WorkerInfo
@@ -24,7 +24,7 @@ def worker_id(options: ClearmlOptions, worker: str) -> str:
 
 
 def worker_id_for(attempt: Attempt, options: ClearmlOptions, in_use: Collection[str]) -> str:
-    """The server shows one task for each id, so tasks that share a worker need one each."""
+    """Return the worker id for an attempt. The server shows one task for each id, so each slot needs its own."""
     if attempt.spec and (known := attempt.spec.environment.get("CLEARML_WORKER_ID")):
         return known
     base = worker_id(options, attempt.worker)
@@ -49,7 +49,7 @@ class WorkerReporter:
     def __init__(self, poller: ServerPoller) -> None:
         self._poller = poller
         self._workers: Sequence[WorkerInfo] = ()
-        self._sent: dict[str, _WorkerState | None] = {}
+        self._sent: dict[str, _WorkerState | None] = {}  # None: a report with statistics is due
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._main, name="clearml workers", daemon=True)
         self._thread.start()
@@ -59,26 +59,25 @@ class WorkerReporter:
         self._wake.set()
 
     def withdraw(self, wait_s: float) -> None:
-        """Once the link is closed."""
+        """Wait for the workers to be unregistered. The poller must be closed first."""
         self._wake.set()
         self._thread.join(wait_s)
 
     def _main(self) -> None:
-        sampler, due_at, failures = LoadSampler(), 0.0, 0
-        while not (self._poller.closed and (not self._sent or failures)):
-            self._wake.wait(1)  # the link finds the ids of its queues by itself
+        sampler, due_at, backoff = LoadSampler(), 0.0, server_backoff(first_s=0.2)
+        while not (self._poller.closed and (not self._sent or backoff.failures)):
+            self._wake.wait(1)  # nothing wakes us when the poller finds the id of a queue
             self._wake.clear()
             try:
                 if time.monotonic() >= due_at:
                     sampler.sample()
                     self._sent, due_at = dict.fromkeys(self._sent), time.monotonic() + REPORT_S
                 self._report(sampler)
-                failures = 0
+                backoff.reset()
             except Exception as error:
-                if not failures and not isinstance(error, TaskAgentError):  # the link tells of outages
+                if not backoff.failures and not isinstance(error, TaskAgentError):  # the poller logs outages
                     log.exception("workers cannot be reported")
-                failures += 1
-                self._poller.wait_for_recovery(backoff_s(failures))
+                self._poller.wait_for_recovery(backoff.next_s())
 
     def _report(self, sampler: LoadSampler) -> None:
         api, wanted = self._poller.api, {} if self._poller.closed else self._entries()
@@ -86,7 +85,8 @@ class WorkerReporter:
             api.call("workers.unregister", worker=worker)
             del self._sent[worker]
         for worker, entry in wanted.items():
-            if (sent := self._sent.setdefault(worker, None)) == entry:
+            sent = self._sent.setdefault(worker, None)  # so that it is unregistered even if the reply is lost
+            if sent == entry:
                 continue
             report = {
                 "worker": worker,
@@ -105,6 +105,7 @@ class WorkerReporter:
             self._sent[worker] = entry
 
     def _entries(self) -> dict[str, _WorkerState]:
+        """Return what the server should show now, by worker id."""
         served, queues = self._poller.served, self._poller.queues
         entries: dict[str, _WorkerState] = {}
         for worker in self._workers:
