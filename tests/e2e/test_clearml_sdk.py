@@ -36,7 +36,7 @@ import subprocess, threading
 from clearml import OutputModel
 from clearml.storage import helper
 witness = subprocess.Popen(["sleep", "1000"], stdout=subprocess.PIPE)
-Storage = helper._StorageHelper
+Storage = getattr(helper, "_StorageHelper", helper.StorageHelper)
 def held(*args, upload=Storage._do_upload, **kwargs):
     os.write(1, b"uploading\\n")
     os.read(witness.stdout.fileno(), 1)

@@ -53,16 +53,16 @@ def debian_root():
     return cached("debian", recipe, build)
 
 
-def python_tools(name, *requirements):
+def python_tools(name, *requirements, python=sys.executable):
     """A virtual environment with pip and these packages, apart from the agent's own."""
 
     def build(folder):
         env = {**os.environ, "UV_SYSTEM_CERTS": "1"}
-        subprocess.run([find_uv_bin(), "venv", "-q", "--python", sys.executable, folder], check=True, env=env)
+        subprocess.run([find_uv_bin(), "venv", "-q", "--python", python, folder], check=True, env=env)
         install = [find_uv_bin(), "pip", "install", "-q", "--compile-bytecode", "--python", folder / "bin/python"]
         subprocess.run([*install, "pip", *requirements], check=True, env=env)
 
-    return cached(name, (os.path.realpath(sys.executable), requirements), build)
+    return cached(name, (os.path.realpath(python), requirements), build)
 
 
 def conda_tools(name, *packages):

@@ -1,1 +1,1 @@
-"""Files that are copied to a task, and run by its own Python: any version, and no part of the agent at hand."""
+"""Files that are copied to a task and run by its own Python, 3.6 or later. They cannot import the agent."""

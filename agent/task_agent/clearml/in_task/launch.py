@@ -1,4 +1,7 @@
-"""`python launch.py ARGS` does what needs the checkout or the task's variables, then becomes `python ARGS`."""
+"""`python launch.py ARGS` prepares the entry point, then replaces itself with `python ARGS`.
+
+It converts a notebook, expands variables in the arguments of `-m`, or fixes the lines that the SDK added to a script.
+"""
 
 import ast
 import os

@@ -25,7 +25,7 @@ TRIES_AT_THE_END = 30
 
 
 def call(endpoint: str, body: Any, content_type: str = "application/json") -> Any:
-    """Logs in each time, since a token may not last as long as the task."""
+    """Call the server's API. It logs in each time, since a token may not last as long as the task."""
     pair = "{}:{}".format(*(os.environ.get(f"CLEARML_API_{kind}_KEY", "") for kind in ("ACCESS", "SECRET")))
     if pair == ":":
         authorization = "Bearer " + os.environ["CLEARML_AUTH_TOKEN"]
@@ -42,7 +42,7 @@ def call(endpoint: str, body: Any, content_type: str = "application/json") -> An
 
 
 class Console:
-    """Keeps what the server has not taken yet, so that an outage neither blocks the task nor loses a line."""
+    """Buffers the task's output for the server, so that an outage neither blocks the task nor loses a line."""
 
     def __init__(self, task: str) -> None:
         self.task, self.stamp, self.text = task, 0, ""
@@ -81,6 +81,7 @@ class Console:
 
 
 def begin(mode: str, task: str) -> str:
+    """Mark the task, or a new clone of it, started. Return its id."""
     if not (os.environ.get("CLEARML_API_SECRET_KEY") or os.environ.get("CLEARML_AUTH_TOKEN")):
         sys.exit("error: the image holds no credentials\nhint: add -e CLEARML_API_ACCESS_KEY -e CLEARML_API_SECRET_KEY")
     try:

@@ -1,9 +1,10 @@
-"""The SDK's calls that change the status of the task that it runs in.
+"""Adapts the SDK's calls that change the status of the task that it runs in.
 
 `completed` and `published` tell others that the results are there, which is true only once the script has ended and its
-files are on disk. So the script's wish is noted in the task's `runtime`, and the agent carries it out then.
+files are on disk. So these calls are only recorded in the task's `runtime`, and the agent sets the status then.
 """
 
+import inspect
 import os
 import sys
 from typing import Any
@@ -20,13 +21,13 @@ def _is_reported(task: Any) -> bool:
 
 
 def _skip_second_start(Task: Any, on_attach: Any) -> None:
-    """The agent has marked the task started. Doing so again would undo an abort that the agent has yet to see."""
-    started = Task.started
+    """Keep `Task.init` from marking the task started again, which would undo an abort that the agent has yet to see."""
+    started, init_code = Task.started, Task.init.__code__
 
     def started_unless_by_init(task: Any, *args: Any, **kwargs: Any) -> Any:
         if _is_reported(task):
             _deferred.clear()
-        if sys._getframe(1).f_code.co_name == "init" and task.id == os.environ.get("CLEARML_TASK_ID"):
+        if sys._getframe(1).f_code is init_code and task.id == os.environ.get("CLEARML_TASK_ID"):
             on_attach(task)
             if task.status != "completed":  # as one of the task's earlier scripts may have marked it
                 return None
@@ -35,33 +36,57 @@ def _skip_second_start(Task: Any, on_attach: Any) -> None:
     Task.started = started_unless_by_init
 
 
-def _defer_completion(Task: Any) -> None:
-    complete, publish, get_status = Task.mark_completed, Task.publish, Task.get_status
+def _record(task: Any, key: str, value: Any) -> bool:
+    """Put a value into the task's `runtime`, where the agent reads it. Return False if this SDK has no way to."""
+    try:
+        task._set_runtime_properties({key: value})
+    except (AttributeError, TypeError):
+        return False
+    return True
 
-    def mark_completed(task: Any, ignore_errors: bool = True, status_message: Any = None, force: bool = False) -> Any:
+
+def defer_completion(Task: Any) -> bool:
+    """Leave `completed` and `published` to the agent. Return False if the SDK lacks the public methods for that."""
+    name = "mark_completed" if hasattr(Task, "mark_completed") else "completed"  # before 1.1
+    if not all(hasattr(Task, each) for each in (name, "publish", "get_status")):
+        return False
+    complete, publish, get_status = getattr(Task, name), Task.publish, Task.get_status
+
+    def complete_at_the_end(task: Any, *args: Any, **kwargs: Any) -> Any:
         if not _is_reported(task):
-            return complete(task, ignore_errors, status_message, force)
-        if status_message:
-            task._set_runtime_properties({MESSAGE_KEY: str(status_message)})
+            return complete(task, *args, **kwargs)
+        message = inspect.signature(complete).bind(task, *args, **kwargs).arguments.get("status_message")
+        if message:
+            _record(task, MESSAGE_KEY, str(message))
         _deferred.append("completed")
         return None
 
     def publish_at_the_end(task: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _is_reported(task) or task.status not in ("stopped", "completed"):  # which the SDK refuses
+        if not _is_reported(task) or task.get_status() not in ("stopped", "completed"):  # which the SDK refuses
             return publish(task, *args, **kwargs)
-        task._set_runtime_properties({PUBLISH_KEY: True})
-        _deferred.append("published")
+        if _record(task, PUBLISH_KEY, True):
+            _deferred.append("published")
+        elif _deferred and hasattr(task, "publish_on_completion"):
+            task.publish_on_completion()
+            _deferred.append("published")
+        else:
+            print("task-agent: this SDK cannot defer `publish`, so the task is published now", file=sys.stderr)
+            if _deferred:
+                complete(task)
+            return publish(task, *args, **kwargs)
         return None
 
     def get_status_as_set(task: Any) -> Any:
         status = get_status(task)
         return _deferred[-1] if _deferred and _is_reported(task) and status == "in_progress" else status
 
-    Task.mark_completed, Task.publish, Task.get_status = mark_completed, publish_at_the_end, get_status_as_set
+    setattr(Task, name, complete_at_the_end)
+    Task.publish, Task.get_status = publish_at_the_end, get_status_as_set
+    return True
 
 
 def _sign_own_stop(Task: Any) -> None:
-    """Nothing else tells it from a user's abort, after which the script gets no time to end by itself."""
+    """Give a stop by the script a reason that tells it from a user's abort, which leaves no time to end by itself."""
     stopped = Task.stopped
 
     def stopped_by_script(
@@ -75,8 +100,7 @@ def _sign_own_stop(Task: Any) -> None:
 
 
 def adapt(Task: Any, on_attach: Any) -> None:
-    """`on_attach` is called with the task when `Task.init` attaches to it."""
+    """Make the changes that rely on the SDK's internals. `on_attach` gets the task when `Task.init` attaches to it."""
     _skip_second_start(Task, on_attach)
-    if hasattr(Task, "mark_completed") and hasattr(Task, "_set_runtime_properties"):  # an old SDK lacks them
-        _defer_completion(Task)
+    if list(inspect.signature(Task.stopped).parameters)[1:4] == ["ignore_errors", "force", "status_reason"]:  # from 1.1
         _sign_own_stop(Task)

@@ -1,7 +1,7 @@
-"""What SIGTERM does to a script that uses the SDK: its abort callback runs, its uploads finish, and then it ends.
+"""Makes SIGTERM run a script's abort callback and finish its uploads, before the script ends.
 
-Left alone, the SDK runs an abort callback only for an abort that it hears of from the server. And it registers a model
-or an artifact before it uploads the file, so a script that dies in between leaves an entry that leads nowhere.
+By itself, the SDK runs an abort callback only for an abort that it sees on the server. And it registers a model or an
+artifact before it uploads the file, so a script that dies in between leaves an entry without a file.
 """
 
 import functools
@@ -18,7 +18,7 @@ _forked_from: "list[int]" = []
 
 
 class _Uploads:
-    """The calls in this process that start uploads, and the tasks that they upload to."""
+    """Tracks the calls in this process that start uploads, and the tasks that they upload to."""
 
     def __init__(self) -> None:
         self.reset()
@@ -71,7 +71,10 @@ def _in_main_thread() -> bool:
 
 
 def _protect_uploads(task: Any) -> None:
-    """Not done for every script: a handler has to wait for a long call into C, and the default action does not."""
+    """Make SIGTERM wait for this task's uploads.
+
+    This is not done for every script: a handler has to wait for a long call into C, and the default action does not.
+    """
     if task is not None:
         _uploads.tasks.add(task)
     if _in_main_thread() and _signal.getsignal(SIGTERM) == _signal.SIG_DFL:
@@ -85,6 +88,8 @@ def expect_uploads(task: Any) -> None:
 
 
 def _tracked(upload: Any, task_of: Any) -> Any:
+    """Wrap a method that starts an upload. `task_of` returns the task of the method's object."""
+
     @functools.wraps(upload)
     def tracked_upload(owner: Any, *args: Any, **kwargs: Any) -> Any:
         with _uploads:
@@ -95,7 +100,7 @@ def _tracked(upload: Any, task_of: Any) -> Any:
 
 
 class _CallbackFirst:
-    """SIGTERM's handler once there is an abort callback. After that, the signal does what it did `before`."""
+    """SIGTERM's handler once there is an abort callback. It runs the callback, and then the handler from `before`."""
 
     def __init__(self, callback: Any, task: Any, before: Any) -> None:
         self._callback, self._task, self.before, self._script = callback, task, before, os.getpid()
@@ -123,7 +128,7 @@ class _CallbackFirst:
 
 
 def _run_callback_on_sigterm(Task: Any) -> None:
-    """The callback runs once, whether the SDK or the signal comes first."""
+    """Make SIGTERM run the abort callback too. It runs once, whether the SDK or the signal comes first."""
     register, lock = Task.register_abort_callback, threading.Lock()
     due: list[Any] = []
 
@@ -144,7 +149,7 @@ def _run_callback_on_sigterm(Task: Any) -> None:
 
 
 def _end_with_script(number: int, frame: object) -> None:
-    """SIGTERM's handler in the SDK's reporter. Were that to die first, the script's next flush could wait for ever."""
+    """Handle SIGTERM in the SDK's reporter process by outliving the script, whose next flush could otherwise hang."""
 
     def wait() -> None:
         while os.getppid() == _forked_from[0]:
@@ -158,13 +163,19 @@ def _before_fork() -> None:
     _forked_from[:] = [os.getpid()]
 
 
+def _is_reporter(forker: Any) -> bool:
+    """Return whether the frame that called `fork` is starting the SDK's reporter process."""
+    while forker and forker.f_globals.get("__name__") == "clearml.binding.environ_bind":  # older SDKs wrap `os.fork`
+        forker = forker.f_back
+    return bool(forker and forker.f_globals.get("__name__") == "clearml.utilities.process.mp")
+
+
 def _after_fork() -> None:
-    """A fork gets none of our handlers: with one, `Pool.terminate` could not end a fork that is busy in C."""
+    """Remove our handlers from a fork. With one, `Pool.terminate` could not end a fork that is busy in C."""
     _uploads.reset()
     handler = _signal.getsignal(SIGTERM)
-    forker = sys._getframe().f_back
-    if forker and forker.f_globals.get("__name__") == "clearml.utilities.process.mp":
-        _signal.signal(SIGTERM, _end_with_script)  # the reporter, where the script's would save a stale checkpoint
+    if _is_reporter(sys._getframe().f_back):
+        _signal.signal(SIGTERM, _end_with_script)  # here the script's own handler would save a stale checkpoint
     elif isinstance(handler, (_CallbackFirst, _UploadsFirst)):
         before = getattr(handler, "before", handler)
         _signal.signal(SIGTERM, _signal.SIG_DFL if isinstance(before, _UploadsFirst) else before)

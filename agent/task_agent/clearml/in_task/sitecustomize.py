@@ -1,6 +1,8 @@
 """Adapts the ClearML SDK to the agent, in every Python process of a task.
 
-This file keeps the SDK from swallowing SIGTERM. When the SDK is imported, it loads `sdk_stopping` and `sdk_status`.
+This file keeps the SDK from swallowing SIGTERM, and applies `sdk_status` and `sdk_stopping` when the SDK is imported.
+Those rely on some of the SDK's internals, and each task chooses its own SDK. So if the internals are not the expected
+ones, only the SDK's public methods are adapted, and the task's log says so.
 """
 
 import os
@@ -12,10 +14,11 @@ if TYPE_CHECKING:
 
 _signal = __import__("_signal")  # `signal` calls it
 _install = _signal.signal
+_SAID = "TASK_AGENT_UNKNOWN_SDK"
 
 
 def _caller() -> str:
-    """The module that called our caller, perhaps through `signal`."""
+    """Return the name of the module that called our caller, perhaps through `signal`."""
     frame = sys._getframe(1).f_back
     while frame and frame.f_globals.get("__name__") == "signal":
         frame = frame.f_back
@@ -23,7 +26,7 @@ def _caller() -> str:
 
 
 def _install_unless_for_sdk(number: int, handler: object) -> object:
-    """Set the action for the given signal, and return the previous one."""
+    """Replace `signal.signal`, ignoring the SDK's handler for SIGTERM."""
     if number == _signal.SIGTERM and _caller().startswith(("clearml.", "trains.")):
         return _signal.getsignal(number)
     return _install(number, handler)
@@ -39,30 +42,74 @@ def _load(name: str) -> "Any":
     return module
 
 
+def _has_known_internals(sdk: "Any") -> bool:
+    """Return whether the SDK works as `sdk_status.adapt` and `sdk_stopping.adapt` assume."""
+    try:
+        return (
+            "started" in sdk.Task.init.__code__.co_names
+            and "_task" in sdk.OutputModel.update_weights.__code__.co_names
+            and "wait_for_uploads" in sdk.Task.flush.__code__.co_varnames
+            and all(hasattr(sdk.Task, name) for name in ("started", "stopped", "upload_artifact", "output_uri"))
+            and "clearml.utilities.process.mp" in sys.modules
+        )
+    except AttributeError:
+        return False
+
+
+def _adapt(sdk: "Any") -> None:
+    status = _load("sdk_status")
+    defers_completion = status.defer_completion(getattr(sdk, "Task", None))
+    if defers_completion and _has_known_internals(sdk):
+        stopping = _load("sdk_stopping")
+        stopping.adapt(sdk.Task, sdk.OutputModel)
+        status.adapt(sdk.Task, on_attach=stopping.expect_uploads)
+        return
+    vars(_signal)["signal"] = _install  # without `sdk_stopping`, only the SDK's own handler finishes its uploads
+    effects = "a stop may take until SIGKILL"
+    if not defers_completion:
+        effects += ", and a status that the script sets shows at once, before its files are on disk"
+    version = getattr(sdk, "__version__", "(no version)")
+    _say_once(f"the agent does not know the internals of clearml {version}, so {effects}")
+
+
+def _say_once(message: str) -> None:
+    """Write an agent message to the task's log, unless another of the task's processes has."""
+    if os.environ.get(_SAID):
+        return
+    os.environ[_SAID] = "1"  # for child processes, in case this folder is read-only
+    try:
+        os.mkdir(os.path.join(os.path.dirname(__file__), _SAID))
+    except FileExistsError:
+        return
+    except OSError:
+        pass
+    print("task-agent: " + message, file=sys.stderr, flush=True)
+
+
 class _OnImport:
-    """Adapts the SDK's Task class as soon as there is one."""
+    """An import hook that adapts the SDK as soon as it has been imported."""
 
     def find_spec(self, name: str, path: "Any", target: object = None) -> "Any":
-        if name != "clearml.task":
+        if name != "clearml":
             return None
-        from importlib.util import find_spec
+        # This hook stays installed: libraries call `find_spec` just to see whether the SDK is there.
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        finders = (each for each in later if hasattr(each, "find_spec"))
+        spec: Any = next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)
+        if spec and spec.submodule_search_locations and spec.has_location:  # not a user's clearml.py, or a folder
+            execute = spec.loader.exec_module
 
-        sys.meta_path.remove(self)
-        spec: Any = find_spec(name)
-        execute = spec.loader.exec_module
+            def execute_and_adapt(module: "Any") -> None:
+                execute(module)
+                if module.__name__ == name:  # a zip file has one loader for all of its modules
+                    _adapt(module)
 
-        def execute_and_adapt(module: "Any") -> None:
-            execute(module)
-            stopping = _load("sdk_stopping")
-            stopping.adapt(module.Task, module.OutputModel)
-            _load("sdk_status").adapt(module.Task, on_attach=stopping.expect_uploads)
-
-        spec.loader.exec_module = execute_and_adapt
+            spec.loader.exec_module = execute_and_adapt
         return spec
 
 
 def _run_the_next() -> None:
-    """The environment may have a sitecustomize of its own, which this file hides."""
+    """Run the environment's own sitecustomize, which this file hides."""
     here, this = os.path.dirname(__file__), sys.modules.pop(__name__)
     sys.path[:] = [folder for folder in sys.path if folder != here]
     try:

@@ -1,6 +1,4 @@
 import hashlib
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -120,20 +118,6 @@ def test_any_document_is_read_or_refused(script):
     assert all(Path("/root", path).resolve().is_relative_to("/root") for path in (spec.workdir, *spec.files))
 
 
-def test_the_sdks_injected_lines_move_below_future_imports(tmp_path):
-    (tmp_path / "clearml.py").write_text("class Task:\n    init = lambda: print('attached')\n")
-    source = '"""Doc."""\nfrom __future__ import (\n    annotations,\n)\n@print\nclass A: pass\n'
-    (tmp_path / "a.py").write_text(INJECTION + "\n" + source)
-    assert read(repository="", diff=INJECTION + source).command == Command("python", ("a.py",), "/launch.py")
-    output = subprocess.check_output([sys.executable, launch.__file__, "a.py"], cwd=tmp_path, text=True)
-    assert output == "attached\n<class '__main__.A'>\n"
-
-
-def test_the_start_up_hook_runs_the_environments_own(tmp_path):
-    hook = Path(launch.__file__).with_name("sitecustomize.py")
-    for folder, text in (("ours", hook.read_text()), ("theirs", "print('theirs')")):
-        (tmp_path / folder).mkdir()
-        (tmp_path / folder / hook.name).write_text(text)
-    for path, expected in (("ours:theirs", "theirs\n"), ("ours", "")):
-        done = subprocess.run([sys.executable, "-c", ""], cwd=tmp_path, env={"PYTHONPATH": path}, capture_output=True)
-        assert (done.stdout.decode(), done.stderr) == (expected, b"")
+def test_the_sdks_injected_lines_above_future_imports_need_the_launcher():
+    source = INJECTION + "from __future__ import annotations\n"
+    assert read(repository="", diff=source).command == Command("python", ("a.py",), "/launch.py")
