@@ -1,4 +1,4 @@
-"""`build`: a task's code and environment, as a folder or an image that no longer needs the agent."""
+"""The `build` command: export a task's code and environment as a folder or an image that runs without the agent."""
 
 import os
 import shlex
@@ -19,9 +19,8 @@ from msgspec.structs import replace
 from task_agent import envs
 from task_agent.backend import Job
 from task_agent.backend.loading import make_backend
-from task_agent.clearml.commands.flags import queue_flags
+from task_agent.clearml.commands.flags import chosen_engine, queue_flags
 from task_agent.clearml.commands.parsing import CompatCommand
-from task_agent.clearml.commands.queues import single_task_queue
 from task_agent.config.loading import load_agent_file, load_settings
 from task_agent.config.queues import make_queue
 from task_agent.dispatcher.store import Store
@@ -66,10 +65,8 @@ def build(
     The task is neither run nor changed. An image runs it with a plain `docker run`, holds no credentials, and can be
     the image of other tasks.
     """
-    engine, *more = [name for name in ("docker", "podman") if flags[name] is not None] or [""]
+    engine = chosen_engine(flags["docker"], flags["podman"])
     is_local = task.isdecimal() and len(task) < 32
-    if more:
-        raise InvalidSpec("--docker and --podman are both given", "keep one")
     if entry_point and (is_local or not engine):
         raise InvalidSpec("--entry-point is for the image of a ClearML task", "leave it out, or add --docker")
     if not (task.isascii() and task.isalnum()):
@@ -78,16 +75,15 @@ def build(
     paths, place = Paths.find(), Path(target).expanduser().absolute()
     if is_local and not become_service_user(paths):
         raise TaskAgentError("a stored task may hold secrets, so only the daemon's user can read it", "use sudo")
-    with _workplace(paths) as own:
+    with _temporary_state(paths) as own:
         folder = AttemptFolder.of(own, f"{task}.1")
         folder.create()
         if is_local:
             spec, queue = _local_task(task, engine, flags, paths)
         else:
-            from task_agent.clearml.source.exporting import exported_spec
+            from task_agent.clearml.commands.build import read_server_task
 
-            queue = single_task_queue("build", flags, paths)
-            spec = exported_spec(task, queue, folder.path / "tools", entry_point)
+            spec, queue = read_server_task(task, flags, paths, folder.path / "tools", entry_point)
         if isinstance(spec.code, InPlace):
             raise InvalidSpec(f"task {task} runs in place, so it has no code to copy", "submit it without --in-place")
         if python_version:
@@ -96,7 +92,7 @@ def build(
             spec = replace(spec, container=replace(spec.container, image="", arguments=()))
         given = [spec.environment, spec.container.setup_script, queue.environment, queue.sections]
         add_secrets(folder, [*spec.secrets, *secrets_in(given)])
-        # They choose PyTorch's flavour; none is leased or used.
+        # This GPU only selects PyTorch's build. It is neither leased nor used.
         gpus = (Gpu("0"),) if not flags["cpu_only"] and _uses_gpus(queue) else ()
         attempt = Attempt(task, 1, queue, "build", gpus, time.time(), spec)
         with _showing_log(folder):
@@ -117,8 +113,11 @@ def _uses_gpus(queue: QueueSettings) -> bool:
     return bool(queue.gpu_groups or queue.gpus_per_task)
 
 
-def _local_task(task: str, engine: str, flags: dict[str, Any], paths: Paths) -> tuple[TaskSpec, QueueSettings]:
-    """With its own queue's settings. Those of the engine may come from another queue, which uses that engine."""
+def _local_task(task: str, engine: str | None, flags: dict[str, Any], paths: Paths) -> tuple[TaskSpec, QueueSettings]:
+    """Return a stored task's spec and its queue's settings, switched to the backend that builds it.
+
+    The section of that backend comes from the first queue that uses it, preferring the task's own.
+    """
     store = Store(paths, read_only=True)
     name, spec = store.retry_after_rebuild(lambda: (store.task(task).queue, store.spec(task)))
     assert spec
@@ -126,17 +125,18 @@ def _local_task(task: str, engine: str, flags: dict[str, Any], paths: Paths) -> 
     backend = engine or "venv"
     plain = make_queue({"name": name, "backend": backend}, "the command line", load_agent_file(paths.config)[1])
     queue = queues.get(name, plain)
-    lender = next(other for other in (queue, *queues.values(), plain) if other.backend == backend)
-    section = lender.sections.get(backend, {})
-    if engine and (words := [word for word in flags[engine] if word]):
+    engine_queue = next(other for other in (queue, *queues.values(), plain) if other.backend == backend)
+    section = engine_queue.sections.get(backend, {})
+    words = [word for word in flags[engine] if word] if engine else []
+    if words:
         image, _, arguments = f"{words[0].strip()} {shlex.join(words[1:])}".partition(" ")
         section = {**section, "image": image, "image_arguments": arguments}
     return spec, replace(queue, backend=backend, sections={**queue.sections, backend: section})
 
 
 @contextmanager
-def _workplace(paths: Paths) -> Iterator[Paths]:
-    """State of its own, so that a daemon does not take the build for a leftover. Caches and snapshots are shared."""
+def _temporary_state(paths: Paths) -> Iterator[Paths]:
+    """Yield folders with a separate state, which a running daemon will not clean up, and the shared cache."""
     shares = paths.cache.is_dir() and paths.cache.stat().st_uid == os.geteuid()
     state = Path(tempfile.mkdtemp(prefix="build-", dir=paths.state if shares and paths.state.is_dir() else None))
     try:
@@ -150,6 +150,7 @@ def _workplace(paths: Paths) -> Iterator[Paths]:
 
 @contextmanager
 def _showing_log(folder: AttemptFolder) -> Iterator[None]:
+    """Copy the setup log to standard error, and mask secrets in any error that is raised."""
     ended = threading.Event()
 
     def show() -> None:
@@ -172,7 +173,7 @@ def _showing_log(folder: AttemptFolder) -> Iterator[None]:
 
 
 def _fill_folder(job: Job, home: Path, globally: bool) -> str:
-    """Returns the shell command that runs the task there."""
+    """Put the code and the environment into `home`, and return the shell command that runs the task there."""
     if home.exists() and (not home.is_dir() or any(home.iterdir())):
         raise InvalidSpec(f"{home} exists already", "remove it, or give another --target")
     bundle = job.folder.path / "bundle"
@@ -199,6 +200,7 @@ def _fill_folder(job: Job, home: Path, globally: bool) -> str:
 
 
 def _lasting_variables(job: Job) -> dict[str, str]:
+    """Return the variables for activate.sh: those that hold no secret and do not belong to one attempt."""
     shown = mask_secrets(job.environment, read_secrets(job.folder))
     kept = {name: value for name, value in job.environment.items() if shown[name] == value and name.isidentifier()}
     if left_out := job.environment.keys() - kept.keys():

@@ -1,16 +1,17 @@
-"""`daemon`: the daemon itself, or with clearml-agent's flags one profile of it."""
+"""The `daemon` command: run or stop the daemon, or with clearml-agent's flags one of its profiles."""
 
 import os
 from typing import Any
 
 import click
 
+from task_agent.clearml.commands.daemon import handle_profile_flags, warn_if_server_is_not_served
 from task_agent.clearml.commands.flags import daemon_flags, switch, words
 from task_agent.clearml.commands.parsing import CompatCommand
 from task_agent.cli.output import say
 from task_agent.client.daemon import require_daemon_control, start_detached, stop_daemon
 from task_agent.dispatcher.profile_marks import abandon, live_marks
-from task_agent.model.errors import InvalidSpec, TaskAgentError
+from task_agent.model.errors import TaskAgentError
 from task_agent.node.paths import Paths
 from task_agent.protocol.sockets import supervisor_pid
 
@@ -21,38 +22,23 @@ from task_agent.protocol.sockets import supervisor_pid
 @daemon_flags
 @switch("--foreground", help="Print the output of the queues' tasks too.")
 @switch("--status", help="Print the schedule, and whether this worker is running.")
-def daemon(detached: bool, stop: list[str] | None, foreground: bool, status: bool, **flags: Any) -> None:
+def daemon(detached: bool, stop: list[str] | None, **flags: Any) -> None:
     """Run the supervisor, the dispatcher and the workers.
 
     With --queue or another of clearml-agent's flags, serve a ClearML server's queues. Each such command adds its
     queues to the one daemon, which it starts if need be, and the same command with --stop takes them away.
     """
     paths = Paths.find()
-    if flags["queue"] == []:
-        raise InvalidSpec("--queue names no queue", "write --queue NAME")
-    if stop or status or any(value or value == [] for value in flags.values()):
-        from task_agent.clearml.commands import profiles
-
-        if stop is not None:
-            profiles.stop_profiles(flags, paths, stop)
-        elif status:
-            profiles.print_schedule(flags, paths)
-        else:
-            profiles.start_profile(flags, paths, detached, show_logs=foreground)
-    elif stop is not None:
+    if handle_profile_flags(flags, paths, detached, stop):
+        return
+    if stop is not None:
         _stop_all(paths)
     else:
         _start(paths, detached)
 
 
 def _start(paths: Paths, detached: bool) -> None:
-    from task_agent.clearml.config.conf import config_files
-    from task_agent.config.loading import queue_files
-
-    has_server = config_files(None, os.environ) or "CLEARML_API_HOST" in os.environ
-    # clearml-agent would serve the server's default queue. Stored profiles return with the daemon, and serve theirs.
-    if has_server and not queue_files(paths.config) and not live_marks(paths):
-        say("this command serves only the local queue; to serve the ClearML server's, add --queue default")
+    warn_if_server_is_not_served(paths)
     if detached and supervisor_pid(paths) is None:
         for notice in start_detached(paths, os.environ):
             say(notice)

@@ -34,7 +34,9 @@ COMMANDS = {
     "execute": "clearml.commands.execute:execute",
     "build": "cli.build:build",
 }
-_ALSO_CLEARML_AGENTS = ("daemon", "execute", "build", "list", "config", "init")
+# Arguments that begin with one of these may use clearml-agent's syntax. Other commands do not pay for importing that.
+_COMPAT_PREFIXES = ("--c", "-d", "--d", "@")
+_COMPAT_COMMANDS = ("daemon", "execute", "build", "list", "config", "init")
 
 
 class Commands(click.Group):
@@ -71,7 +73,7 @@ def cli() -> None:
 def main() -> None:
     arguments = sys.argv[1:]
     try:
-        if arguments and (arguments[0].startswith(("--c", "-d", "--d", "@")) or arguments[0] in _ALSO_CLEARML_AGENTS):
+        if arguments and (arguments[0].startswith(_COMPAT_PREFIXES) or arguments[0] in _COMPAT_COMMANDS):
             from task_agent.clearml.commands.parsing import normalise
 
             arguments = normalise(arguments)

@@ -1,5 +1,8 @@
 """clearml-agent's commands and flags.
 
-`parsing` and `flags` read its command line, and `queues` makes settings of that. `profiles` adds those to the daemon,
-and `holding` stays with them. `execute`, `importing`, `init` and `workers` are one command each.
+`parsing` and `flags` read its command line, and `queues` turns that into queue settings. `profiles` adds those to the
+daemon, and `foreground` keeps running while they are served.
+
+`config_import`, `execute`, `init` and `workers` are one command each. `build`, `config` and `daemon` are the ClearML
+parts of the commands of those names in `task_agent.cli`, which call them.
 """

@@ -1,4 +1,4 @@
-"""`config import`: a clearml.conf and a daemon command line, kept as queue files."""
+"""The `config import` command: save a clearml.conf and a `daemon` command line as queue files."""
 
 import os
 import re
@@ -15,17 +15,17 @@ from task_agent.clearml.commands.queues import make_queues, read_command_line
 from task_agent.clearml.config.command_line import CommandLine
 from task_agent.clearml.config.conf import read_conf
 from task_agent.clearml.config.translate import translate
-from task_agent.clearml.config.tree import Tree, durations_as_text, masked
 from task_agent.cli.output import say
 from task_agent.config.hocon import format_hocon, merge, read_hocon
 from task_agent.config.loading import queue_files
+from task_agent.config.tree import Tree, durations_as_text, masked
 from task_agent.model.errors import InvalidConfig
 from task_agent.node.disk.files import write_atomically
 from task_agent.node.paths import Paths
 
 
 class PastedCommand(CompatCommand):
-    """Takes the old command line as it stands, in one piece or in words, with or without its first words."""
+    """Accepts a pasted clearml-agent command line, quoted or not, with or without `clearml-agent daemon`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         flags: list[str] = []
@@ -37,7 +37,8 @@ class PastedCommand(CompatCommand):
                 raise click.UsageError(f"the quoted command line cannot be read: {error}", ctx) from error
         if "--" in flags:
             flags.remove("--")
-        if "daemon" in flags and "--queue" not in flags[: (at := flags.index("daemon"))]:
+        at = flags.index("daemon") if "daemon" in flags else None
+        if at is not None and "--queue" not in flags[:at]:  # after --queue, it is a queue's name
             before = [word for word in flags[:at] if not word.endswith("-agent") and word != "-d"]
             flags = [*before, *flags[at + 1 :]]
         return super().parse_args(ctx, normalise(["import", *flags])[1:])
@@ -62,7 +63,8 @@ def import_config(context: click.Context, /, file: str | None, dry_run: bool, **
     own = line.queue_keys(cpu_worker=f"cpu:{_file_name(line.queue_names[0])}")
     make_queues(line, own, paths)  # refuses what would not load
     shared = line.shared_keys() if paths.packaged else _beyond_the_file(line)  # the service cannot read a user's file
-    existing = {keys.get("name", file.stem): keys for file in queue_files(paths.config) if (keys := read_hocon(file))}
+    files = {path: read_hocon(path) for path in queue_files(paths.config)}
+    existing = {keys.get("name", path.stem): keys for path, keys in files.items() if keys}
     for name, keys in own.items():
         keys = durations_as_text(merge(keys, shared))
         for candidate in (name, *(f"{name}-{number}" for number in range(2, len(existing) + 3))):
@@ -82,7 +84,7 @@ def import_config(context: click.Context, /, file: str | None, dry_run: bool, **
 
 
 def _beyond_the_file(line: CommandLine) -> Tree:
-    """A queue file reads its clearml.conf anew, so it need only hold what flags and variables add to that."""
+    """Return the keys that flags and variables add to clearml.conf, which the queue file will read by itself."""
     whole = line.shared_keys()
     try:
         bare = {name: os.environ[name] for name in ("HOME", "PATH") if name in os.environ}

@@ -1,4 +1,4 @@
-"""`execute`: one ClearML task, run through a profile that lasts as long as the task."""
+"""The `execute` command: run one ClearML task, through a profile that lasts as long as the command."""
 
 import os
 import signal
@@ -49,7 +49,8 @@ def execute(
     report = not disable_monitoring and rank in (None, "0")
     queue = single_task_queue(name, flags, paths, task=task, require_queue=require_queue and not clone, report=report)
     api = ClearmlApi(server_of(queue))
-    if not (found := api.task(task, "name", "status")):
+    found = api.task(task, "name", "status")
+    if not found:
         raise InvalidSpec(f"there is no task {task!r} on {api.server.api}", "copy its id from the web UI")
     if require_queue and found["status"] != "queued":
         raise InvalidSpec(f"task {task} is {found['status']}, not queued", "enqueue it, or leave out --require-queue")
@@ -70,6 +71,7 @@ def execute(
 
 
 def _own_folder(shared: Paths, name: str) -> Paths:
+    """Return the folders of a daemon that serves only this command."""
     if shared.packaged:
         from platformdirs import user_cache_path, user_state_path
 
@@ -78,8 +80,10 @@ def _own_folder(shared: Paths, name: str) -> Paths:
 
 
 def _run(client: Client, queue: QueueSettings, task: str, log_file: BinaryIO | None) -> int:
+    """Have the daemon run the task, follow it, and return its exit code."""
     client.status()  # which starts the daemon
-    if (before := _known(client, task)) and not before.state.ended:
+    before = _known(client, task)
+    if before and not before.state.ended:
         raise InvalidSpec(f"task {task} is running here already", f"follow it with: task-agent logs -f {task}")
     with changing_marks(client.paths):
         write_mark(client.paths, Mark(queue.name, worker=queue.name))  # held until this process ends
@@ -103,22 +107,32 @@ def _known(client: Client, task: str) -> TaskDetail | None:
 
 
 def _wait_for_claim(client: Client, name: str, task: str) -> int:
-    """Returns the number of the attempt. Busy GPUs are waited for; a missing GPU or engine only for a while."""
-    said = ""
+    """Wait until the queue `name` has claimed the task, and return the attempt's number.
+
+    Busy GPUs are waited for without limit. A problem, such as a missing GPU or engine, fails after PROBLEM_WAIT_S.
+    """
+    said: str | None = None
     began = healthy_at = time.monotonic()
-    while not ((known := _known(client, task)) and known.queue == name and known.name):
-        if known and known.name and not known.state.ended:
-            raise InvalidSpec(f"the queue {known.queue} has just taken task {task}", "follow it with `task-agent logs`")
+    while True:
+        known = _known(client, task)
+        if known and known.name:  # a task has no name until it is claimed
+            if known.queue == name:
+                return known.attempts
+            if not known.state.ended:
+                hint = "follow it with `task-agent logs`"
+                raise InvalidSpec(f"the queue {known.queue} has just taken task {task}", hint)
         status, now = client.status(), time.monotonic()
-        if (problem := next((queue.problem for queue in status.queues if queue.name == name), None)) is None:
+        queue = next((queue for queue in status.queues if queue.name == name), None)
+        if queue is None:
             raise TaskAgentError("this command was stopped before its task began")
-        if not problem:
+        if not queue.problem:
             healthy_at = now
         elif now - healthy_at > PROBLEM_WAIT_S:
-            raise TaskAgentError(f"task {task} was not started: {problem}", "`task-agent doctor` checks this machine")
-        drained = "the daemon is drained; `task-agent resume` ends that" if status.draining else ""
-        why = problem or drained or "; ".join(status.problems) or "waiting for its turn on the GPUs"
+            hint = "`task-agent doctor` checks this machine"
+            raise TaskAgentError(f"task {task} was not started: {queue.problem}", hint)
+        drained = "the daemon is drained; `task-agent resume` ends that" if status.draining else None
+        why = queue.problem or drained or "; ".join(status.problems) or "waiting for its turn on the GPUs"
         if why != said and now - began > 2:
-            say(said := why)
+            say(why)
+            said = why
         time.sleep(0.25 if said else 0.02)
-    return known.attempts

@@ -2,14 +2,14 @@
 
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any, TypeVar
 
 import click
 
 from task_agent.clearml.commands.parsing import MultiWordOption
-from task_agent.model.errors import InvalidConfig
+from task_agent.model.errors import InvalidConfig, InvalidSpec
 from task_agent.node.process_title import set_title
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -18,6 +18,7 @@ switch = partial(click.option, is_flag=True)
 
 
 def _together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    """Combine several option decorators into one."""
     return lambda command: reduce(lambda inner, decorate: decorate(inner), reversed(decorators), command)
 
 
@@ -32,10 +33,17 @@ def _refuse(context: click.Context, option: click.Parameter, given: bool) -> Non
 
 
 def _hide(context: click.Context, option: click.Parameter, secret: str | None) -> str | None:
-    """Every user of the machine can read a command line."""
+    """Remove a secret from this process's command line, which every user of the machine can read."""
     if secret:
         set_title(" ".join(sys.argv).replace(secret, "*"))
     return secret
+
+
+def chosen_engine(docker: Sequence[str] | None, podman: Sequence[str] | None) -> str | None:
+    """Return the container engine that the values of --docker and --podman select, if any."""
+    if docker is not None and podman is not None:
+        raise InvalidSpec("--docker and --podman are both given", "keep one")
+    return "docker" if docker is not None else "podman" if podman is not None else None
 
 
 config_flags = _together(
@@ -66,7 +74,7 @@ daemon_flags = _together(
     words("--child-report-tags", metavar="TAG...", help="Tags for the workers in the web UI."),
     queue_flags,
     switch("--use-owner-token", hidden=True, expose_value=False, callback=_refuse),
-    # These tune only clearml-agent's own workings.
+    # These only tune clearml-agent's internals, so they are accepted and ignored.
     click.option("--polling-interval", type=float, hidden=True, expose_value=False),
     switch("--force-current-version", hidden=True, expose_value=False),
     switch("--check-bootstrap", hidden=True, expose_value=False),

@@ -1,4 +1,4 @@
-"""A command that stays for as long as its profile is served, as a terminal or a systemd unit expects."""
+"""Keeping a `daemon --queue` command running while its profile is served, as a terminal or a systemd unit expects."""
 
 import os
 import signal
@@ -20,8 +20,8 @@ from task_agent.model.logs import Cursor
 from task_agent.model.views import TaskView
 from task_agent.node.paths import Paths
 
-LOOK_EVERY_S = 1.0
-_ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+POLL_S = 1.0
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _START = "from task_agent.client.daemon import Paths, ensure_daemon; ensure_daemon(Paths.find())"
 
 
@@ -30,7 +30,10 @@ def in_systemd_unit() -> bool:
 
 
 def start_daemon_outside_unit(paths: Paths) -> None:
-    """Stopping a unit kills all in its cgroup, so the daemon, which others share, gets a scope of its own if it can."""
+    """Start the daemon, in a systemd scope of its own if this process is in a unit.
+
+    Stopping a unit kills everything in its cgroup, and other commands share the daemon.
+    """
     if in_systemd_unit() and not paths.packaged:
         scope = ["systemd-run", "--scope", "--quiet", "--no-ask-password", "--description=task-agent"]
         scope += ["--user"] if os.getuid() else []
@@ -43,7 +46,7 @@ def start_daemon_outside_unit(paths: Paths) -> None:
 
 
 def end_profile(paths: Paths, profile: str) -> None:
-    """Its running tasks go on, and are reported."""
+    """Remove a profile from the daemon. Its running tasks go on, and are reported."""
     with changing_marks(paths):
         abandon(paths, profile)
         with suppress(Unreachable):  # the next daemon finds the mark
@@ -52,7 +55,10 @@ def end_profile(paths: Paths, profile: str) -> None:
 
 
 def hold(mark: int, profile: str, queues: Sequence[str], detached: bool, show_logs: bool) -> NoReturn:
-    """Becomes this module, which sheds all that read the command line: half of the memory. `mark` is a descriptor."""
+    """Replace this process with one that keeps the profile's mark locked. `mark` is the mark's descriptor.
+
+    The new process runs only this module, and so needs half the memory.
+    """
     if detached:  # a unit of Type=forking counts as failed unless a process stays in it
         if os.fork():
             os._exit(0)
@@ -61,35 +67,37 @@ def hold(mark: int, profile: str, queues: Sequence[str], detached: bool, show_lo
         for stream in (0, 1, 2):
             os.dup2(nowhere, stream)
     os.set_inheritable(mark, True)
-    signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING)  # until the new process can handle them
-    os.execv(sys.executable, [sys.executable, "-Pm", __name__, str(mark), "logs" * show_logs, profile, *queues])
+    signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)  # until the new process can handle them
+    os.execv(
+        sys.executable, [sys.executable, "-Pm", __name__, str(mark), "logs" if show_logs else "", profile, *queues]
+    )
 
 
-def _stay(paths: Paths, mark: int, show_logs: bool, profile: str, queues: Sequence[str]) -> None:
-    """Says what the profile's tasks do, until a signal or a `--stop` ends it."""
+def _run_until_stopped(paths: Paths, mark: int, show_logs: bool, profile: str, queues: Sequence[str]) -> None:
+    """Print what the profile's tasks do, until a signal or a `--stop` ends it."""
 
     def stopped() -> bool:
         return os.fstat(mark).st_nlink == 0
 
-    def rest() -> None:
-        time.sleep(LOOK_EVERY_S)
+    def pause() -> None:
+        time.sleep(POLL_S)
         if stopped():
             raise KeyboardInterrupt
 
-    def absent() -> None:
-        rest()
+    def restart_daemon() -> None:
+        pause()
         with suppress(Unreachable):  # a service is not ours to start, and comes back by itself
             start_daemon_outside_unit(paths)
 
-    for number in _ENDING:
+    for number in _STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, signal.default_int_handler)
-    commentary = ProgressPrinter(Client(paths, absent, timeout_s=None), queues, show_logs)
+    printer = ProgressPrinter(Client(paths, restart_daemon, timeout_s=None), queues, show_logs)
     with suppress(KeyboardInterrupt):
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _ENDING)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
         while True:
-            rest()
-            commentary.update()
+            pause()
+            printer.update()
     if not stopped():
         end_profile(paths, profile)
     with suppress(OSError):  # the terminal may be gone
@@ -97,7 +105,7 @@ def _stay(paths: Paths, mark: int, show_logs: bool, profile: str, queues: Sequen
 
 
 class ProgressPrinter:
-    """Says what holds some queues up, and when their tasks start and end."""
+    """Prints the problems of some queues, and when their tasks start and end."""
 
     def __init__(self, client: Client, queues: Sequence[str], show_logs: bool) -> None:
         self._client = client
@@ -105,7 +113,7 @@ class ProgressPrinter:
         self._problems = dict.fromkeys(queues, "")
         self._following: dict[str, Cursor] = {}
         self._began_at = time.time()
-        self._told: set[tuple[str, float | None]] | None = None  # the ends that are no news, by task and time
+        self._printed_ends: set[tuple[str, float | None]] | None = None  # by task and time
 
     def update(self) -> None:
         for queue in self._client.status().queues:
@@ -119,12 +127,12 @@ class ProgressPrinter:
             except TaskAgentError:  # removed meanwhile
                 del self._following[id]
         ends = {(task.id, task.ended_at) for task in tasks.values() if task.ended_at}
-        if self._told is None:  # times are compared only this once, since the clock may be set back
-            self._told = {end for end in ends if end[1] <= self._began_at}
+        if self._printed_ends is None:  # times are compared only this once, since the clock may be set back
+            self._printed_ends = {end for end in ends if end[1] <= self._began_at}
         for task in tasks.values():
-            if task.id in self._following or (task.name and (task.id, task.ended_at) not in self._told):
+            if task.id in self._following or (task.name and (task.id, task.ended_at) not in self._printed_ends):
                 self._report(task)
-        self._told |= ends
+        self._printed_ends |= ends
 
     def _report(self, task: TaskView) -> None:
         if task.id not in self._following:
@@ -141,6 +149,6 @@ class ProgressPrinter:
 
 if __name__ == "__main__":
     try:
-        _stay(Paths.find(), int(sys.argv[1]), bool(sys.argv[2]), sys.argv[3], sys.argv[4:])
+        _run_until_stopped(Paths.find(), int(sys.argv[1]), bool(sys.argv[2]), sys.argv[3], sys.argv[4:])
     except TaskAgentError as error:
         sys.exit(f"error: {error}")

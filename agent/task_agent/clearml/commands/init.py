@@ -1,4 +1,4 @@
-"""`init`: asks for what a clearml.conf needs, tries it, and writes the file."""
+"""The `init` command: ask for a server and its keys, try them, and write a clearml.conf."""
 
 import os
 import re
@@ -14,8 +14,8 @@ from task_agent.clearml.commands.flags import config_flags
 from task_agent.clearml.commands.parsing import CompatCommand
 from task_agent.clearml.config.conf import config_files
 from task_agent.clearml.config.server import Server
-from task_agent.clearml.config.tree import Tree, get, put
 from task_agent.config.hocon import format_hocon, parse_hocon
+from task_agent.config.tree import Tree, get, put
 from task_agent.model.errors import InvalidConfig, TaskAgentError
 from task_agent.model.units import parse_duration
 from task_agent.node.disk.files import write_atomically
@@ -37,13 +37,16 @@ def init(config_file: str | None) -> None:
         click.echo(f"{existing[-1]} exists and is left as it is. `task-agent config` shows what it says.")
         return
     config: Tree = {"api": _ask_server()}
-    if uri := _ask("Where to upload models: `server`, a URL such as s3://bucket, or nothing for no upload"):
+    uri = _ask("Where to upload models: `server`, a URL such as s3://bucket, or nothing for no upload")
+    if uri:
         put(config, "sdk.development.default_output_uri", config["api"]["files_server"] if uri == "server" else uri)
-    if user := _ask("Git user name for HTTPS, or nothing to use SSH keys"):
+    user = _ask("Git user name for HTTPS, or nothing to use SSH keys")
+    if user:
         put(config, "agent.git_user", user)
         put(config, "agent.git_pass", _ask_secret("Git token"))
         put(config, "agent.git_host", click.prompt("Git server that this login is for", default="github.com").strip())
-    if indexes := list(iter(lambda: _ask("URL of a further package index, or nothing"), "")):
+    indexes = list(iter(lambda: _ask("URL of a further package index, or nothing"), ""))  # until an empty answer
+    if indexes:
         put(config, "agent.package_manager.extra_index_url", indexes)
     keep = click.prompt("How long to keep the files that tasks write, as in 30d", "forever", value_proc=_duration)
     if keep != "forever":
@@ -73,7 +76,8 @@ def _ask_server() -> Tree:
             ClearmlApi(Server.of({"api": api})).call("queues.get_all", only_fields=["id"], page=0, page_size=1)
         except TaskAgentError as error:
             click.echo(f"That did not work: {error.message}", err=True)
-            if "verify_certificate" in error.hint and (bundle := _ask("File of its CA certificate, or nothing")):
+            bundle = _ask("File of its CA certificate, or nothing") if "verify_certificate" in error.hint else None
+            if bundle:
                 api["verify_certificate"] = str(Path(bundle).expanduser().absolute())
             elif not click.confirm("Keep these keys for the next try?", default="credentials" not in error.message):
                 del api["credentials"]
@@ -83,12 +87,15 @@ def _ask_server() -> Tree:
 
 
 def _pasted() -> Tree:
+    """Return the `api` section that the user pastes, or an empty one."""
     click.echo("In the ClearML web UI, open Settings > Workspace and press 'Create new credentials'.")
     click.echo("Paste the api { } block here (it is not shown), or press Enter to type the keys:")
     text = ""
-    with _unseen():
-        while (line := sys.stdin.readline()) and (text := (text + line).lstrip()).count("{") > text.count("}"):
-            pass
+    with _without_echo():
+        for line in iter(sys.stdin.readline, ""):
+            text = (text + line).lstrip()
+            if text.count("{") <= text.count("}"):
+                break
     try:
         pasted = parse_hocon(text, "the pasted text")
     except InvalidConfig as error:
@@ -103,15 +110,15 @@ def _ask(question: str) -> str:
 
 
 def _ask_secret(question: str) -> str:
-    """From standard input like every other answer; click would turn to the terminal even when that is a pipe."""
-    with _unseen():
+    """Read a secret from standard input without echo. click's `hide_input` would ignore a pipe."""
+    with _without_echo():
         answer = str(click.prompt(f"{question} (not shown)")).strip()
     click.echo()
     return answer
 
 
 @contextmanager
-def _unseen() -> Iterator[None]:
+def _without_echo() -> Iterator[None]:
     if not sys.stdin.isatty():
         yield
         return
@@ -131,7 +138,8 @@ def _url(text: str) -> str:
 
 
 def _duration(text: str) -> str:
-    if (text := text.strip().lower()) != "forever":
+    text = text.strip().lower()
+    if text != "forever":
         try:
             if text[-1:].isdigit():  # 30 would be read as seconds
                 raise ValueError(text)

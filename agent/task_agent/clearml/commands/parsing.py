@@ -1,4 +1,4 @@
-"""The habits of clearml-agent's command line that click lacks: @file, flag prefixes, and flags with many values."""
+"""The syntax of clearml-agent's command line that click lacks: @file, abbreviated flags, flags with many values."""
 
 import json
 import re
@@ -13,24 +13,26 @@ from task_agent.model.errors import InvalidSpec
 
 
 def normalise(args: Sequence[str]) -> list[str]:
-    """Expands @file, and moves --config-file and --debug from before the command to just behind it."""
+    """Expand @file, and move --config-file and --debug from before the command to just after it."""
     rest = [word for arg in args for word in (_from_file(Path(arg[1:])) if arg.startswith("@") else [arg])]
     moved: list[str] = []
-    while rest and len(flag := rest[0].partition("=")[0]) > 1:
+    while rest:
+        flag = rest[0].partition("=")[0]
         if flag == "-d" or (len(flag) > 2 and "--debug".startswith(flag)):
             moved.append("--debug")
             del rest[0]
         elif len(flag) > 2 and "--config-file".startswith(flag):
             _, joined, value = rest.pop(0).partition("=")
-            moved += ["--config-file", value] if joined else ["--config-file", *rest[:1]]
-            del rest[: 0 if joined else 1]
+            moved.append("--config-file")
+            if joined or rest:
+                moved.append(value if joined else rest.pop(0))
         else:
             break
     return [*rest[:1], *moved, *rest[1:]]
 
 
 def _from_file(path: Path) -> list[str]:
-    """One argument a line, or a flag with its values."""
+    """Read the arguments in a file, where each line is one argument, or a flag with its values."""
     try:
         lines = filter(None, map(str.strip, path.expanduser().read_text(encoding="utf-8-sig").splitlines()))
         return [word for line in lines for word in (shlex.split(line) if re.match(r"-[\w-]+\s", line) else [line])]
@@ -40,7 +42,7 @@ def _from_file(path: Path) -> list[str]:
 
 
 class MultiWordOption(click.Option):
-    """Takes every word up to the next flag. Its value is a list, or None if the flag is absent."""
+    """An option that takes every word up to the next flag. Its value is a list, or None if it is not given."""
 
     def __init__(self, names: Sequence[str], open_ended: bool = False, **options: Any) -> None:
         super().__init__(names, multiple=True, callback=self._join, **options)
@@ -52,6 +54,8 @@ class MultiWordOption(click.Option):
 
 
 class CompatCommand(click.Command):
+    """A command that accepts abbreviated flags and MultiWordOption, as clearml-agent's argparse does."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         options = {name: option for option in self.get_params(ctx) for name in option.opts if name.startswith("-")}
 
@@ -76,7 +80,7 @@ class CompatCommand(click.Command):
                     if rest[0].startswith("-") and " " not in rest[0] and not (option.open_ended and words):
                         break
                     words.append(rest.pop(0))
-                parsed.append(f"{name}={json.dumps(words)}")
+                parsed.append(f"{name}={json.dumps(words)}")  # as one value, since click has no variable count
             else:
                 parsed.append(f"{name}{joined}{value}" if name else arg)
                 if isinstance(option, click.Option) and not (joined or option.is_flag or option.count) and rest:

@@ -1,4 +1,4 @@
-"""A `daemon --queue ...` command line as a profile of the one dispatcher: adding it, holding it and ending it."""
+"""Adding a `daemon --queue ...` command line to the daemon as a profile, and finding it again to stop it."""
 
 import itertools
 import re
@@ -25,6 +25,7 @@ from task_agent.node.paths import Paths
 
 
 def start_profile(flags: Mapping[str, Any], paths: Paths, detached: bool, show_logs: bool) -> None:
+    """Add the command line's queues to the daemon. This returns only with `detached`, outside a systemd unit."""
     held = not detached or in_systemd_unit()
     mark, queues, descriptor = _add(read_command_line(flags, paths), paths, held)
     if held:
@@ -32,7 +33,7 @@ def start_profile(flags: Mapping[str, Any], paths: Paths, detached: bool, show_l
 
 
 def stop_profiles(flags: Mapping[str, Any], paths: Paths, ids: Sequence[str]) -> None:
-    """Those of these workers; with no ids, the one that a command line with these flags added."""
+    """Stop the profiles of these worker ids or, without ids, the one that the same flags added."""
     for mark in _named(ids, paths) if ids else [_matching(read_command_line(flags, paths), paths)]:
         end_profile(paths, mark.profile)
         say(f"the worker {mark.profile} has stopped; running tasks go on")
@@ -50,7 +51,7 @@ def print_schedule(flags: Mapping[str, Any], paths: Paths) -> None:
 
 
 def _add(line: CommandLine, paths: Paths, held: bool) -> tuple[Mark, list[str], int]:
-    """Returns its mark, the names of its queues, and the descriptor that holds the mark."""
+    """Add the profile. Return its mark, the names of its queues, and the descriptor that locks the mark."""
     # Checked before anything is started, so that a wrong command line leaves nothing behind.
     drafts = make_queues(line, line.queue_keys("cpu"), paths)
     _find_on_server(drafts)
@@ -82,6 +83,7 @@ def _add(line: CommandLine, paths: Paths, held: bool) -> tuple[Mark, list[str], 
 
 
 def _matching(line: CommandLine, paths: Paths) -> Mark:
+    """Return the mark of the profile that this command line added earlier."""
     wanted = {*line.queue_names} if line.flags.queue else None
     found = [mark for mark in live_marks(paths) if _same_worker(line, mark) and wanted in (None, {*mark.queues})]
     if not found:
@@ -93,6 +95,7 @@ def _matching(line: CommandLine, paths: Paths) -> Mark:
 
 
 def _named(ids: Sequence[str], paths: Paths) -> list[Mark]:
+    """Return the marks with these worker ids or profile names."""
     marks = [mark for mark in live_marks(paths) if mark.worker in ids or mark.profile in ids]
     if missing := {*ids} - {name for mark in marks for name in (mark.worker, mark.profile)}:
         raise _no_such_worker(", ".join(sorted(missing)), paths)
@@ -106,7 +109,7 @@ def _no_such_worker(name: str, paths: Paths) -> TaskAgentError:
 
 
 def _find_on_server(queues: Sequence[QueueSettings]) -> None:
-    """A queue that does not exist is an error. A server that is down is not: this may be its machine's boot too."""
+    """Raise InvalidConfig if the server lacks a queue. Only warn if it is down: it may be booting too."""
     api = ClearmlApi(server_of(queues[0]))
     try:
         for queue in queues:
@@ -118,6 +121,7 @@ def _find_on_server(queues: Sequence[QueueSettings]) -> None:
 
 
 def _is_numbered(line: CommandLine) -> bool:
+    """Return whether the worker id ends in a slot number, as that of a worker without GPUs does."""
     return line.worker_id(0) != line.worker_id(1)
 
 
@@ -127,7 +131,10 @@ def _same_worker(line: CommandLine, mark: Mark) -> bool:
 
 
 def _worker_id(line: CommandLine, marks: Sequence[Mark], supervisor: str) -> str:
-    """The same line without GPUs, given twice, makes two workers; but given again after a restart, it adds none."""
+    """Return the worker id for a new profile.
+
+    Giving a line without GPUs twice makes two workers. Giving it again after a restart of the daemon adds none.
+    """
     for mark in marks:
         is_earlier = not mark.held and mark.supervisor != supervisor
         if is_earlier and _same_worker(line, mark) and mark.queues == line.queue_names:

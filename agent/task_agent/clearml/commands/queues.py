@@ -1,4 +1,4 @@
-"""From the values of clearml-agent's flags to the queues that they stand for on this machine."""
+"""Turning the values of clearml-agent's flags into queue settings."""
 
 import os
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from task_agent.clearml.commands.flags import chosen_engine
 from task_agent.clearml.config.command_line import CommandLine, Flags
 from task_agent.config.hocon import merge
 from task_agent.config.loading import load_agent_file
@@ -17,12 +18,14 @@ from task_agent.node.paths import Paths
 
 
 def read_command_line(flags: Mapping[str, Any], paths: Paths) -> CommandLine:
-    return CommandLine(Flags(**flags), os.environ, partial(_machine_gpus, paths))
+    engine = chosen_engine(flags.get("docker"), flags.get("podman"))
+    return CommandLine(Flags(**flags), engine, os.environ, partial(_machine_gpus, paths))
 
 
 def make_queues(line: CommandLine, own: Mapping[str, Mapping[str, Any]], paths: Paths) -> tuple[QueueSettings, ...]:
-    """`own` has, by name, each queue's keys. They lie over what the command line says about all of them."""
-    shared, (_, defaults) = line.shared_keys(), load_agent_file(paths.config)
+    """Return a queue for each entry of `own`, whose keys override those that the command line's queues share."""
+    shared = line.shared_keys()
+    _, defaults = load_agent_file(paths.config)
     origin = f"{line.conf.origin}, with the command line"
     queues = (make_queue({**merge(shared, keys), "name": name}, origin, defaults) for name, keys in own.items())
     # The service runs as another user, to whom this one's home, PATH and ssh agent would be of no use.
@@ -30,7 +33,7 @@ def make_queues(line: CommandLine, own: Mapping[str, Mapping[str, Any]], paths: 
 
 
 def single_task_queue(name: str, flags: Mapping[str, Any], paths: Paths, **clearml: Any) -> QueueSettings:
-    """For a command with `queue_flags` that works on one task. `clearml` holds further keys of that section."""
+    """Return the queue for a command that works on one task. `clearml` holds further keys of that section."""
     line = read_command_line(flags, paths)
     keys = merge(line.queue_keys(cpu_worker=f"cpu:{name}")["default"], {"retries": 0, "on_interrupt": "fail"})
     return make_queues(line, {name: {**keys, "clearml": {"uptime": [], "downtime": [], **clearml}}}, paths)[0]

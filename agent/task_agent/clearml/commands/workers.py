@@ -1,4 +1,4 @@
-"""`list`: the workers that a ClearML server knows, on every machine."""
+"""The `list` command: show the workers that a ClearML server knows, on every machine."""
 
 import os
 
@@ -9,8 +9,8 @@ from task_agent.clearml.commands.parsing import CompatCommand
 from task_agent.clearml.config.conf import read_conf
 from task_agent.clearml.config.server import Server
 from task_agent.clearml.config.translate import sdk_config
-from task_agent.clearml.config.tree import get
 from task_agent.cli.output import json_option, print_json, print_table
+from task_agent.config.tree import get
 
 
 @click.command("list", cls=CompatCommand)

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from task_agent.clearml.config.conf import Conf, is_flag_with_value, read_conf
 from task_agent.clearml.config.translate import translate
-from task_agent.clearml.config.tree import Tree, put
 from task_agent.config.hocon import merge
+from task_agent.config.tree import Tree, put
 from task_agent.model.errors import InvalidSpec
 from task_agent.node.environment import without_daemon_variables
 
@@ -43,16 +43,21 @@ class Flags:
 class CommandLine:
     """A command line, combined with its clearml.conf and its environment variables.
 
+    `backend` is the container engine that the flags select, if any.
     `machine_gpus` lists this machine's GPUs. It is called only if neither flags nor variables name any.
     """
 
-    def __init__(self, flags: Flags, environment: Mapping[str, str], machine_gpus: Callable[[], Sequence[str]]) -> None:
-        if flags.docker is not None and flags.podman is not None:
-            raise InvalidSpec("--docker and --podman are both given", "keep one")
+    def __init__(
+        self,
+        flags: Flags,
+        backend: str | None,
+        environment: Mapping[str, str],
+        machine_gpus: Callable[[], Sequence[str]],
+    ) -> None:
         if flags.dynamic_gpus and flags.services_mode is not None:
             raise InvalidSpec("--dynamic-gpus and --services-mode are both given", "run a daemon command for each")
         self.flags = flags
-        self.backend = "docker" if flags.docker is not None else "podman" if flags.podman is not None else None
+        self.backend = backend
         self.conf = _with_flags(read_conf(flags.config_file, environment), flags)
         self.gpus = self._choose_gpus(machine_gpus)
         if flags.dynamic_gpus and not self.gpus:

@@ -8,8 +8,8 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from task_agent.clearml.config.tree import Tree, get, put
 from task_agent.config.hocon import merge, parse_hocon, read_hocon
+from task_agent.config.tree import Tree, get, put
 from task_agent.model.errors import InvalidConfig
 
 HOME_FILES = ("~/trains.conf", "~/clearml.conf")

@@ -4,7 +4,7 @@ import re
 import shlex
 
 from task_agent.clearml.config.conf import Conf
-from task_agent.clearml.config.tree import Tree
+from task_agent.config.tree import Tree
 
 ENGINES = ("docker", "podman")
 STOCK_IMAGE = "nvidia/cuda:12.6.3-cudnn-runtime-ubuntu20.04"

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from task_agent.clearml.config.tree import get
+from task_agent.config.tree import get
 from task_agent.node.disk.files import write_atomically
 
 

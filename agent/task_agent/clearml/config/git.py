@@ -1,7 +1,7 @@
 """Translating clearml.conf's git keys into the `git` section of a queue."""
 
 from task_agent.clearml.config.conf import Conf
-from task_agent.clearml.config.tree import Tree
+from task_agent.config.tree import Tree
 from task_agent.model.git_settings import REPOSITORY_HOST
 
 

@@ -4,7 +4,7 @@ import re
 import shutil
 
 from task_agent.clearml.config.conf import SWITCHES, Conf
-from task_agent.clearml.config.tree import Tree, put
+from task_agent.config.tree import Tree, put
 from task_agent.model.package_settings import PackageSettings
 
 PM = "agent.package_manager."

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from task_agent.clearml.config.tree import get
+from task_agent.config.tree import get
 from task_agent.model.errors import InvalidConfig
 
 HINT = "run `task-agent init`, or name a clearml.conf with --config-file or the queue's clearml.config_file"

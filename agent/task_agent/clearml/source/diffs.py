@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 
-from task_agent.clearml.config.tree import get
 from task_agent.clearml.source.api import ClearmlApi, Json
 from task_agent.clearml.source.documents import DIFF_ARTIFACT, OVERSIZED
+from task_agent.config.tree import get
 from task_agent.model.errors import InvalidSpec
 
 MAX_GENERATIONS = 5

@@ -14,10 +14,10 @@ import msgspec
 from msgspec import Struct
 
 from task_agent.clearml.config.options import ClearmlOptions
-from task_agent.clearml.config.tree import get
 from task_agent.clearml.in_task.launch import INJECTED
 from task_agent.clearml.source.api import Json
 from task_agent.clearml.source.package_lists import Lines, PackageLists, read_lists, text_of
+from task_agent.config.tree import get
 from task_agent.model.errors import InvalidSpec
 from task_agent.model.task import Command, ContainerRequest, InPlace, Repository, Requirements, TaskSpec
 

@@ -3,7 +3,6 @@
 import logging
 import time
 
-from task_agent.clearml.config.tree import get
 from task_agent.clearml.in_task.sdk_status import MESSAGE_KEY
 from task_agent.clearml.source.api import ClearmlApi, Json, Rejected
 from task_agent.clearml.source.claiming import requeue
@@ -13,6 +12,7 @@ from task_agent.clearml.source.logs import LogShipper
 from task_agent.clearml.source.package_lists import with_frozen_lists
 from task_agent.clearml.source.status import PUBLISH_ON_COMPLETION_KEY, TaskStatus, claim_token
 from task_agent.clearml.source.status_watch import MARKED_FAILED, STOP_REQUESTED, StatusWatch
+from task_agent.config.tree import get
 from task_agent.model.attempt import Attempt, Facts, Outcome, Reason, State
 from task_agent.model.secrets import mask_secrets
 from task_agent.model.task import Repository

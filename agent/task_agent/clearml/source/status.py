@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from task_agent.clearml.config.tree import get
 from task_agent.clearml.in_task.sdk_status import MESSAGE_KEY, PUBLISH_KEY, STOPPED_BY_SCRIPT
 from task_agent.clearml.source.api import ClearmlApi, Json
+from task_agent.config.tree import get
 from task_agent.model.attempt import Attempt
 
 CLAIM_KEY, HOST_KEY = "_task_agent_claim", "_exec_agent_hostname"  # in `runtime`; clearml-agent writes the second too

@@ -1,4 +1,4 @@
-"""Nested plain data, addressed by dotted keys."""
+"""Nested configuration data, addressed by dotted keys."""
 
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
@@ -10,7 +10,7 @@ Tree = dict[str, Any]
 
 
 def get(tree: Mapping[str, Any] | None, key: str, default: Any = None) -> Any:
-    """Return the value at a dotted key. As in clearml.conf, null and the empty string count as not set."""
+    """Return the value at a dotted key. Null and the empty string count as not set."""
     value: Any = tree
     for part in key.split("."):
         value = value.get(part) if isinstance(value, Mapping) else None
@@ -49,7 +49,7 @@ def durations_as_text(tree: Mapping[str, Any]) -> Tree:
 
 
 def masked(tree: Mapping[str, Any]) -> Tree:
-    """Return the tree with its secrets masked. The contents of a `files` entry always count as secret."""
+    """Return the tree with its secrets masked. A file's `contents` always count as secret."""
     return _with_leaves(
         durations_as_text(mask_secrets(tree)), lambda name, value: MASK if name == "contents" else value
     )
