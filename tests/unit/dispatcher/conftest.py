@@ -4,6 +4,8 @@ from task_agent.dispatcher import active_settings
 from task_agent.plugins import load_plugin, plugin_names
 from tests.unit.dispatcher.rig import Rig, ScriptedSource
 
+ON_THE_GPU = 'gpu_groups = ["0"]'
+
 
 @pytest.fixture
 def rig(tmp_path, monkeypatch):
@@ -29,3 +31,11 @@ def source(tmp_path, monkeypatch):
     yield ScriptedSource
     plugin_names.cache_clear()
     load_plugin.cache_clear()
+
+
+@pytest.fixture
+def mixed(rig, source):
+    """Three queues on one GPU."""
+    remote = f"{ON_THE_GPU}\nsource = scripted"
+    rig.configure(gpus=["0"], default=ON_THE_GPU, first=f"{remote}\npriority = 1", second=remote)
+    return rig

@@ -1,14 +1,12 @@
+"""The scheduler, as a pure function."""
+
 import itertools
 
 from hypothesis import given
 from hypothesis import strategies as st
 
-from task_agent.dispatcher.scheduling.gpus import ForeignUse
-from task_agent.dispatcher.scheduling.placement import GpuInventory, place_all
 from task_agent.dispatcher.scheduling.scheduler import Demand, Group, Lease, schedule
 from task_agent.model.attempt import Gpu
-from task_agent.model.settings import GpuSettings, QueueSettings
-from task_agent.node.gpus import GpuProcess, GpuReading
 
 GPUS = [Gpu(id) for id in ("0", "1", "2", "3", "3:0", "3:1")]
 WHOLE = tuple(GPUS[:4])
@@ -64,39 +62,6 @@ def test_a_gpu_that_is_someone_elses_holds_nothing_back():
     pair = Demand("pair", "a", turn=0, groups=(Group.of(GPUS[:2]),))
     single = Demand("single", "b", turn=1, groups=(Group.of(GPUS[:1]), Group.of(GPUS[1:2])))
     assert schedule([pair, single], [], unusable=[Gpu("0")]) == (single, Group.of([Gpu("1")]))
-
-
-def test_a_gpu_is_one_gpu_by_index_and_by_uuid():
-    gpus = tuple(Gpu(str(n), f"GPU-{n}abc-def") for n in range(5))
-    queues = [
-        QueueSettings(name="index", gpu_groups=("1, 0",)),
-        QueueSettings(name="uuid", gpu_groups=("GPU-0abc-def,GPU-1abc", "7")),
-        QueueSettings(name="split", gpus_per_task=2),
-    ]
-    placed = place_all(queues, GpuInventory(gpus, gpus))
-    workers = {name: [group.worker for group in placement.groups] for name, placement in placed.items()}
-    assert workers == {"index": ["gpu0,1"], "uuid": ["gpu0,1"], "split": ["gpu0,1", "gpu2,3"]}
-
-
-def test_an_auto_queue_waits_for_a_late_driver_and_does_not_take_the_cpu():
-    auto = QueueSettings(name="default", gpu_groups="auto")
-    placement = place_all([auto], GpuInventory(no_gpus="no driver", expects_gpus=True))["default"]
-    assert placement.problem == "waiting for the GPUs: no driver"
-    assert schedule([placement.demand("task", None)], []) is None
-    assert schedule([placement.demand("task", 0)], [])[1].worker == "cpu"
-
-
-def test_only_real_memory_held_by_others_blocks_a_gpu():
-    def readings(*sizes):
-        return [GpuReading(str(n), "", 0, 4 << 30, None, 0, (GpuProcess(7, size),)) for n, size in enumerate(sizes)]
-
-    foreign, settings = ForeignUse(), GpuSettings(quiet_period_s=3600)
-    foreign.observe(readings(1 << 20, 2 << 30, 2 << 30, None), [Gpu("2")], settings)
-    assert list(foreign.problems()) == ["1", "3"]
-    assert "process 7 holds 2.0 GiB" in foreign.problems()["1"]
-    foreign.observe(readings(0, 0), [], settings)
-    foreign.observe(readings(0, 0, 0, 0), [], GpuSettings(quiet_period_s=0))
-    assert foreign.problems() == {"1": "someone else has just used it"}
 
 
 def test_a_gpu_that_was_leased_by_its_uuid_is_not_leased_again_by_its_index():

@@ -19,7 +19,7 @@ STATES = {"1": "success", "2": "exit-code", "3": "running", "4": "queued", "5": 
 @pytest.fixture
 def old(rig):
     rig.paths.state.mkdir()
-    archive = Path(__file__).parents[2] / "data/state-format-1.tar.gz"
+    archive = Path(__file__).parents[3] / "data/state-format-1.tar.gz"
     subprocess.run(["tar", "--no-same-owner", "-xzf", archive, "-C", rig.paths.state], check=True)
     return rig
 
