@@ -121,8 +121,10 @@ class Lifecycle:
             self.store.remove_attempt(attempt)
             if self.store.has_spec(attempt.task):
                 self.store.update_task(attempt.task, state=State.QUEUED, attempts=attempt.number - 1)
+                row = self.store.task(attempt.task)
                 if attempt.stop and attempt.stop.reason is Reason.ABORTED:
-                    self._abort_queued([self.store.task(attempt.task)])
+                    self._abort_queued([row])
+                self.settle_dependencies([row.batch])
             elif earlier := self.store.attempt(attempt.task, attempt.number - 1):
                 ended_at = earlier.progress.ended_at
                 self.store.update_task(attempt.task, state=earlier.state, attempts=earlier.number, ended_at=ended_at)
@@ -227,6 +229,7 @@ class Lifecycle:
             self.store.update_task(row.id, has_files=True)
         if again and self.store.has_spec(row.id):
             self.store.update_task(row.id, state=State.QUEUED)
+            self.settle_dependencies([row.batch])  # a task that it comes after may have been retried meanwhile
         else:
             self._end_tasks([row.id], outcome, attempt.progress.ended)
 

@@ -13,11 +13,12 @@ from task_agent.dispatcher.lifecycle import MAX_REQUEUES, Lifecycle
 from task_agent.dispatcher.scheduling.scheduler import Group
 from task_agent.dispatcher.store import Store, Submission
 from task_agent.model.attempt import Handle, Outcome, Reason, State
-from task_agent.model.errors import InvalidSpec
+from task_agent.model.errors import Conflict
 from task_agent.model.settings import QueueSettings
 from task_agent.model.task import Command, TaskSpec
 from task_agent.node.clock import Clock
 from task_agent.node.paths import Paths
+from task_agent.protocol import messages as m
 
 QUEUE = QueueSettings(name="q", on_interrupt="requeue", retries=1)
 SPEC = TaskSpec("t", Command("program", ("true",)))
@@ -28,16 +29,20 @@ class Machine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.folder = tempfile.TemporaryDirectory(dir="/dev/shm")
+        self.store = None
         self.restart()
         self.accepted, self.ended, self.aborted, self.runs = [], {}, set(), {}
 
     def teardown(self):
+        self.store.close()
         self.folder.cleanup()
 
     @rule()
     def restart(self):
         paths = Paths(*(Path(self.folder.name, name) for name in ("config", "state", "cache")))
         paths.create()
+        if self.store:
+            self.store.close()
         self.store = Store(paths)
         self.lifecycle = Lifecycle(self.store, paths, Clock())
 
@@ -76,7 +81,7 @@ class Machine(RuleBasedStateMachine):
     @rule(data=st.data(), verb=st.sampled_from(["abort", "retry", "remove"]))
     def command(self, data, verb):
         task = data.draw(st.sampled_from(self.accepted))
-        with suppress(InvalidSpec):
+        with suppress(Conflict):
             getattr(self.lifecycle, verb)(task if verb == "retry" else [task])
             if verb == "abort":
                 self.aborted.add(task)
@@ -105,3 +110,14 @@ class Machine(RuleBasedStateMachine):
 
 TestLifecycle = Machine.TestCase
 TestLifecycle.settings = settings(max_examples=60, stateful_step_count=60)
+
+
+def test_a_task_that_is_requeued_waits_for_a_dependency_that_is_running_again(rig):
+    rig.configure(default="slots = 2\nretries = 1")
+    first = rig.start().run()
+    second = rig.submit(after=[first])
+    rig.call(m.Retry(first, "token"))
+    rig.end(second, Reason.EXIT_CODE)
+    assert (rig.show(second).waiting, rig.launched) == ("it comes after task 1", ["1.1", "2.1", "1.2"])
+    rig.end(first)
+    assert rig.launched[3:] == ["2.2"]
