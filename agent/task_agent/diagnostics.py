@@ -113,7 +113,7 @@ def _permissions(paths: Paths) -> Check:
     with suppress(OSError):  # named below
         paths.create()
     user = pwd.getpwuid(os.geteuid()).pw_name if paths.packaged else "$USER"
-    kept = [paths.state, paths.run, paths.spool, paths.tasks, paths.cache, paths.internal]
+    kept = [paths.state, paths.run, paths.tasks, paths.cache, paths.internal]
     with suppress(OSError):
         kept += [*paths.internal.iterdir(), *paths.cache.iterdir()]
     for path in kept:

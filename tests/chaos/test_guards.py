@@ -252,7 +252,7 @@ GUARDS = {
         damage_snapshot_store,
         """
         import task_agent.code.seal as m; m.Seal.is_intact = lambda self: self.path.exists()
-        import task_agent.code.snapshot_store as m; m._mend = lambda *_: None
+        import task_agent.code.snapshot_store as m; m._repair = lambda *_: None
         """,
         ["t002.*(setup-failed|its submit was refused)"],
     ),

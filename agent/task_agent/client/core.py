@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum, auto
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec.structs import replace
@@ -16,10 +17,11 @@ from task_agent.model.views import DaemonStatus, Statistics, TaskDetail, TaskVie
 from task_agent.node.paths import Paths
 from task_agent.protocol import messages as m
 from task_agent.protocol.connection import TIMEOUT_S, Connection
-from task_agent.protocol.transport import IpcTransport
+from task_agent.protocol.transport import IpcTransport, Transport
 
 if TYPE_CHECKING:
     from task_agent.client.offline import OfflineHandler
+    from task_agent.client.options import TaskOptions
 
 ReplyT = TypeVar("ReplyT")
 PAGE_SIZE = 1000
@@ -55,6 +57,7 @@ class Client:
             default, this process's.
         notify: Called with each notice for the user, such as that the daemon does not answer.
         timeout_s: How long to wait for a reply, or None for no limit. Methods that say that they wait ignore it.
+        transport: What carries the messages. By default, the control socket in `paths`.
     """
 
     def __init__(
@@ -65,12 +68,13 @@ class Client:
         variables: Mapping[str, str] = os.environ,
         notify: Callable[[str], None] = lambda notice: None,
         timeout_s: float | None = TIMEOUT_S,
+        transport: Transport | None = None,
     ) -> None:
         self.paths = paths or Paths.find()
         self.timeout_s = timeout_s
         self._if_stopped, self._variables, self._notify = if_stopped, variables, notify
         self._offline: OfflineHandler | None = None
-        transport = IpcTransport(self.paths)
+        transport = transport or IpcTransport(self.paths)
         self._has_had_daemon = if_stopped is IfStopped.START and transport.daemon_is_running()
         self._has_reported_stop = False
         on_stopped = self._start_or_await_daemon if if_stopped is IfStopped.START else if_stopped
@@ -90,6 +94,26 @@ class Client:
         self.close()
 
     # Tasks
+
+    def submit(self, options: "TaskOptions", folder: Path) -> tuple[str, ...]:
+        """Queue a task, or the tasks of a sweep, and wait until they and their snapshot are on the daemon's disk.
+
+        After a KeyboardInterrupt, any tasks that were queued all the same are aborted.
+
+        Args:
+            options: What to run, and how.
+            folder: The task's working folder. Its project is the git work tree that holds it, or else the folder.
+
+        Returns:
+            The ids of the new tasks.
+
+        Raises:
+            InvalidSpec: An option is wrong, the project is too large or unreadable, or no queue takes the task.
+            NoSuchTask: A task that it should come after does not exist.
+        """
+        from task_agent.client.submitting import submit
+
+        return submit(self._connection, self.paths, options, folder.resolve(), self._variables, self._notify)
 
     def tasks(
         self, states: Sequence[State] = (), queue: str | None = None, limit: int | None = None, oldest: bool = False

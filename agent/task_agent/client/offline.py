@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import to_builtins
 
-from task_agent.dispatcher.requests.history import History
+from task_agent.dispatcher.requests.task_views import TaskViews
 from task_agent.dispatcher.store import Store
 from task_agent.model.errors import Unreachable
 from task_agent.node.paths import Paths
@@ -42,9 +42,9 @@ class OfflineHandler:
             self._store = Store(self._paths, read_only=True)
             if self._store.open_attempts:
                 self._notify(f"{self._reason}, so tasks that were under way may have ended since")
-        history = History(self._paths, self._store, lambda row: self._reason)
+        views = TaskViews(self._paths, self._store, lambda row: self._reason)
         try:
-            return self._store.retry_after_rebuild(lambda: history.answer(request))
+            return self._store.retry_after_rebuild(lambda: _answer(views, request))
         finally:
             self._report_damage(self._store)
 
@@ -54,3 +54,14 @@ class OfflineHandler:
             self._notify(
                 f"the database needs repair ({damage}), which the daemon's next start does; tasks may be missing"
             )
+
+
+def _answer(views: TaskViews, request: m.ListTasks | m.ShowTask | m.ReadLog) -> Any:
+    match request:
+        case m.ListTasks():
+            return views.list_tasks(request)
+        case m.ShowTask():
+            return views.detail(request.task)
+        case m.ReadLog():
+            read = views.log_reader(request)
+            return read()

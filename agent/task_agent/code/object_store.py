@@ -27,10 +27,10 @@ class ObjectStore:
         self.seal = Seal(path, skip=(self.lock.name, _COMPLETE, _DAMAGED, history_packs.FOLDER))
         self._packs = self.objects / "pack"
 
-    def add(self, packs: list[Path]) -> None:
+    def add(self, packs: list[IO[bytes]]) -> None:
         """Add these packs and sync them to disk. The seal must be intact."""
         for pack in packs:
-            self._index_file(pack)
+            self._index(pack)
         if len(list(self._packs.glob("*.pack"))) > MAX_PACKS:
             # This keeps every object, though no ref names one.
             self._git("repack", "--geometric=2", "-d", "-n", "-q").output()

@@ -1,9 +1,12 @@
-"""The daemon's snapshots: a store for each project. It is state, not cache, as only a new submit can refill it."""
+"""The daemon's side of snapshots: storing those that clients send, and checking one out for a task.
+
+Each project has one store. It is state and not cache, since only a new submit can refill it.
+"""
 
 import hashlib
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
+from typing import IO
 
 from msgspec import msgpack
 
@@ -12,45 +15,57 @@ from task_agent.code import gitdir, history_packs
 from task_agent.code.git import GitFailed, git
 from task_agent.code.history_packs import HistoryPacks
 from task_agent.code.object_store import ObjectStore
-from task_agent.code.project import missing_history
+from task_agent.code.snapshot_history import missing_history
 from task_agent.model.errors import InvalidSpec, PrepareFailed, TaskAgentError
 from task_agent.model.task import Snapshot
 from task_agent.node.disk.files import path_inside, remove_tree
 from task_agent.node.disk.locks import locked
 from task_agent.node.paths import Paths
+from task_agent.protocol.errors import SnapshotBaseMissing
 
 
-def receive_snapshot(paths: Paths, snapshot: Snapshot, packs: Sequence[str], builds_on: Snapshot | None) -> bool:
-    """Take in a client's packs, durably. Return False if the client must send the whole snapshot instead.
+def is_stored(paths: Paths, snapshot: Snapshot, base: Snapshot | None) -> bool:
+    """Return whether the store has the snapshot already. Raises SnapshotBaseMissing if it lacks `base` too."""
+    store = _store(paths, snapshot)
+    is_intact = store.seal.is_intact()
+    if is_intact and _marker(store, snapshot).exists():
+        return True
+    if base and not (is_intact and _marker(store, base).exists()):
+        raise SnapshotBaseMissing("the daemon lacks the snapshot that this one builds on")
+    return False
 
-    With no packs this is quick, and waits for no lock.
+
+def receive_snapshot(paths: Paths, snapshot: Snapshot, packs: list[IO[bytes]], base: Snapshot | None) -> None:
+    """Store a snapshot durably. The packs hold the objects that `base` lacks; with none, this waits for no lock.
+
+    Raises:
+        SnapshotBaseMissing: The client must send the whole snapshot instead.
     """
     store = _store(paths, snapshot)
-    if not packs:
-        return store.seal.is_intact() and _complete_with(store, snapshot, [], builds_on)
-    given = [path_inside(paths.spool, pack, "the pack") for pack in packs]
+    if base and not packs:
+        if not is_stored(paths, snapshot, base):
+            _mark_complete(store, snapshot)
+        return
     with locked(store.lock):
         try:
             if not store.seal.is_intact():
                 store.repair()
-            return _complete_with(store, snapshot, given, builds_on)
+            if _marker(store, snapshot).exists():
+                return
+            if base and not _marker(store, base).exists():
+                raise SnapshotBaseMissing("the daemon lacks the snapshot that this one builds on")
+            store.add(packs)
+            _mark_complete(store, snapshot)
         except (GitFailed, FileNotFoundError) as error:
-            if builds_on:
-                return False
+            if base:  # the fault may lie in what the store had before
+                raise SnapshotBaseMissing(f"the snapshot cannot be added to the last one: {error}") from error
             hint = "check for free space, and submit it again"
             raise TaskAgentError(f"the snapshot cannot be stored: {error}", hint) from error
 
 
-def _complete_with(store: ObjectStore, snapshot: Snapshot, packs: list[Path], builds_on: Snapshot | None) -> bool:
-    if _marker(store, snapshot).exists():
-        return True
-    if builds_on and not _marker(store, builds_on).exists():
-        return False
-    if packs:
-        store.add(packs)
+def _mark_complete(store: ObjectStore, snapshot: Snapshot) -> None:
     store.markers.mkdir(exist_ok=True)
     _marker(store, snapshot).touch()
-    return True
 
 
 def checkout_snapshot(snapshot: Snapshot, target: Path, setup: Setup) -> None:
@@ -62,7 +77,7 @@ def checkout_snapshot(snapshot: Snapshot, target: Path, setup: Setup) -> None:
         with suppress(PrepareFailed, OSError):  # a failing disk breaks no seal, so the store is verified now
             return _check_out(store, snapshot, target, setup)
     try:
-        _mend(store, snapshot, setup)
+        _repair(store, snapshot, setup)
         remove_tree(target)
         _check_out(store, snapshot, target, setup)
     except (GitFailed, PrepareFailed) as error:
@@ -70,7 +85,7 @@ def checkout_snapshot(snapshot: Snapshot, target: Path, setup: Setup) -> None:
         raise PrepareFailed(message, error.hint) from error
 
 
-def _mend(store: ObjectStore, snapshot: Snapshot, setup: Setup) -> None:
+def _repair(store: ObjectStore, snapshot: Snapshot, setup: Setup) -> None:
     setup.say("verifying the project's snapshots")
     with _lock(store, setup, shared=False):
         store.repair()
@@ -108,4 +123,5 @@ def _store(paths: Paths, snapshot: Snapshot) -> ObjectStore:
 
 
 def _marker(store: ObjectStore, snapshot: Snapshot) -> Path:
+    """Return the file whose existence says that all of the snapshot's objects are in the store."""
     return store.markers / hashlib.sha256(msgpack.encode(snapshot, order="sorted")).hexdigest()[:32]

@@ -34,10 +34,10 @@ class ActiveSettings:
         crashed = store.recall("supervisor", str) == _supervisor_id()
         self._apply(last if last and crashed else load_settings(paths.config), profiles)
 
-    def reload(self) -> None:
-        """Read the files again. If they are bad, keep the old settings and raise InvalidConfig."""
+    def reload(self, load: Callable[[], Settings] | None = None) -> None:
+        """Read the files again, or call `load`. If they are bad, keep the old settings and raise InvalidConfig."""
         try:
-            self._apply(load_settings(self._paths.config), self.profiles)
+            self._apply(load() if load else load_settings(self._paths.config), self.profiles)
         except InvalidConfig as error:
             self.problem = f"the last reload failed, and the old settings are in force: {error.message}"
             raise InvalidConfig(f"{error.message}\nThe old settings stay in force.", error.hint) from error

@@ -5,7 +5,6 @@ import os
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
 from task_agent.dispatcher import task_files
 from task_agent.dispatcher.coroutines import Coroutine
@@ -32,7 +31,6 @@ class Janitor:
         self._clock = dispatcher.clock
         self._snapshot_trash = self._paths.internal / "trash"  # the tasks' may be on another disk
         self._protected_at: dict[str, float] = {}
-        self._spooled_since: dict[Path, float] = {}
         self._pruned_at_revision = -1
         self._emptying = threading.Lock()
         self._needs_scrub = True  # the last dispatcher may have died just after an `rm`
@@ -136,10 +134,4 @@ class Janitor:
 
     def _drop_leftovers(self) -> None:
         self._drop_snapshots()
-        # Timed from when we first saw each: its own time would make it old at a jump of the clock.
-        now = self._clock.uptime()
-        self._spooled_since = {pack: self._spooled_since.get(pack, now) for pack in self._paths.spool.iterdir()}
-        for pack, since in self._spooled_since.items():
-            if now - since > MAX_SUBMIT_S:
-                move_to_trash(pack, self._snapshot_trash)
         self._store.forget_old("request/", self._clock.wall() - DAY_S, keep=KEPT_REPLIES)

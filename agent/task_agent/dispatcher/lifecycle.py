@@ -6,11 +6,11 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from task_agent.dispatcher.coroutines import Coroutine
-from task_agent.dispatcher.requests.file_use import tasks_used_by
-from task_agent.dispatcher.requests.sweeps import next_tasks, sweep_size
+from task_agent.dispatcher.file_use import tasks_used_by
 from task_agent.dispatcher.scheduling.scheduler import Group
 from task_agent.dispatcher.store import NewTask, Store, StoreFailed, Submission, Sweep, TaskRow
 from task_agent.dispatcher.store.rows import local_number
+from task_agent.dispatcher.sweeps import next_tasks, sweep_size
 from task_agent.model.attempt import Attempt, Moment, Outcome, Progress, Reason, State, Stop
 from task_agent.model.errors import Conflict, InvalidSpec
 from task_agent.model.settings import QueueSettings

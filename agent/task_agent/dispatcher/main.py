@@ -8,7 +8,7 @@ from task_agent.dispatcher.circus_client import CircusClient
 from task_agent.dispatcher.dispatcher import Dispatcher
 from task_agent.dispatcher.janitor import Janitor
 from task_agent.dispatcher.recovery.state_folder import repair_state_folder
-from task_agent.dispatcher.requests.control import Control
+from task_agent.dispatcher.requests.server import RequestServer
 from task_agent.node.clock import Clock
 from task_agent.node.paths import Paths
 from task_agent.protocol.loop import Loop
@@ -23,7 +23,7 @@ def run_dispatcher(paths: Paths) -> None:
         # Before binding: ZeroMQ would take the address from a predecessor that is still alive.
         fcntl.lockf(lock, fcntl.LOCK_EX)
         dispatcher = Dispatcher(paths, loop, Clock(), CircusClient(paths))
-        Control(dispatcher, Janitor(dispatcher))
+        RequestServer(dispatcher, Janitor(dispatcher))
         signal.signal(signal.SIGTERM, lambda *_: loop.soon(lambda: _exit(dispatcher)))
         while True:
             loop.turn(dispatcher.step())

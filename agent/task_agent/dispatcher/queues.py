@@ -1,7 +1,7 @@
 """The queues that are being served. Applies each change of the settings or the GPUs to workers and sources."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from task_agent.dispatcher.active_settings import ActiveSettings
 from task_agent.dispatcher.scheduling.gpus import GpuMonitor
@@ -12,6 +12,7 @@ from task_agent.dispatcher.store import Store
 from task_agent.dispatcher.worker_pool import WorkerPool
 from task_agent.model.attempt import Attempt, State
 from task_agent.model.errors import InvalidSpec, on_one_line
+from task_agent.model.settings import Settings
 from task_agent.model.units import format_list
 from task_agent.protocol.loop import Loop
 
@@ -39,9 +40,9 @@ class Queues:
         loop.every(2, config.drop_abandoned_profiles)
         loop.every(5, self._detect_missing_gpus)
 
-    def reload(self) -> list[str]:
+    def reload(self, load: Callable[[], Settings] | None = None) -> list[str]:
         """Read the configuration files again, and return the notices. Raises InvalidConfig."""
-        self._config.reload()
+        self._config.reload(load)
         self._update_notices()
         return self.notices
 

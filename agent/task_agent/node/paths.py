@@ -57,7 +57,7 @@ class Paths(NamedTuple):
 
     def create(self) -> None:
         """Create the folders. Existing ones keep their modes: `run` and `tasks` decide who may use the daemon."""
-        for folder in (self.state, self.cache, self.run, self.spool, self.internal, self.tasks):
+        for folder in (self.state, self.cache, self.run, self.internal, self.tasks):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     @property
@@ -79,11 +79,6 @@ class Paths(NamedTuple):
     def run(self) -> Path:
         """The folder of the control socket."""
         return self.state / "run"
-
-    @property
-    def spool(self) -> Path:
-        """Where clients leave the objects of a snapshot."""
-        return self.run / "spool"
 
     @property
     def internal(self) -> Path:

@@ -40,7 +40,7 @@ class Connection:
         on_stopped: Callable[[], None] | None = None,
         on_stalled: Callable[[str], None] = lambda reason: None,
     ) -> None:
-        self._transport, self._on_stopped, self._on_stalled = transport, on_stopped, on_stalled
+        self.transport, self._on_stopped, self._on_stalled = transport, on_stopped, on_stalled
         self._is_connected = False
         self._reset_silence()
 
@@ -67,10 +67,10 @@ class Connection:
                 self._connect()
                 continue
             if not is_sent:
-                self._transport.send([PROTOCOL, request_id, body])
+                self.transport.send([PROTOCOL, request_id, body])
                 is_sent = True
             try:
-                frames = self._transport.receive(POLL_S)
+                frames = self.transport.receive(POLL_S)
             except ConnectionResetError:
                 self.close()
                 continue
@@ -83,20 +83,20 @@ class Connection:
 
     def close(self) -> None:
         """Disconnect. The next call connects again."""
-        self._transport.close()
+        self.transport.close()
         self._is_connected = self._has_pinged = False
 
     def _connect(self) -> None:
-        self._is_connected = self._transport.connect()
+        self._is_connected = self.transport.connect()
         if self._is_connected:
             return
-        if self._transport.daemon_is_running():
+        if self.transport.daemon_is_running():
             time.sleep(0.01)  # its dispatcher is starting
         elif self._on_stopped:
             self._on_stopped()
             self._reset_silence()
         else:
-            raise Unreachable("the daemon is not running", f"start it with: {self._transport.start_command}")
+            raise Unreachable("the daemon is not running", f"start it with: {self.transport.start_command}")
 
     def _reset_silence(self) -> None:
         self._silent_since = time.monotonic()
@@ -108,10 +108,10 @@ class Connection:
         if silent_s < PING_AFTER_S:
             return
         if self._is_connected and not self._has_pinged:
-            self._transport.send([PROTOCOL, b"ping", _encode(GetStatistics())])
+            self.transport.send([PROTOCOL, b"ping", _encode(GetStatistics())])
             self._has_pinged = True
         elif not self._has_reported_stall:
-            crash_loop = self._transport.crash_loop()
+            crash_loop = self.transport.crash_loop()
             if crash_loop and fail_on_crash_loop:
                 raise Unreachable(crash_loop, "the daemon keeps trying; running tasks go on")
             if crash_loop or silent_s > STALLED_AFTER_S:

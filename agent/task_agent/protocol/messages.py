@@ -1,9 +1,9 @@
 """Messages between processes. A request's type parameter is the type of its reply."""
 
 import os
-from typing import Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, TypeVar
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from task_agent.model.attempt import Attempt, Progress, State, Stop
 from task_agent.model.logs import Chunk, Cursor
@@ -14,11 +14,13 @@ from task_agent.model.views import DaemonStatus, Statistics, TaskDetail, TaskVie
 PROTOCOL = b"2"
 OK = b"ok"  # the status of a reply that is no error
 MAX_MESSAGE_BYTES = 64 << 20
+MAX_CHUNK_BYTES = 4 << 20
+MAX_PACKS = 2  # the files, and the history
 ReplyT = TypeVar("ReplyT")
 
 
 class Request(Struct, Generic[ReplyT], frozen=True, tag=True, omit_defaults=True):
-    """Safe to send twice: a client sends it again when the dispatcher restarts before replying."""
+    """Base of all requests. Each must be safe to repeat: a client sends it again if the dispatcher restarts."""
 
 
 def new_token() -> str:
@@ -27,27 +29,49 @@ def new_token() -> str:
 
 
 class Submitted(Struct, frozen=True):
-    ids: tuple[str, ...]  # empty if the snapshot store lacks objects that the client counted on
-    notes: tuple[str, ...] = ()  # for the submitter to read
+    ids: tuple[str, ...]
+    notices: tuple[str, ...] = ()
+
+
+class PackChunk(Struct, frozen=True):
+    """Up to MAX_CHUNK_BYTES of one of the git packs that hold a snapshot's new objects."""
+
+    pack: int  # an index into `Submit.pack_sizes`
+    offset: int
+    data: bytes
 
 
 class Submit(Request[Submitted], frozen=True):
-    token: str  # makes a repeat harmless
+    """Queue a task or a sweep. The reply comes once the tasks and their snapshot are on disk.
+
+    If the packs are not all in `chunks`, the reply may be the error UploadRequired. The client then sends them with
+    UploadChunk, and repeats this request.
+    """
+
+    token: str
     spec: TaskSpec
     queue: str | None = None
     after: tuple[str, ...] = ()
     sweep: dict[str, tuple[str, ...]] = {}
-    packs: tuple[str, ...] = ()  # files in the spool folder with the snapshot's git objects...
-    builds_on: Snapshot | None = None  # ...except those that came with this one
-    project: str | None = None  # the folder that it was submitted from
-    paths: tuple[str, ...] = ()  # the real paths of those in its arguments and variables
+    base: Snapshot | None = None  # an earlier snapshot, whose objects the packs leave out
+    pack_sizes: Annotated[tuple[int, ...], Meta(max_length=MAX_PACKS)] = ()
+    chunks: tuple[PackChunk, ...] = ()
+    project: str | None = None  # the root of the project that it was submitted from
+    real_paths: tuple[str, ...] = ()  # where the paths in its arguments and variables lead through links
+
+
+class UploadChunk(Request[None], frozen=True):
+    """Send the next chunk for the Submit with this token. The error UploadRequired means: repeat that Submit."""
+
+    token: str
+    chunk: PackChunk
 
 
 class ListTasks(Request[tuple[TaskView, ...]], frozen=True):
     states: tuple[State, ...] = ()
     queue: str | None = None
-    limit: int | None = None  # the newest, or...
-    oldest: bool = False
+    limit: int | None = None
+    oldest: bool = False  # with `limit`, take the oldest instead of the newest
     after: str | None = None  # with `oldest`, only those that were submitted after this one
 
 
@@ -58,10 +82,10 @@ class ShowTask(Request[TaskDetail], frozen=True):
 class ReadLog(Request[Chunk], frozen=True):
     task: str
     cursor: Cursor
-    follow: bool = False  # hold the reply, a second at most, until there is output or another activity
+    follow: bool = False  # wait up to a second for output, or for an activity other than `activity`
     activity: str = ""
-    later_attempts: bool = True
-    quiet_s: float = 0.0  # since the client last got output; a quiet log is looked at less often
+    later_attempts: bool = True  # go on to the next attempt at the end of this one
+    quiet_s: float = 0.0  # since the client last got output; a quiet log is read less often
 
 
 class WaitTasks(Request[tuple[TaskView, ...]], frozen=True):
@@ -89,7 +113,7 @@ class GetStatus(Request[DaemonStatus], frozen=True):
 
 
 class FindDeletedTasks(Request[tuple[str, ...]], frozen=True):
-    """Asks the sources which ended tasks they no longer have. The status then shows what was found."""
+    """Ask the sources which ended tasks they no longer have. The status then shows what was found."""
 
 
 class GetStatistics(Request[Statistics], frozen=True):
@@ -97,11 +121,11 @@ class GetStatistics(Request[Statistics], frozen=True):
 
 
 class Reload(Request[tuple[str, ...]], frozen=True):
-    """Replies with a notice for each queue that this removes, and for tasks that it strands."""
+    """Apply the configuration files. The reply has a notice for each removed queue, and for stranded tasks."""
 
 
 class SetProfile(Request[bool], frozen=True):
-    """Adds or replaces a named set of queues, or with None removes it. Replies whether it existed."""
+    """Add or replace a named set of queues, or with None remove it. The reply says whether it existed."""
 
     name: str
     queues: tuple[QueueSettings, ...] | None
@@ -125,7 +149,7 @@ class PruneCache(Request[int], frozen=True):
 
 
 class Report(Struct, frozen=True, tag=True):
-    """Worker to dispatcher."""
+    """Worker to dispatcher: the progress of its attempts, and the state of its backends."""
 
     pid: int
     progress: dict[str, Progress]

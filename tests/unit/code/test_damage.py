@@ -4,14 +4,15 @@ import hashlib
 import os
 import random
 import shutil
+from contextlib import ExitStack
 
 import pytest
 
+from task_agent.client.project import find_project
+from task_agent.client.snapshot import Snapshotter
 from task_agent.code import history_packs
 from task_agent.code.object_store import ObjectStore
-from task_agent.code.project import find_project
 from task_agent.code.seal import Seal
-from task_agent.code.snapshot import Snapshotter
 from task_agent.code.snapshot_store import checkout_snapshot, receive_snapshot
 from task_agent.model.errors import InvalidSpec, PrepareFailed, TaskAgentError
 from task_agent.model.git_settings import GitHost, GitSettings
@@ -70,13 +71,15 @@ class Daemon:
         return store
 
     def submit(self):
-        def send(spec, packs, builds_on):
+        def send(spec, packs, base):
             for pack in packs:
-                self.in_transit(self.paths.spool / pack)
-            return (spec.code,) if receive_snapshot(self.paths, spec.code, packs, builds_on) else ()
+                self.in_transit(pack)
+            with ExitStack() as stack:
+                receive_snapshot(self.paths, spec.code, [stack.enter_context(pack.open("rb")) for pack in packs], base)
+            return (spec.code,)
 
         spec = TaskSpec("t", Command("program", ("true",)))
-        [snapshot] = Snapshotter(self.paths, find_project(self.repo.path)).submit(spec, [], send)
+        [snapshot] = Snapshotter(self.paths, find_project(self.repo.path, os.environ)).submit(spec, [], send)
         return snapshot
 
     def check_out(self, snapshot):
@@ -157,7 +160,7 @@ def blob_id(data):
     return hashlib.sha1(b"blob %d\0%s" % (len(data), data)).hexdigest()
 
 
-def test_damage_that_changes_no_time_is_found_by_the_first_task_and_mended_by_the_next_submit(daemon):
+def test_damage_that_changes_no_time_is_found_by_the_first_task_and_repaired_by_the_next_submit(daemon):
     queued = daemon.submit()
     for pack in daemon.store.glob("objects/pack/*.pack"):
         damage(pack, "zeroed")
@@ -191,8 +194,8 @@ def test_damage_to_the_clients_index_changes_no_snapshot(daemon, how):
         daemon.assert_right(daemon.submit())
 
 
-@pytest.mark.parametrize("how", DAMAGE)
-def test_a_pack_that_is_damaged_in_the_spool_is_refused_or_sent_again(daemon, how):
+@pytest.mark.parametrize("how", ["zeroed", "truncated", "emptied"])
+def test_a_pack_that_is_damaged_on_its_way_is_refused_or_sent_again(daemon, how):
     def damage_the_next(pack):
         daemon.in_transit = lambda pack: None
         damage(pack, how)
@@ -303,4 +306,4 @@ def test_the_state_folder_may_have_any_path(tmp_path, repo, name):
 def test_a_repository_whose_path_has_a_line_break_is_not_taken_for_another(tmp_path):
     (tmp_path / "two").mkdir()
     with pytest.raises(InvalidSpec, match="line break"):
-        find_project(Repo(tmp_path / "two\nlines", {"f.py": ""}).path)
+        find_project(Repo(tmp_path / "two\nlines", {"f.py": ""}).path, os.environ)

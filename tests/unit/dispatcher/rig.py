@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from task_agent.dispatcher.dispatcher import Dispatcher
 from task_agent.dispatcher.janitor import Janitor
 from task_agent.dispatcher.recovery.state_folder import repair_state_folder
-from task_agent.dispatcher.requests.control import Control
+from task_agent.dispatcher.requests.server import RequestServer
 from task_agent.dispatcher.sources.contract import Offer, Source
 from task_agent.model.attempt import Handle, Outcome, Reason
 from task_agent.model.task import Command, TaskSpec
@@ -155,7 +155,7 @@ class Rig:
         repair_state_folder(self.paths)
         self.loop = Loop(self.clock.uptime)
         self.dispatcher = Dispatcher(self.paths, self.loop, self.clock, self)
-        Control(self.dispatcher, Janitor(self.dispatcher))
+        self.server = RequestServer(self.dispatcher, Janitor(self.dispatcher))
         self.client = new_socket(zmq.DEALER)
         self.client.connect(endpoint(control_socket(self.paths)))
         self.until(lambda: self.workers and all(worker.pid for worker in self.dispatcher.workers.by_name.values()))

@@ -15,7 +15,7 @@ USES = {
     "argument": lambda path: {"spec": spec("eval", f"--checkpoint={path}/model.pt")},
     "script": lambda path: {"spec": spec("sh", "-c", f"cp '{path}/../../9/../1/x' .")},
     "variable": lambda path: {"spec": spec(environment={"SEARCH": f"/data:{path}"})},
-    "through a link of the user's": lambda path: {"spec": spec("/home/latest"), "paths": (path,)},
+    "through a link of the user's": lambda path: {"spec": spec("/home/latest"), "real_paths": (path,)},
     "sweep": lambda path: {"spec": spec(path[:-3] + "{n}/1"), "sweep": {"n": ("1",)}},
 }
 

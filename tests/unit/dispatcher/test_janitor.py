@@ -30,9 +30,6 @@ def test_a_removed_tasks_secret_is_in_none_of_the_databases_files(rig):
 def test_a_jump_of_the_clock_takes_nothing_from_a_submit_that_is_under_way(rig):
     request = m.Submit("token", spec())
     first = rig.start().call(request)
-    (pack := rig.paths.spool / "pack").touch()
     rig.clock.step_wall(10_000 * HOUR_S)
     rig.pass_time(HOUR_S)
-    assert (pack.exists(), rig.call(request)) == (True, first)
-    rig.pass_time(HOUR_S + 1)
-    assert not pack.exists()
+    assert rig.call(request) == first

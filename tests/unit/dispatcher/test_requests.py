@@ -131,8 +131,8 @@ def test_a_removed_queue_is_named_with_its_stranded_tasks_and_a_queue_without_gp
         rig.stop()
     [notice] = rig.start().status().notices if restarts else rig.call(m.Reload())
     assert ('"default" has been removed' in notice, "strands task 2, 3" in notice) == (True, True)
-    assert "no GPU" in rig.call(m.Submit("plain", spec())).notes[0]
-    assert rig.call(m.Submit("on purpose", spec(gpus=0))).notes == ()
+    assert "no GPU" in rig.call(m.Submit("plain", spec())).notices[0]
+    assert rig.call(m.Submit("on purpose", spec(gpus=0))).notices == ()
 
 
 def test_a_reload_names_a_task_that_no_longer_fits_and_an_empty_queue_that_is_gone(rig):

@@ -21,7 +21,7 @@ class FolderModes:
 
     def __init__(self, paths: Paths) -> None:
         # Each comes after the one that holds it.
-        shared = (paths.state, paths.run, paths.spool, paths.internal, paths.cache, paths.tasks)
+        shared = (paths.state, paths.run, paths.internal, paths.cache, paths.tasks)
         self._folders = (*shared, paths.records.parent, paths.records, paths.live, paths.trash)
         self._last_good: dict[Path, int] = {}
 
@@ -41,6 +41,8 @@ def repair_state_folder(paths: Paths) -> None:
     """Make the state folder usable, before the daemon starts."""
     FolderModes(paths).restore()
     paths.create()
+    with suppress(OSError):
+        remove_tree(paths.run / "spool")  # where the clients of protocol 1 left their snapshots
     _repair_files(paths)
 
 

@@ -1,4 +1,4 @@
-"""Tasks that were deleted at their source, and the room that their files still take here. Nothing is removed."""
+"""Finding the tasks that were deleted at their source, and measuring the files that they still have here."""
 
 from contextlib import suppress
 from functools import partial
@@ -12,24 +12,26 @@ from task_agent.model.views import DeletedTasks
 from task_agent.node.disk.files import walk
 from task_agent.node.paths import Paths
 
-SURVEY_S = 30.0
-SURVEY_S_PER_TASK = 0.01  # a long history is asked about less often
+MIN_INTERVAL_S = 30.0
+INTERVAL_S_PER_TASK = 0.01  # a long history is asked about less often
 
 
-class DeletedTaskSurvey:
+class DeletedTaskFinder:
+    """Asks the sources from time to time, and on request. It removes nothing."""
+
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher, self._store = dispatcher, dispatcher.store
         self._bytes: dict[TaskRow, int] = {}  # by the whole row, which changes when `keep_outputs` frees its files
         self._due = 0.0
-        dispatcher.loop.every(5, self._survey_if_due)
+        dispatcher.loop.every(5, self._find_if_due)
 
     def last_result(self) -> DeletedTasks:
-        """What the last survey found, less the tasks that were removed since."""
+        """Return what the last search found, less the tasks that were removed since."""
         left = set(self._store.existing([row.id for row in self._bytes])) if self._bytes else set()
         return DeletedTasks(len(left), sum(size for row, size in self._bytes.items() if row.id in left))
 
-    def survey(self) -> Coroutine[list[str]]:
-        """Asks the sources now, and returns the ids of the deleted tasks."""
+    def find(self) -> Coroutine[list[str]]:
+        """Ask the sources now, and return the ids of the deleted tasks."""
         deleted: list[TaskRow] = []
         asked, on_thread = 0, self._dispatcher.coroutines.on_thread
         for kind, source in list(self._dispatcher.sources.by_kind.items()):
@@ -38,20 +40,20 @@ class DeletedTaskSurvey:
                 tasks = [EndedTask(row.id, f"{row.id}.{row.attempts}", row.queue) for row in rows.values()]
                 deleted += [rows[id] for id in (yield from on_thread(partial(source.find_deleted, tasks)))]
                 asked += len(rows)
-        self._due = self._dispatcher.clock.uptime() + max(SURVEY_S, asked * SURVEY_S_PER_TASK)
+        self._due = self._dispatcher.clock.uptime() + max(MIN_INTERVAL_S, asked * INTERVAL_S_PER_TASK)
         self._bytes = (yield from on_thread(partial(self._measure, deleted))) if deleted else {}
         return [row.id for row in deleted]
 
-    def _survey_if_due(self) -> None:
-        def job() -> Coroutine[None]:
-            yield from self.survey()
+    def _find_if_due(self) -> None:
+        def find() -> Coroutine[None]:
+            yield from self.find()
 
         if self._dispatcher.clock.uptime() >= self._due:
-            self._due = self._dispatcher.clock.uptime() + SURVEY_S  # also if a source raises
-            self._dispatcher.coroutines.start(job(), "deleted tasks")
+            self._due = self._dispatcher.clock.uptime() + MIN_INTERVAL_S  # also if a source raises
+            self._dispatcher.coroutines.start(find(), "deleted tasks")
 
     def _ended(self, source: str) -> Coroutine[dict[str, TaskRow]]:
-        """The source's tasks that have ended and been reported, by id."""
+        """Return the source's tasks that have ended and been reported, by id."""
         rows: dict[str, TaskRow] = {}
         last_seq = 0
         while page := self._store.ended_from(source, after_seq=last_seq, limit=CHUNK):
@@ -68,7 +70,7 @@ class DeletedTaskSurvey:
 
 
 def _bytes_of(paths: Paths, row: TaskRow) -> int:
-    """What removing the task would free: files that have other links, as in the cache, do not count."""
+    """Return what removing the task would free. Files that have other links, as in the cache, do not count."""
     total = 0
     for folder in task_files.folders_of(paths, row):
         with suppress(OSError):  # a folder that the task has closed

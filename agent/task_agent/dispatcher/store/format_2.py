@@ -4,7 +4,7 @@ import os
 import sqlite3
 from typing import Any
 
-from task_agent.dispatcher.requests.file_use import tasks_used_by
+from task_agent.dispatcher.file_use import tasks_used_by
 from task_agent.dispatcher.store.errors import StoreDamaged
 from task_agent.dispatcher.store.rows import Counters, add_checksum, pack, unpack
 from task_agent.model.attempt import Attempt

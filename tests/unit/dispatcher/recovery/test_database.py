@@ -9,7 +9,7 @@ from contextlib import closing
 
 import pytest
 
-from task_agent.dispatcher.requests.history import History
+from task_agent.dispatcher.requests.task_views import TaskViews
 from task_agent.dispatcher.store import Store
 from task_agent.model.attempt import Reason
 from task_agent.model.errors import TaskAgentError
@@ -226,7 +226,7 @@ def test_damage_anywhere_leaves_readers_and_the_dispatcher_working(busy):
         counters.write_bytes(seen)
         overwrite(busy.database, chance.choice(used), chance.randbytes(chance.choice([1, 8, 100])))
         with closing(Store(busy.paths, read_only=True)) as store:
-            store.retry_after_rebuild(lambda store=store: History(busy.paths, store, str).answer(m.ListTasks()))
+            store.retry_after_rebuild(lambda store=store: TaskViews(busy.paths, store, str).list_tasks(m.ListTasks()))
         states = busy.start().states()
         assert (states["1"], states["2"], busy.status().gpus[0].tasks) == ("success", "running", ("2",))
         assert (busy.submit(), busy.launched) == ("5", ["1.1", "2.1"])

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from task_agent.dispatcher.requests.history import History
+from task_agent.dispatcher.requests.task_views import TaskViews
 from task_agent.dispatcher.store import Store, StoreFailed
 from task_agent.dispatcher.store.files import DatabaseFiles
 from task_agent.model.logs import Cursor, Part
@@ -30,10 +30,10 @@ def test_a_reader_sees_tasks_and_logs_and_changes_nothing(old):
 
     before = everything()
     with closing(Store(old.paths, read_only=True)) as store:
-        history = History(old.paths, store, str)
-        assert {task.id: task.reason or task.state for task in history.answer(m.ListTasks())} == STATES
-        assert history.answer(m.ShowTask("4")).after == ("3",)
-        assert history.answer(m.ReadLog("1", Cursor(1, Part.TASK))).data == b"epoch 1 good " + b"*" * 16 + b"\n"
+        views = TaskViews(old.paths, store, str)
+        assert {task.id: task.reason or task.state for task in views.list_tasks(m.ListTasks())} == STATES
+        assert views.detail("4").after == ("3",)
+        assert views.log_reader(m.ReadLog("1", Cursor(1, Part.TASK)))().data == b"epoch 1 good " + b"*" * 16 + b"\n"
     assert everything() == before
 
 

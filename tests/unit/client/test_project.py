@@ -4,14 +4,21 @@ import os
 
 import pytest
 
-from task_agent.code import project
+from task_agent.client import project
 from task_agent.model.task import Snapshot
+from tests.rigs.git import Repo
 
 
 @pytest.mark.parametrize("packed", [False, True])
-def test_a_large_history_is_left_out(repo, monkeypatch, packed):
+def test_a_large_history_is_left_out(tmp_path, monkeypatch, packed):
+    repo = Repo(tmp_path / "repo", {"f.py": ""})
+
     def shallow():
-        return project.History(project.find_project(repo.path)).describe(Snapshot("store", "tree")).shallow
+        return (
+            project.ProjectHistory(project.find_project(repo.path, os.environ))
+            .add_to(Snapshot("store", "tree"))
+            .shallow
+        )
 
     monkeypatch.setattr(project, "MAX_HISTORY_BYTES", 1 << 20)
     assert shallow() == ()

@@ -1,4 +1,4 @@
-"""What the daemon as a whole is doing, and why a task waits."""
+"""Describing what the daemon as a whole is doing, and why a task is waiting."""
 
 import os
 
@@ -14,10 +14,10 @@ from task_agent.model.views import DaemonStatus, GpuView, ProcessView, QueueView
 from task_agent.protocol.restarts import crash_loop
 
 
-def status(dispatcher: Dispatcher) -> DaemonStatus:
+def daemon_status(dispatcher: Dispatcher) -> DaemonStatus:
     live, leases = dispatcher.store.live_attempts(), dispatcher.store.leases()
     queued = dispatcher.store.queued_counts()
-    foreign = dispatcher.gpus.problems()
+    gpu_problems = dispatcher.gpus.problems()
     queues = []
     for name, placement in dispatcher.queues.placements.items():
         queue = placement.queue
@@ -60,7 +60,7 @@ def status(dispatcher: Dispatcher) -> DaemonStatus:
                 uuid=gpu.uuid,
                 name=gpu.name,
                 tasks=tuple(attempt.task for attempt in leases if overlap([gpu], attempt.gpus)),
-                problem=foreign.get(gpu.id, ""),
+                problem=gpu_problems.get(gpu.id, ""),
             )
             for gpu in dispatcher.gpus.inventory.gpus
         ),
@@ -71,10 +71,12 @@ def status(dispatcher: Dispatcher) -> DaemonStatus:
 
 
 def why_queued(dispatcher: Dispatcher, row: TaskRow) -> str:
+    """Return why a queued task whose dependencies have completed has not started."""
     placement = dispatcher.queues.placements.get(row.queue)
     if placement and placement.queue.source != row.source:
         return f'the queue "{row.queue}" now takes its tasks from {placement.queue.source}'
-    if (problem := dispatcher.gate.blocked_reason() or dispatcher.queues.problem(row.queue)) or not placement:
+    problem = dispatcher.gate.blocked_reason() or dispatcher.queues.problem(row.queue)
+    if problem or not placement:
         return problem or ""
     try:
         demand = placement.demand(row.id, row.resources.gpus)
@@ -90,9 +92,9 @@ def why_queued(dispatcher: Dispatcher, row: TaskRow) -> str:
     return "; ".join(reasons) or "its GPUs are held for a task that is ahead of it"
 
 
-def why_stalled(dispatcher: Dispatcher, attempt: Attempt) -> str:
-    """What keeps a live attempt from going on, or its end from being seen, that its worker cannot say."""
+def why_stalled(dispatcher: Dispatcher, attempt: Attempt) -> str | None:
+    """Return what holds up a live attempt that its worker cannot report: the worker's own failure, or the store's."""
     worker = dispatcher.workers.by_name.get(attempt.worker)
     if worker and (worker.is_silent or not worker.is_alive()):
-        return dispatcher.workers.process_problem(worker.name) or ""
-    return dispatcher.recovery.problem or dispatcher.store.db.write_failure or ""
+        return dispatcher.workers.process_problem(worker.name)
+    return dispatcher.recovery.problem or dispatcher.store.db.write_failure

@@ -1,4 +1,4 @@
-"""From a sweep's template and grid to its tasks."""
+"""Expanding a sweep's template and grid into its tasks."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ CHUNK_BYTES = 2 << 20
 
 
 def sweep_size(grid: Mapping[str, Sequence[str]]) -> int:
-    """Raises InvalidSpec if it has no task, or too many."""
+    """Return the number of tasks in the grid. Raises InvalidSpec if it has none, or too many."""
     size = math.prod(map(len, grid.values()))
     if size > MAX_SWEEP:
         raise InvalidSpec(f"the sweep has {size:,} tasks, and the limit is {MAX_SWEEP:,}", "submit it in parts")
@@ -28,7 +28,7 @@ def sweep_size(grid: Mapping[str, Sequence[str]]) -> int:
 
 
 def next_tasks(sweep: Sweep, first: int) -> list[NewTask]:
-    """The sweep's tasks from that index on, as many as one transaction should write."""
+    """Return the sweep's tasks from the index `first` on, as many as one transaction should write."""
     count = min(CHUNK, 1 + CHUNK_BYTES // len(json.encode(sweep.template)))
     tasks = []
     for index in range(first, min(first + count, sweep.size)):
@@ -38,7 +38,7 @@ def next_tasks(sweep: Sweep, first: int) -> list[NewTask]:
 
 
 def _point(grid: Mapping[str, Sequence[str]], index: int) -> dict[str, str]:
-    """The last key changes fastest."""
+    """Return the values of the task with this index. The last key changes fastest."""
     values = {}
     for key in reversed(list(grid)):
         index, position = divmod(index, len(grid[key]))
@@ -47,7 +47,7 @@ def _point(grid: Mapping[str, Sequence[str]], index: int) -> dict[str, str]:
 
 
 def _fill(spec: TaskSpec, point: dict[str, str]) -> TaskSpec:
-    """A value is put in once, and is not searched for keys itself."""
+    """Return the spec with its placeholders filled in. A value is not itself searched for placeholders."""
     placeholder = placeholders(tuple(point))
 
     def fill(text: str) -> str:

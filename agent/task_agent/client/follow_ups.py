@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -16,19 +17,20 @@ _KEEP_FILE = "USED-BY-A-FOLLOW-UP"
 _RELATIVE_PATH = re.compile(r"(?<!\S)\.(?=[/\[\s]|$)")
 
 
-class Parent:
-    """The attempt from which this command is run."""
+class ParentTask:
+    """The running attempt that submits a follow-up task."""
 
     def __init__(self, paths: Paths, attempt: str) -> None:
         self._folder = folder = AttemptFolder.of(paths, attempt)
         self._short_lived = (folder.layer, folder.private, folder.scratch, paths.cache)
 
     @classmethod
-    def find(cls, paths: Paths) -> "Parent | None":
-        task, number = os.environ.get("TASK_AGENT_TASK_ID"), os.environ.get("TASK_AGENT_ATTEMPT")
+    def find(cls, paths: Paths, variables: Mapping[str, str]) -> "ParentTask | None":
+        """Return the attempt that has these variables, or None if they are not a task's."""
+        task, number = variables.get("TASK_AGENT_TASK_ID"), variables.get("TASK_AGENT_ATTEMPT")
         return cls(paths, f"{task}.{number}") if task and number else None
 
-    def own_program(self, arguments: tuple[str, ...]) -> tuple[str, ...]:
+    def replace_program(self, arguments: Sequence[str]) -> Sequence[str]:
         """Replace a program of the parent's environment, such as sys.executable, by the follow-up's own."""
         program, *rest = arguments
         if not self._is_short_lived(program):
@@ -36,10 +38,10 @@ class Parent:
         name = os.path.basename(program)
         return tuple(rest) if name.startswith("python") and rest and rest[0].endswith(".py") else (name, *rest)
 
-    def hand_over(self, spec: TaskSpec) -> TaskSpec:
+    def make_independent(self, spec: TaskSpec, folder: Path) -> TaskSpec:
         """Return a spec that outlives the parent. Raises InvalidSpec if it names one of the agent's own files."""
-        spec = self._with_same_packages(spec)
-        # A search path passes over the folders that are gone.
+        spec = self._with_same_packages(spec, folder)
+        # A search path skips folders that are gone.
         values = [value for name, value in spec.environment.items() if not name.endswith("PATH")]
         used = [*spec.command.args, *values, *spec.linked]
         if text := next(filter(self._is_short_lived, used), None):
@@ -56,22 +58,23 @@ class Parent:
             (self._folder.code / _KEEP_FILE).write_text("A task that this one submitted needs this folder.\n")
         return spec
 
-    def _with_same_packages(self, spec: TaskSpec) -> TaskSpec:
-        asked = spec.requirements
-        if not asked.activated:
+    def _with_same_packages(self, spec: TaskSpec, folder: Path) -> TaskSpec:
+        """Replace the parent's environment, which looks like an activated one, by the list of its packages."""
+        requirements = spec.requirements
+        if not requirements.activated:
             return spec
-        handover = read_handover(Path(asked.activated).parents[1])
+        handover = read_handover(Path(requirements.activated).parents[1])
         if not handover:
-            is_gone_soon = self._is_short_lived(asked.activated)
-            return replace(spec, requirements=replace(asked, activated=None)) if is_gone_soon else spec
+            is_gone_soon = self._is_short_lived(requirements.activated)
+            return replace(spec, requirements=replace(requirements, activated=None)) if is_gone_soon else spec
         packages, python_path = handover.packages, handover.python_path
-        if isinstance(spec.code, Repository) or not Path.cwd().is_relative_to(handover.code):  # another project
+        if isinstance(spec.code, Repository) or not folder.is_relative_to(handover.code):  # another project
             python_path = tuple(os.path.join(handover.code, path) for path in python_path)
             if packages:
                 pip = (_RELATIVE_PATH.sub(lambda _: handover.code, line, count=1) for line in packages.pip)
                 packages = replace(packages, pip=tuple(pip))
-        asked = replace(asked, activated=handover.activated, inherited=packages)
-        return replace(spec, requirements=asked, python_path=python_path)
+        requirements = replace(requirements, activated=handover.activated, inherited=packages)
+        return replace(spec, requirements=requirements, python_path=python_path)
 
     def _is_short_lived(self, text: str) -> bool:
         return any(_mentions(text, folder) for folder in self._short_lived)

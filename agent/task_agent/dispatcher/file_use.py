@@ -1,4 +1,4 @@
-"""Which other tasks' files a task uses, as far as its spec shows."""
+"""Finding which other tasks' files a task uses, as far as its spec shows."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from task_agent.node.paths import Paths
 
 
 def tasks_used_by(spec: TaskSpec, paths: Paths, real_paths: Iterable[str] = ()) -> set[str]:
-    """The ids of the tasks in whose folders it names a path. `real_paths` are others that it is known to use."""
+    """Return the ids of the tasks in whose folders the spec, or one of `real_paths`, names a path."""
     texts = [
         *real_paths,
         *spec.linked,
@@ -37,7 +37,7 @@ def tasks_used_by(spec: TaskSpec, paths: Paths, real_paths: Iterable[str] = ()) 
 
 @cache
 def _patterns(paths: Paths) -> tuple[re.Pattern[str], re.Pattern[str]]:
-    """One finds paths below the tasks folder in any text. The other takes the task's id from such a path."""
+    """Return a pattern that finds paths below the tasks folder in a text, and one that takes the id from a path."""
     tasks = "|".join(re.escape(str(folder)) for folder in {paths.tasks, paths.state / "tasks"})
     records = re.escape(str(paths.records.relative_to(paths.tasks)))
     return re.compile(rf"(?:{tasks})/[\w./-]+"), re.compile(rf"(?:{tasks})/+(?:{records}/)?([A-Za-z0-9]+)(?:/|$)")
