@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 import time
+import traceback
 import weakref
 from signal import SIGTERM
 from typing import Any
@@ -163,18 +164,17 @@ def _before_fork() -> None:
     _forked_from[:] = [os.getpid()]
 
 
-def _is_reporter(forker: Any) -> bool:
-    """Return whether the frame that called `fork` is starting the SDK's reporter process."""
-    while forker and forker.f_globals.get("__name__") == "clearml.binding.environ_bind":  # older SDKs wrap `os.fork`
-        forker = forker.f_back
-    return bool(forker and forker.f_globals.get("__name__") == "clearml.utilities.process.mp")
+def _is_reporter() -> bool:
+    """Return whether this fork is the SDK's reporter. Older SDKs reach `fork` through other modules."""
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return "clearml.utilities.process.mp" in modules
 
 
 def _after_fork() -> None:
     """Remove our handlers from a fork. With one, `Pool.terminate` could not end a fork that is busy in C."""
     _uploads.reset()
     handler = _signal.getsignal(SIGTERM)
-    if _is_reporter(sys._getframe().f_back):
+    if _is_reporter():
         _signal.signal(SIGTERM, _end_with_script)  # here the script's own handler would save a stale checkpoint
     elif isinstance(handler, (_CallbackFirst, _UploadsFirst)):
         before = getattr(handler, "before", handler)

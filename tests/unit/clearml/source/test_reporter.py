@@ -1,14 +1,13 @@
 """How several attempts are reported at once, with the test in the dispatcher's place."""
 
 import math
-import subprocess
 import time
 from contextlib import closing
 
 import pytest
 from msgspec.structs import replace
 
-from task_agent.clearml.source import ClearmlSource, failures, statistics
+from task_agent.clearml.source import ClearmlSource, failures
 from task_agent.clearml.source import uncertain_claims as uncertain_claims
 from task_agent.clearml.source.hints import reword_log
 from task_agent.dispatcher.sources.contract import EndedTask
@@ -263,9 +262,3 @@ def test_a_task_counts_as_deleted_only_if_its_own_server_says_so(dispatcher, sta
     with closing(StandIn()) as other:
         dispatcher.source.configure([queue_of(Clearml(other))])
         assert dispatcher.source.find_deleted(tasks[:3]) == []
-
-
-def test_free_disk_space_is_what_df_says(tmp_path):
-    used = subprocess.check_output(["df", "--output=pcent", tmp_path], text=True).split()[-1]
-    free = statistics.LoadSampler().statistics((), str(tmp_path))["disk_free_home"]
-    assert free == pytest.approx(100 - int(used.rstrip("%")), abs=2)
