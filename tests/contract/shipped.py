@@ -37,3 +37,10 @@ class ImageBackendContract(ShippedBackendContract):
         script = "import os, sys\nprint(*map(os.environ.get, sys.argv[1:]))"
         handle = bench.start(bench.job(script, *names, "PYTHONPATH", OF_TASK="task", PYTHONPATH="task"))
         assert (bench.exit_code(handle), bench.log(handle)) == (0, "argument task 1 task:argument\n")
+
+    def test_hide_variables_covers_the_tasks_own(self, bench):
+        sections = {name: {**section, "hide_variables": ["PLAIN"]} for name, section in bench.queue.sections.items()}
+        bench.queue = replace(bench.queue, sections=sections)
+        job = bench.job("", PLAIN="looks harmless")
+        bench.backend().prepare(job)
+        assert "looks harmless" in job.setup.known_secrets()

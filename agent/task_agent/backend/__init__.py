@@ -18,11 +18,11 @@ from task_agent.model.base import Section
 from task_agent.model.errors import BackendUnavailable, InvalidConfig, InvalidSpec, PrepareFailed, TaskAgentError
 from task_agent.model.logs import Part
 from task_agent.model.secrets import secrets_in
-from task_agent.model.task import ContainerRequest, Provenance, Requirements
+from task_agent.model.task import ContainerRequest
 from task_agent.model.units import Bytes, Positive, Seconds, parse_size
 from task_agent.node.attempts.folder import AttemptFolder
 from task_agent.node.clock import Clock
-from task_agent.node.disk.files import path_inside, remove_tree, walk, write_atomically
+from task_agent.node.disk.files import remove_tree, walk, write_atomically
 from task_agent.node.disk.locks import locked
 from task_agent.node.environment import inherited_environment
 from task_agent.node.paths import Paths
@@ -42,8 +42,6 @@ __all__ = [  # noqa: RUF022 - grouped by purpose
     "Paths",
     "Gpu",
     "ContainerRequest",
-    "Requirements",
-    "Provenance",
     # How it launches a command, and learns how that ended
     "Launch",
     "LaunchSpec",
@@ -81,7 +79,6 @@ __all__ = [  # noqa: RUF022 - grouped by purpose
     "Moment",
     "inherited_environment",
     "secrets_in",
-    "path_inside",
     "locked",
     "remove_tree",
     "walk",

@@ -34,7 +34,9 @@ _EXPANSION = r"\$[A-Z_]+\W*$|\$[({]|os\.\w+[.\[(]"
 def secrets_in(value: Any, name: str = "") -> Iterator[str]:
     """Yield the secrets in plain data: values under secret-looking names, also within text, and passwords in URLs.
 
-    A list is read as a command's arguments.
+    Args:
+        value: A string, or lists and mappings of them. A list is read as a command's arguments.
+        name: The name under which `value` is kept, such as a variable's.
     """
     if isinstance(value, Mapping):
         for key, item in value.items():

@@ -38,9 +38,10 @@ def parse_duration(text: str) -> float:
 
 
 def parse_size(text: str) -> int:
-    """Return the bytes in text such as "512m", "50GB" or "1.5 GiB". Raise ValueError for anything else.
+    """Return the bytes in text such as "512m", "50GB" or "1.5 GiB". As with docker, all units are powers of 1024.
 
-    As with docker, all units are powers of 1024.
+    Raises:
+        ValueError: The text is not a size.
     """
     match = re.fullmatch(rf"{_NUMBER}(?:([kmgt])i?)?b?", text.strip().lower())
     if not match:

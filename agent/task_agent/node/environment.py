@@ -10,7 +10,11 @@ _DAEMON_ONLY = ("NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC", "INVOCATION_ID
 
 
 def inherited_environment(from_profile: Mapping[str, str] | None = None) -> dict[str, str]:
-    """Return the variables that a task's local processes start from: the daemon's, or those of its queue's profile."""
+    """Return the variables that a task's local processes start from.
+
+    Args:
+        from_profile: The queue's `inherited` variables, if it has any. They replace the daemon's.
+    """
     folders = {name: value for name, value in os.environ.items() if name.startswith("TASK_AGENT_")}
     return without_daemon_variables(os.environ if from_profile is None else {**folders, **from_profile})
 

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from task_agent.backend import Exited, Lost, Pending, Status
+from task_agent.backend import Exited, Lost, Pending, Running, Status
 from task_agent.model.attempt import Facts, Outcome, Phase, Reason, Stop
 from task_agent.model.units import format_duration
 from task_agent.node.logs.trimming import trim_log
@@ -46,7 +46,8 @@ class Monitor:
         try:
             if isinstance(answer, Exception):
                 raise answer
-            self._merge_facts(getattr(answer, "facts", None))
+            if isinstance(answer, Running | Exited):
+                self._merge_facts(answer.facts)
             if isinstance(answer, Exited | Lost):
                 self._save_outcome(answer)
                 return True
