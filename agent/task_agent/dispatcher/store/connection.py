@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any, Literal, NoReturn, TypeVar
 
 from msgspec import MsgspecError, convert
@@ -81,28 +81,36 @@ class Database:
         self.rebuilds += 1
 
     def _rebuild(self, damage: str | None = None, still_open: sqlite3.Connection | None = None) -> None:
+        copy = self._copy_into_memory(damage, still_open)
+        if not self._read_only:
+            with closing(copy):
+                self.files.write_replacement(copy)
+        if still_open:
+            still_open.close()
+        if self._read_only:
+            self._db = copy
+        else:
+            self.files.install_replacement()
+            self._db, _ = self.files.open()
+        self._configure()
+
+    def _copy_into_memory(self, damage: str | None, still_open: sqlite3.Connection | None) -> sqlite3.Connection:
+        """Return the readable rows in the current format, with a `Rebuild` record if there was any damage."""
         has_files = still_open or any(self.files.versions())
         if has_files:
             found = copy_readable_rows(self.files.path, still_open)
         else:
             found = ReadableRows(empty_database(FORMAT_VERSION), 0, set())
-        db, stored_format = found.db, format_of(found.db)
+        db = found.db
+        if self._read_only:
+            self.format_on_disk = format_of(db)
         migrate(db, None if self._read_only else self._paths)
         damaged_tables = frozenset(found.damaged_tables | drop_undecodable_rows(db))
         if damage or damaged_tables:
             kept_in = str(self.files.keep_copy()) if has_files and not self._read_only else None
             rebuild = Rebuild(damage or "some rows could not be read", damaged_tables, kept_in)
             db.execute("INSERT OR REPLACE INTO memory VALUES ('rebuild', ?, 0)", (pack(rebuild),))
-        if self._read_only:
-            self._db, self.format_on_disk = db, stored_format
-        else:
-            self.files.write_replacement(db)
-            db.close()
-            if still_open:
-                still_open.close()
-            self.files.install_replacement()
-            self._db, _ = self.files.open()
-        self._configure()
+        return db
 
     @contextmanager
     def _reporting_file_errors(self) -> Iterator[None]:

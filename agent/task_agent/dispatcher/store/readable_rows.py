@@ -50,10 +50,14 @@ def copy_readable_rows(path: Path, still_open: sqlite3.Connection | None = None)
     copies = []
     with closing(_copies(path, still_open)) as candidates:
         for copy in candidates:
-            if not copy.damaged_tables:
-                return copy
             copies.append(copy)
-    return max(copies, key=lambda copy: copy.rows)
+            if not copy.damaged_tables:
+                break
+    best = max(copies, key=lambda copy: (not copy.damaged_tables, copy.rows))
+    for copy in copies:
+        if copy is not best:
+            copy.db.close()
+    return best
 
 
 def _copies(path: Path, still_open: sqlite3.Connection | None) -> Generator[ReadableRows, None, None]:

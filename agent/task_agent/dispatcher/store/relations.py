@@ -53,8 +53,9 @@ class Dependencies:
 
     def waiting_for(self, tasks: Sequence[str]) -> list[int]:
         """Return the batches that come after any of these tasks, and have queued tasks."""
+        # Not EXISTS: recent versions of SQLite make that a join, which reads the whole batch for each dependency.
         query = f"""SELECT DISTINCT batch FROM dependencies WHERE needs {IN_LIST}
-            AND EXISTS (SELECT 1 FROM tasks WHERE tasks.batch = dependencies.batch AND state = 'queued')"""
+            AND (SELECT 1 FROM tasks WHERE tasks.batch = dependencies.batch AND state = 'queued' LIMIT 1)"""
         return self._db.column(query, json_list(tasks))
 
     def batches(self) -> list[int]:
