@@ -1,4 +1,4 @@
-"""What `doctor` checks. It looks with the daemon's user and environment, since those are what tasks get."""
+"""The checks of `task-agent doctor`. They run with the daemon's user and environment, since tasks get those."""
 
 import os
 import pwd
@@ -34,16 +34,17 @@ from task_agent.node.service_user import become_service_user, is_service_user
 from task_agent.plugins import load_plugin
 from task_agent.protocol.sockets import supervisor_pid
 
-ANSWER_WITHIN_S = 15.0
+TIMEOUT_S = 15.0
 _ASSIGNMENT = re.compile(r"""^[ \t]*(\w+)=(["']?)(.*?)\2[ \t]*$""", re.MULTILINE)
 _DRIVER_FIX = "sudo apt install nvidia-driver (Ubuntu: sudo ubuntu-drivers install); after a driver upgrade, reboot"
 
 
-def examine(paths: Paths) -> Iterator[Check]:
+def run_checks(paths: Paths) -> Iterator[Check]:
+    """Yield each check's result. This replaces the process's environment, and root becomes the service's user."""
     if problem := read_only_disk(paths):
         yield Check("disk", False, problem, "repair its file system, and mount it writable")
         return
-    environment = _daemons_environment(paths)  # before becoming its user, since its file may be root's alone
+    environment = _daemon_variables(paths)  # before becoming its user, since its file may be root's alone
     os.environ.clear()
     os.environ.update(environment)
     if paths.under_systemd and paths.state.stat().st_uid != pwd.getpwnam(SERVICE_USER).pw_uid:  # a new disk
@@ -51,13 +52,14 @@ def examine(paths: Paths) -> Iterator[Check]:
         yield Check("permissions", False, f"{paths.state} does not belong to the user {SERVICE_USER}", fix)
         return
     if not become_service_user(paths):
-        yield from _daemon(paths)
+        yield from _check_daemon(paths)
         yield Check("the rest", True, "not checked, as that needs the service's rights: sudo task-agent doctor")
         return
-    yield (permissions := _permissions(paths))
+    permissions = _check_permissions(paths)
+    yield permissions
     if not permissions.ok:
         return
-    yield _git()
+    yield _check_git()
     try:
         settings = load_settings(paths.config)
         store = Store(paths, read_only=True)
@@ -67,26 +69,27 @@ def examine(paths: Paths) -> Iterator[Check]:
         return
     queues = [*settings.queues.values(), *(queue for profile in profiles.values() for queue in profile)]
     yield Check("configuration", True, f"{paths.config}, with the queues {', '.join(q.name for q in queues)}")
-    yield _disk(paths, settings.agent)
-    yield _gpus(machine := gpu_inventory(settings.agent.gpus))
+    yield _check_disk(paths, settings.agent)
+    machine = gpu_inventory(settings.agent.gpus)
+    yield _check_gpus(machine)
     explained: set[str] = set()  # queues that have had their failure, so that one cause makes one line
     for check, names in _probe_plugins(paths, queues).items():
         explained.update(() if check.ok else names)
         yield replace(check, subject=f"{check.subject} (queue {', '.join(names)})")
     for name, placement in place_all(queues, machine).items():
-        if name not in explained and (problem := _lacks_gpus(placement, machine)):
+        if name not in explained and (problem := _gpu_problem(placement, machine)):
             explained.add(name)
             fix = f"name GPUs that `nvidia-smi -L` lists in {paths.config}/queues.d, then: task-agent reload"
             yield Check(f"queue {name}", False, problem, _DRIVER_FIX if machine.expects_gpus else fix)
     if supervisor_pid(paths) is None:  # a running daemon says these itself
-        yield from _database(paths, store)
-    yield from _daemon(paths, explained)
+        yield from _check_database(paths, store)
+    yield from _check_daemon(paths, explained)
     if settings.agent.metrics.port and supervisor_pid(paths):
-        yield _metrics(paths, settings.agent.metrics)
+        yield _check_metrics(paths, settings.agent.metrics)
 
 
-def _guarded(subject: str, probe: Callable[[], Iterable[Check]]) -> list[Check]:
-    """One probe that breaks must not hide the others."""
+def _run_probe(subject: str, probe: Callable[[], Iterable[Check]]) -> list[Check]:
+    """Return the probe's checks, or a failed check if it raises, so that it cannot hide the others."""
     try:
         return list(probe())
     except TaskAgentError as error:
@@ -95,8 +98,8 @@ def _guarded(subject: str, probe: Callable[[], Iterable[Check]]) -> list[Check]:
         return [Check(subject, False, f"the check itself failed: {error!r}", "report this as a bug")]
 
 
-def _daemons_environment(paths: Paths) -> dict[str, str]:
-    """What it has, or else what it would get."""
+def _daemon_variables(paths: Paths) -> dict[str, str]:
+    """Return the running daemon's variables, or else those that a new one would get."""
     if pid := supervisor_pid(paths):
         with suppress(psutil.Error):
             return psutil.Process(pid).environ()
@@ -109,14 +112,14 @@ def _daemons_environment(paths: Paths) -> dict[str, str]:
     return environment
 
 
-def _permissions(paths: Paths) -> Check:
+def _check_permissions(paths: Paths) -> Check:
     with suppress(OSError):  # named below
         paths.create()
     user = pwd.getpwuid(os.geteuid()).pw_name if paths.packaged else "$USER"
-    kept = [paths.state, paths.run, paths.tasks, paths.cache, paths.internal]
+    needed = [paths.state, paths.run, paths.tasks, paths.cache, paths.internal]
     with suppress(OSError):
-        kept += [*paths.internal.iterdir(), *paths.cache.iterdir()]
-    for path in kept:
+        needed += [*paths.internal.iterdir(), *paths.cache.iterdir()]
+    for path in needed:
         if not os.path.islink(path) and not os.access(path, os.R_OK | os.W_OK):
             name = quote(str(path))
             fix = f"sudo chown -R {user}: {name}; sudo chmod u+rwX {name}"
@@ -128,7 +131,7 @@ def _permissions(paths: Paths) -> Check:
     return Check("permissions", True, f"{paths.state} is writable, and closed to others")
 
 
-def _git() -> Check:
+def _check_git() -> Check:
     if not shutil.which("git"):
         return Check("git", False, "it is not on the daemon's PATH", "sudo apt install git")
     result = subprocess.run(["git", "--version"], capture_output=True, text=True, cwd="/")
@@ -138,7 +141,7 @@ def _git() -> Check:
     return Check("git", True, f"{result.stdout.strip().removeprefix('git ')}, {lfs}")
 
 
-def _disk(paths: Paths, agent: AgentSettings) -> Check:
+def _check_disk(paths: Paths, agent: AgentSettings) -> Check:
     if folder := folder_low_on_space(paths, agent.disk):
         room = os.statvfs(folder)
         detail = f"{folder} has only {format_size(room.f_bavail * room.f_frsize)} and {room.f_favail} inodes free"
@@ -149,30 +152,31 @@ def _disk(paths: Paths, agent: AgentSettings) -> Check:
     return Check("disk", True, detail)
 
 
-def _database(paths: Paths, store: Store) -> Iterator[Check]:
+def _check_database(paths: Paths, store: Store) -> Iterator[Check]:
     if damage := store.retry_after_rebuild(store.db.doubt) or store.db.files.find_damage(commits=0):
         yield Check("database", False, f"it needs repair: {damage}", f"a start does that: {paths.start_command}")
     for report in recovery_reports(paths):
-        yield Check("database", not report.lost_something, report.text, "see to those tasks, then delete that folder")
+        yield Check("database", not report.lost_something, report.text, "check those tasks, then delete that folder")
 
 
-def _gpus(machine: GpuInventory) -> Check:
+def _check_gpus(machine: GpuInventory) -> Check:
     if machine.expects_gpus:
         return Check("GPUs", False, f"there is an NVIDIA card, but {machine.no_gpus}", _DRIVER_FIX)
     found = ", ".join(f"{gpu.id} ({gpu.name or 'declared, not detected'})" for gpu in machine.gpus)
-    driver = f"; driver {version}" if (version := driver_version()) else ""
+    version = driver_version()
+    driver = f"; driver {version}" if version else ""
     return Check("GPUs", True, (found or "none; tasks run on the CPU") + driver)
 
 
-def _lacks_gpus(placement: Placement, machine: GpuInventory) -> str:
-    """The daemon makes do with the groups that are there, which would hide a typing error in another."""
+def _gpu_problem(placement: Placement, machine: GpuInventory) -> str | None:
+    """Return why the queue lacks GPUs. The daemon uses the groups that exist, which would hide a typo in another."""
     groups = () if placement.cluster or placement.queue.gpu_groups == "auto" else placement.queue.gpu_groups
     missing = [name for group in groups for name in group.split(",") if not machine.find(name)]
-    return placement.problem or (f"this machine has no GPU {missing[0]}" if missing else "")
+    return placement.problem or (f"this machine has no GPU {missing[0]}" if missing else None)
 
 
 def _probe_plugins(paths: Paths, queues: Sequence[QueueSettings]) -> dict[Check, list[str]]:
-    """Each answer, with the queues that got it. The probes run side by side, since each may wait for a server."""
+    """Probe backends and sources in parallel, and return each distinct check with the queues that it applies to."""
 
     def probe_backend(queue: QueueSettings) -> list[Check]:
         return make_backend(queue, paths).probe(thorough=True)
@@ -187,14 +191,14 @@ def _probe_plugins(paths: Paths, queues: Sequence[QueueSettings]) -> dict[Check,
         probes[queue.name] = (queue.source, partial(probe_source, queue), [queue.name])
     affected: dict[Check, list[str]] = {}
     with ThreadPoolExecutor() as pool:
-        running = [(pool.submit(_guarded, subject, probe), names) for subject, probe, names in probes.values()]
+        running = [(pool.submit(_run_probe, subject, probe), names) for subject, probe, names in probes.values()]
         for answer, names in running:
             for check in answer.result():
                 affected.setdefault(check, []).extend(names)
     return affected
 
 
-def _metrics(paths: Paths, metrics: MetricsSettings) -> Check:
+def _check_metrics(paths: Paths, metrics: MetricsSettings) -> Check:
     where = f"{metrics.address} port {metrics.port}"
     with suppress(psutil.Error):
         for child in psutil.Process(supervisor_pid(paths)).children():
@@ -206,7 +210,7 @@ def _metrics(paths: Paths, metrics: MetricsSettings) -> Check:
     return Check("metrics", False, f"the daemon does not listen on {where}", fix)
 
 
-def _daemon(paths: Paths, explained: Collection[str] = ()) -> Iterator[Check]:
+def _check_daemon(paths: Paths, explained: Collection[str] = ()) -> Iterator[Check]:
     log = "journalctl -u task-agent" if paths.under_systemd else f"less {quote(str(paths.state))}/daemon.log"
     restart = f"task-agent daemon --stop; {paths.start_command}"
     restart = "sudo systemctl restart task-agent" if paths.under_systemd else restart
@@ -214,7 +218,7 @@ def _daemon(paths: Paths, explained: Collection[str] = ()) -> Iterator[Check]:
         detail = "not running" if paths.packaged else "not running; `task-agent run` starts it"
         yield Check("daemon", not paths.packaged, detail, paths.start_command)
         return
-    client = Client(paths, timeout_s=ANSWER_WITHIN_S)
+    client = Client(paths, timeout_s=TIMEOUT_S)
     try:
         status = client.status()
     except TaskAgentError as error:
@@ -224,12 +228,12 @@ def _daemon(paths: Paths, explained: Collection[str] = ()) -> Iterator[Check]:
     if status.version != __version__:
         yield Check("daemon", False, f"{detail}, but this command is {__version__}", restart)
     else:
-        yield Check("daemon", True, detail + "; drained until `task-agent resume`" * status.draining)
+        yield Check("daemon", True, f"{detail}; drained until `task-agent resume`" if status.draining else detail)
     for problem in status.problems:
-        yield Check("daemon", False, problem, f"see to that, then: task-agent reload; for more: {log}")
+        yield Check("daemon", False, problem, f"fix that, then: task-agent reload; for more: {log}")
     for notice in status.notices:
         yield Check("daemon", True, notice)
-    with suppress(TaskAgentError):  # a slow server: the last survey's result is shown
+    with suppress(TaskAgentError):  # a slow server: the last result is shown
         client.find_deleted_tasks()
         status = client.status()
     if status.deleted.count:

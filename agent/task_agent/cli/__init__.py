@@ -1,1 +1,1 @@
-"""The task-agent command. Quick commands import only what they use."""
+"""The task-agent command. It parses arguments and prints; `task_agent.client` does the work."""

@@ -21,9 +21,9 @@ from task_agent.backend import Job
 from task_agent.backend.loading import make_backend
 from task_agent.clearml.commands.flags import chosen_engine, queue_flags
 from task_agent.clearml.commands.parsing import CompatCommand
+from task_agent.client.offline import stored_task
 from task_agent.config.loading import load_agent_file, load_settings
 from task_agent.config.queues import make_queue
-from task_agent.dispatcher.store import Store
 from task_agent.model.attempt import Attempt, Gpu
 from task_agent.model.errors import InvalidSpec, TaskAgentError
 from task_agent.model.logs import Cursor
@@ -118,9 +118,7 @@ def _local_task(task: str, engine: str | None, flags: dict[str, Any], paths: Pat
 
     The section of that backend comes from the first queue that uses it, preferring the task's own.
     """
-    store = Store(paths, read_only=True)
-    name, spec = store.retry_after_rebuild(lambda: (store.task(task).queue, store.spec(task)))
-    assert spec
+    name, spec = stored_task(paths, task)
     queues = load_settings(paths.config).queues
     backend = engine or "venv"
     plain = make_queue({"name": name, "backend": backend}, "the command line", load_agent_file(paths.config)[1])

@@ -34,8 +34,8 @@ def cache(context: click.Context, as_json: bool) -> None:
 
 
 @cache.command()
-@click.option("--keep", type=parse_size, default="0", metavar="SIZE", help="Keep this much of the most recently used.")
+@click.option("--keep", type=parse_size, default="0", metavar="SIZE", help="Keep this much, by most recent use.")
 def prune(keep: int) -> None:
-    """Delete what no task is using. It is made again when it is needed."""
+    """Delete what no task is using. It is rebuilt when it is needed."""
     freed = Client(if_stopped=IfStopped.USE_DISK).prune_cache(keep)
     click.echo(f"freed {format_size(freed)}")

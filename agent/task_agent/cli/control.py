@@ -1,4 +1,4 @@
-"""Commands that ask a running daemon what it does, or change that."""
+"""The commands that inspect or control a running daemon: `status`, `reload`, `drain` and `resume`."""
 
 import click
 
@@ -6,33 +6,33 @@ from task_agent.cli.output import json_option, print_json, print_table, printabl
 from task_agent.client import Client
 from task_agent.node.paths import Paths
 
-STATUS_WITHIN_S = 15.0
+STATUS_TIMEOUT_S = 15.0
 
 
 @click.command()
 @json_option
 def status(as_json: bool) -> None:
     """Show the daemon's queues, workers and GPUs. Exits 1 if it is not running."""
-    now = Client(timeout_s=STATUS_WITHIN_S).status()
+    daemon = Client(timeout_s=STATUS_TIMEOUT_S).status()
     if as_json:
-        return print_json(now)
-    click.echo(f"task-agent {now.version}: supervisor {now.supervisor.pid}, dispatcher {now.dispatcher.pid}")
-    notes = [*now.problems, *now.notices, *filter(None, [now.deleted.notice])]
-    if now.draining:
-        notes.append("drained: no task starts until `task-agent resume`")
-    if now.unreported:
-        notes.append(f"{now.unreported} ended attempts have yet to be reported to their source")
-    for note in notes:
-        click.secho(printable(note), fg="yellow")
+        return print_json(daemon)
+    click.echo(f"task-agent {daemon.version}: supervisor {daemon.supervisor.pid}, dispatcher {daemon.dispatcher.pid}")
+    notices = [*daemon.problems, *daemon.notices, *filter(None, [daemon.deleted.notice])]
+    if daemon.draining:
+        notices.append("drained: no task starts until `task-agent resume`")
+    if daemon.unreported:
+        notices.append(f"{daemon.unreported} ended attempts have yet to be reported to their source")
+    for notice in notices:
+        click.secho(printable(notice), fg="yellow")
     click.echo()
-    queues = [(q.name, q.source, q.backend, q.priority, q.queued, q.running, q.problem) for q in now.queues]
+    queues = [(q.name, q.source, q.backend, q.priority, q.queued, q.running, q.problem) for q in daemon.queues]
     print_table(("QUEUE", "SOURCE", "BACKEND", "PRIORITY", "QUEUED", "RUNNING", ""), queues)
     click.echo()
-    workers = [(w.name, w.pid or "starting", ", ".join(w.queues), " ".join(w.tasks)) for w in now.workers]
+    workers = [(w.name, w.pid or "starting", ", ".join(w.queues), " ".join(w.tasks)) for w in daemon.workers]
     print_table(("WORKER", "PID", "QUEUES", "TASKS"), workers)
-    if now.gpus:
+    if daemon.gpus:
         click.echo()
-        print_table(("GPU", "NAME", "TASKS", ""), [(g.id, g.name, " ".join(g.tasks), g.problem) for g in now.gpus])
+        print_table(("GPU", "NAME", "TASKS", ""), [(g.id, g.name, " ".join(g.tasks), g.problem) for g in daemon.gpus])
 
 
 @click.command()
@@ -47,7 +47,7 @@ def reload() -> None:
 @click.option("--wait", is_flag=True, help="Return once no task is running.")
 @click.option("--interrupt", is_flag=True, help="For a shutdown: stop running tasks too, as interrupted, and wait.")
 def drain(wait: bool, interrupt: bool) -> None:
-    """Start no more tasks until `resume`. Those that run go on."""
+    """Start no more tasks until `resume`. Running tasks go on."""
     if interrupt:
         from task_agent.client.daemon import interrupt_tasks
 

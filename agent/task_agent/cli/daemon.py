@@ -9,8 +9,7 @@ from task_agent.clearml.commands.daemon import handle_profile_flags, warn_if_ser
 from task_agent.clearml.commands.flags import daemon_flags, switch, words
 from task_agent.clearml.commands.parsing import CompatCommand
 from task_agent.cli.output import say
-from task_agent.client.daemon import require_daemon_control, start_detached, stop_daemon
-from task_agent.dispatcher.profile_marks import abandon, live_marks
+from task_agent.client.daemon import start_detached, stop_daemon_and_held_profiles
 from task_agent.model.errors import TaskAgentError
 from task_agent.node.paths import Paths
 from task_agent.protocol.sockets import supervisor_pid
@@ -52,12 +51,7 @@ def _start(paths: Paths, detached: bool) -> None:
 def _stop_all(paths: Paths) -> None:
     if supervisor_pid(paths) is None:
         raise TaskAgentError(f"no daemon is running on {paths.state}")
-    require_daemon_control(paths, "stop")
-    marks = live_marks(paths)
-    for mark in marks:
-        if mark.held:  # or its command would start the daemon again
-            abandon(paths, mark.profile)
-    stop_daemon(paths)
+    workers = stop_daemon_and_held_profiles(paths)
     say("the daemon has stopped; running tasks go on")
-    for worker in sorted({mark.worker for mark in marks if not mark.held}):
+    for worker in workers:
         say(f"the worker {worker} returns with the daemon, unless you run: task-agent daemon --stop {worker}")

@@ -1,4 +1,4 @@
-"""One frame of `top`: GPUs, workers and tasks, fitted to the terminal."""
+"""Rendering one frame of `top`: GPUs, workers and tasks, fitted to the terminal."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -20,7 +20,7 @@ class Frame(NamedTuple):
     now: float
     status: DaemonStatus
     running: Sequence[TaskView]
-    waiting: Sequence[TaskView]  # the first of them
+    waiting: Sequence[TaskView]  # only the oldest, as many as could fit
     readings: Mapping[str, GpuReading]
     history: Mapping[str, Sequence[int]]  # each GPU's use in percent, oldest first
 
@@ -29,9 +29,9 @@ def render(frame: Frame, width: int, height: int) -> RenderableType:
     status = frame.status
     queued = sum(queue.queued for queue in status.queues)
     problems = [*status.problems, *(f"{queue.name}: {queue.problem}" for queue in status.queues if queue.problem)]
-    across = max(1, width // _WORKER_WIDTH)
-    workers = [status.workers[at : at + across] for at in range(0, len(status.workers), across)]
-    # Tasks that wait on a server are known by their number alone.
+    per_row = max(1, width // _WORKER_WIDTH)
+    workers = [status.workers[at : at + per_row] for at in range(0, len(status.workers), per_row)]
+    # For a server's queue, only the number of waiting tasks is known.
     remote = [queue for queue in status.queues if queue.queued and queue.source != "local"]
     waiting = [
         *(["", f"{queue.queued} on {queue.source}", queue.name, "", ""] for queue in remote),
@@ -41,13 +41,13 @@ def render(frame: Frame, width: int, height: int) -> RenderableType:
 
     headings = 1 + sum(map(bool, (status.gpus, workers, frame.running, waiting)))
     wanted = [len(problems), len(status.gpus), len(workers), len(frame.running), len(waiting)]
-    problem_rows, gpu_rows, worker_rows, running_rows, waiting_rows = _share(height - headings, wanted)
+    problem_rows, gpu_rows, worker_rows, running_rows, waiting_rows = _divide_rows(height - headings, wanted)
 
     parts: list[RenderableType] = [_title(status, len(frame.running), queued)]
     parts += [_text(problem, "yellow") for problem in problems[:problem_rows]]
     if status.gpus:
         history = max(7, min(60, width // 2 - 28))
-        columns = [("GPU", 4), ("NAME", 14), ("USE", 4), ("HISTORY", history), ("MEMORY GiB", 17), ("LEASED TO", 0)]
+        columns = [("GPU", 4), ("NAME", 14), ("USE", 4), ("HISTORY", history), ("MEMORY GiB", 17), ("LEASED TO", None)]
         rows = [_gpu_row(gpu, frame, history) for gpu in status.gpus[:gpu_rows]]
         parts.append(_table(columns, rows, len(status.gpus)))
     if workers:
@@ -57,16 +57,16 @@ def render(frame: Frame, width: int, height: int) -> RenderableType:
             parts.append(Text(" ", no_wrap=True, overflow="crop").join(map(_worker, line)))
     last = max(6, width // 2 - 13)
     if frame.running:
-        columns = [("RUNNING", 8), ("NAME", 0), ("QUEUE", 10), ("TIME", 8), ("WORKER", last)]
+        columns = [("RUNNING", 8), ("NAME", None), ("QUEUE", 10), ("TIME", 8), ("WORKER", last)]
         parts.append(_table(columns, [_running_row(t, frame.now) for t in frame.running[:running_rows]], wanted[3]))
     if waiting:
-        columns = [("WAITING", 8), ("NAME", 0), ("QUEUE", 10), ("TIME", 8), ("WHY", last)]
+        columns = [("WAITING", 8), ("NAME", None), ("QUEUE", 10), ("TIME", 8), ("WHY", last)]
         parts.append(_table(columns, waiting[:waiting_rows], all_waiting))
     return Group(*parts)
 
 
-def _share(rows: int, wanted: Sequence[int]) -> list[int]:
-    """Deals the rows out in turn, so that no long list crowds out another."""
+def _divide_rows(rows: int, wanted: Sequence[int]) -> list[int]:
+    """Divide the rows among the sections in turn, so that no long list crowds out another."""
     given = [0] * len(wanted)
     turns = [part for turn in range(max(rows, 0)) for part, count in enumerate(wanted) if turn < count]
     for part in turns[: max(rows, 0)]:
@@ -74,9 +74,9 @@ def _share(rows: int, wanted: Sequence[int]) -> list[int]:
     return given
 
 
-def _text(words: str, style: str = "") -> Text:
-    """One line. Names come from tasks, and must not steer the terminal."""
-    shown = "".join(character if character.isprintable() else " " for character in words)
+def _text(text: str, style: str = "") -> Text:
+    """Return one line of text. Names come from tasks, so control characters are blanked."""
+    shown = "".join(character if character.isprintable() else " " for character in text)
     return Text(shown, style, no_wrap=True, overflow="ellipsis")
 
 
@@ -94,12 +94,12 @@ def _heading(name: str, left_out: int, width: int) -> Text:
     return _text((f"{name} (+{left_out} more)" if left_out > 0 else name).ljust(width), "reverse")
 
 
-def _table(columns: Sequence[tuple[str, int]], rows: Sequence[Sequence[str | Text]], total: int) -> Table:
-    """A column of width 0 takes what the others leave."""
+def _table(columns: Sequence[tuple[str, int | None]], rows: Sequence[Sequence[str | Text]], total: int) -> Table:
+    """Return a table. The column whose width is None takes the remaining space, and says how many rows are hidden."""
     more = f" (+{total - len(rows)} more)" if total > len(rows) else ""
     table = Table(
         *(
-            Column(name if width else name + more, width=width or None, ratio=None if width else 1, no_wrap=True)
+            Column(name if width else name + more, width=width, ratio=None if width else 1, no_wrap=True)
             for name, width in columns
         ),
         box=None,
@@ -143,20 +143,20 @@ def _worker(worker: WorkerView) -> Text:
 
 
 def _running_row(task: TaskView, now: float) -> list[str | Text]:
-    elapsed = _clock(now - task.started_at) if task.started_at and task.state is State.RUNNING else "setup"
+    elapsed = _format_elapsed(now - task.started_at) if task.started_at and task.state is State.RUNNING else "setup"
     where = f"{task.worker}: {task.waiting}" if task.waiting else task.worker or ""
     return [task.id[:8], task.name, task.queue, elapsed, where]
 
 
 def _waiting_row(task: TaskView, now: float) -> list[str]:
-    return [task.id[:8], task.name, task.queue, _clock(now - task.submitted_at), task.waiting]
+    return [task.id[:8], task.name, task.queue, _format_elapsed(now - task.submitted_at), task.waiting]
 
 
 def _ids(tasks: Sequence[str]) -> str:
     return ", ".join(task[:8] for task in tasks)
 
 
-def _clock(seconds: float) -> str:
+def _format_elapsed(seconds: float) -> str:
     minutes, seconds = divmod(max(0, int(seconds)), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours // 24}d {hours % 24}h" if hours >= 48 else f"{hours}:{minutes:02}:{seconds:02}"

@@ -1,4 +1,4 @@
-"""`doctor`."""
+"""The `doctor` command."""
 
 import sys
 
@@ -11,11 +11,11 @@ from task_agent.node.paths import Paths
 @click.command()
 @json_option
 def doctor(as_json: bool) -> None:
-    """Check that this machine can run tasks. Says how to mend what fails, and then exits 1."""
-    from task_agent.diagnostics import examine
+    """Check that this machine can run tasks. If a check fails, say how to fix it and exit 1."""
+    from task_agent.diagnostics import run_checks
 
     checks = []
-    for check in examine(Paths.find()):
+    for check in run_checks(Paths.find()):
         checks.append(check)
         if not as_json:
             verdict = click.style("ok  ", fg="green") if check.ok else click.style("FAIL", fg="red", bold=True)

@@ -1,4 +1,4 @@
-"""The entry point. A command's module is imported only when it is used, and errors are printed here alone."""
+"""The entry point. A command's module is imported only when it is used, and only this module prints errors."""
 
 import gc
 import os
@@ -39,7 +39,9 @@ _COMPAT_PREFIXES = ("--c", "-d", "--d", "@")
 _COMPAT_COMMANDS = ("daemon", "execute", "build", "list", "config", "init")
 
 
-class Commands(click.Group):
+class LazyGroup(click.Group):
+    """The commands in COMMANDS, each imported when it is first asked for."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
@@ -47,7 +49,7 @@ class Commands(click.Group):
         if cmd_name not in COMMANDS:
             return None
         module, _, name = COMMANDS[cmd_name].partition(":")
-        # Imports make many objects and no garbage. Searching them, now and at exit, would take a tenth of `ls`.
+        # Imports make many objects and no garbage. Scanning them, now and at exit, would take a tenth of `ls`'s time.
         gc.disable()
         command: click.Command = getattr(import_module(f"task_agent.{module}"), name)
         gc.freeze()
@@ -55,7 +57,7 @@ class Commands(click.Group):
         return command
 
 
-@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__, message="task-agent %(version)s")
 def cli() -> None:
     """Run machine-learning tasks from queues on your own GPU machines.

@@ -1,4 +1,4 @@
-"""Tables, JSON, and the agent's own words. Text from tasks is made harmless to a terminal here."""
+"""Printing tables, JSON and agent messages. Text from tasks is escaped here, so that it cannot control a terminal."""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -11,11 +11,13 @@ _COLOURS = {"completed": "green", "failed": "red", "stopped": "yellow", "running
 
 
 def printable(text: object) -> str:
+    """Return the value as text, with control characters escaped. None gives an empty string."""
     text = "" if text is None else str(text)
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def say(text: str) -> None:
+    """Print an agent message to stderr."""
     click.echo(f"task-agent: {printable(text)}", err=True)
 
 

@@ -1,4 +1,4 @@
-"""Commands about tasks that have been submitted."""
+"""The commands for submitted tasks: `ls`, `show`, `logs`, `wait`, `abort`, `retry` and `rm`."""
 
 import os
 import shlex
@@ -20,9 +20,9 @@ some_tasks = click.argument("tasks", metavar="ID...", nargs=-1, required=True, s
 
 @click.command()
 @click.option("--state", "states", type=click.Choice([*map(str, State)]), multiple=True, help="Only in this state.")
-@click.option("--queue", "-q", metavar="NAME", shell_complete=complete_queue, help="Only of this queue.")
+@click.option("--queue", "-q", metavar="NAME", shell_complete=complete_queue, help="Only in this queue.")
 @click.option("--limit", "-n", type=click.IntRange(1), metavar="N", help="The newest N.  [default: 50; JSON: 1000]")
-@click.option("--all", "-a", "everything", is_flag=True, help="However many there are.")
+@click.option("--all", "-a", "everything", is_flag=True, help="List all, with no limit.")
 @json_option
 def ls(states: tuple[str, ...], queue: str | None, limit: int | None, everything: bool, as_json: bool) -> None:
     """List the newest tasks, and all that are under way."""
@@ -53,7 +53,7 @@ def _run_time(task: TaskView) -> str:
 @one_task
 @json_option
 def show(task: str, as_json: bool) -> None:
-    """Show one task. It gives the result or why it waits, the files, and the time of each phase."""
+    """Show one task: its result or why it waits, its files, and the time of each phase."""
     detail = _client(IfStopped.USE_DISK).show(task)
     if as_json:
         return print_json(detail)
@@ -88,7 +88,7 @@ def show(task: str, as_json: bool) -> None:
 
 @click.command()
 @one_task
-@click.option("--follow", "-f", is_flag=True, help="Go on until the task has ended.")
+@click.option("--follow", "-f", is_flag=True, help="Keep printing until the task has ended.")
 @click.option("--attempt", type=click.IntRange(1), metavar="N", help="Only this attempt.  [default: all, in order]")
 def logs(task: str, follow: bool, attempt: int | None) -> None:
     """Print a task's log. Its output goes to stdout, and agent messages to stderr."""
@@ -111,9 +111,9 @@ def wait(tasks: tuple[str, ...]) -> None:
 
 @click.command()
 @some_tasks
-@click.option("--grace", type=parse_duration, metavar="TIME", help="In place of the queue's stop_grace; 0 kills.")
+@click.option("--grace", type=parse_duration, metavar="TIME", help="Override the queue's stop_grace; 0 kills.")
 def abort(tasks: tuple[str, ...], grace: float | None) -> None:
-    """Stop tasks, in whatever phase. They get SIGTERM now, and SIGKILL after the grace."""
+    """Stop tasks, in any phase. They get SIGTERM now, and SIGKILL after the grace."""
     _client().abort(tasks, grace)
 
 
@@ -127,7 +127,7 @@ def retry(task: str) -> None:
 
 @click.command()
 @click.argument("tasks", metavar="ID...", nargs=-1, shell_complete=complete_task)
-@click.option("--deleted", is_flag=True, help="In place of ids: the tasks that were deleted on their ClearML server.")
+@click.option("--deleted", is_flag=True, help="Select the tasks that were deleted on their ClearML server.")
 @click.option("--force", is_flag=True, help="Even if other tasks use their files.")
 def rm(tasks: tuple[str, ...], deleted: bool, force: bool) -> None:
     """Delete tasks that are not running. Their logs and the files that they wrote go too."""

@@ -1,4 +1,4 @@
-"""`top`."""
+"""The `top` command."""
 
 import os
 import select
@@ -18,12 +18,12 @@ from task_agent.model.errors import Unreachable
 from task_agent.node.gpus import read_gpus
 
 HISTORY_SAMPLES = 60
-ANSWER_WITHIN_S = 10.0
+TIMEOUT_S = 10.0
 
 
 @click.command()
 @click.option("--interval", type=click.FloatRange(0.1, 3600), default=2, metavar="SECONDS", help="Between updates.")
-@click.option("--once", is_flag=True, help="Print one frame and exit, as when the output is no terminal.")
+@click.option("--once", is_flag=True, help="Print one frame and exit, as when the output is not a terminal.")
 def top(interval: float, once: bool) -> None:
     """Watch GPUs, workers and tasks. q quits."""
     from rich.console import Console, RenderableType
@@ -31,10 +31,10 @@ def top(interval: float, once: bool) -> None:
 
     from task_agent.cli.dashboard import Frame, render
 
-    client, console = Client(timeout_s=ANSWER_WITHIN_S), Console(markup=False, highlight=False)
+    client, console = Client(timeout_s=TIMEOUT_S), Console(markup=False, highlight=False)
     history: dict[str, deque[int]] = defaultdict(lambda: deque(maxlen=HISTORY_SAMPLES))
 
-    def look() -> RenderableType:
+    def next_frame() -> RenderableType:
         status = client.status()
         running = client.tasks(states=(State.PREPARING, State.RUNNING))
         waiting = client.tasks(states=(State.QUEUED,), limit=console.height, oldest=True)
@@ -44,23 +44,23 @@ def top(interval: float, once: bool) -> None:
                 history[id].append(reading.utilization_percent)
         return render(Frame(time.time(), status, running, waiting, readings, history), *console.size)
 
-    first = look()
+    first = next_frame()
     if once or not (sys.stdout.isatty() and sys.stdin.isatty()):
         return console.print(first)
     with (
-        _single_keys(),
+        _unbuffered_keys(),
         suppress(KeyboardInterrupt),
         Live(first, console=console, screen=True, auto_refresh=False) as live,
     ):
-        while not _told_to_quit(interval):
+        while not _quit_key_pressed(interval):
             try:
-                live.update(look(), refresh=True)
+                live.update(next_frame(), refresh=True)
             except Unreachable as error:  # a restart or an upgrade
                 live.update(f"{error.message}; waiting for it", refresh=True)
 
 
 @contextmanager
-def _single_keys() -> Iterator[None]:
+def _unbuffered_keys() -> Iterator[None]:
     before = termios.tcgetattr(sys.stdin)
     tty.setcbreak(sys.stdin)
     try:
@@ -69,6 +69,6 @@ def _single_keys() -> Iterator[None]:
         termios.tcsetattr(sys.stdin, termios.TCSAFLUSH, before)
 
 
-def _told_to_quit(wait_s: float) -> bool:
+def _quit_key_pressed(wait_s: float) -> bool:
     pressed = select.select([sys.stdin], [], [], wait_s)[0]
     return bool(pressed) and os.read(sys.stdin.fileno(), 1) in (b"q", b"Q", b"\x04", b"")

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from task_agent.client.core import Client
+from task_agent.dispatcher.profile_marks import abandon, live_marks
 from task_agent.model.errors import TaskAgentError, Unreachable
 from task_agent.node.clock import boot_id
 from task_agent.node.disk.files import open_log, restore_access, write_atomically
@@ -184,6 +185,24 @@ def stop_daemon(paths: Paths) -> bool:
     while supervisor_pid(paths) == pid:
         time.sleep(0.02)
     return True
+
+
+def stop_daemon_and_held_profiles(paths: Paths) -> list[str]:
+    """Stop the daemon, and end the profiles held by foreground commands, which would otherwise start it again.
+
+    Returns:
+        The workers of the other profiles, which return with the next daemon.
+
+    Raises:
+        Unreachable: This process may not stop it.
+    """
+    require_daemon_control(paths, "stop")
+    marks = live_marks(paths)
+    for mark in marks:
+        if mark.held:
+            abandon(paths, mark.profile)
+    stop_daemon(paths)
+    return sorted({mark.worker for mark in marks if not mark.held})
 
 
 def interrupt_tasks(paths: Paths, variables: Mapping[str, str] = os.environ) -> None:

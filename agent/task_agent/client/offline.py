@@ -1,13 +1,15 @@
 """Answering requests with no daemon, from the database and the files that it left."""
 
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 from msgspec import to_builtins
 
 from task_agent.dispatcher.requests.task_views import TaskViews
 from task_agent.dispatcher.store import Store
-from task_agent.model.errors import Unreachable
+from task_agent.model.errors import InvalidSpec, Unreachable
+from task_agent.model.task import TaskSpec
 from task_agent.node.paths import Paths
 from task_agent.node.service_user import become_service_user
 from task_agent.protocol import messages as m
@@ -54,6 +56,20 @@ class OfflineHandler:
             self._notify(
                 f"the database needs repair ({damage}), which the daemon's next start does; tasks may be missing"
             )
+
+
+def stored_task(paths: Paths, task: str) -> tuple[str, TaskSpec]:
+    """Return a local task's queue and its spec, secrets included. Only the daemon's user can read them.
+
+    Raises:
+        NoSuchTask: No task has this id.
+        InvalidSpec: No spec is stored for it.
+    """
+    with closing(Store(paths, read_only=True)) as store:
+        queue, spec = store.retry_after_rebuild(lambda: (store.task(task).queue, store.spec(task)))
+    if spec is None:
+        raise InvalidSpec(f"the command of task {task} is not stored here", "submit it again")
+    return queue, spec
 
 
 def _answer(views: TaskViews, request: m.ListTasks | m.ShowTask | m.ReadLog) -> Any:

@@ -1,4 +1,4 @@
-"""Addresses and sockets. The modes of their folders are the access control."""
+"""The paths of the daemon's Unix sockets, and binding and probing them. Their folders' modes control access."""
 
 import fcntl
 import os
@@ -27,23 +27,24 @@ def circus_socket(paths: Paths) -> Path:
 
 
 def pid_file(paths: Paths) -> Path:
-    """Locked while a supervisor lives. It is emptied by a stop, and not by a crash."""
+    """Return the file that a running supervisor keeps locked. A stop empties it, and a crash does not."""
     return paths.run / "supervisor.pid"
 
 
 @cache
-def _short(path: Path) -> str:
-    """A socket's path is limited to 107 bytes, so this process reaches its folder through a descriptor."""
+def _short_path(path: Path) -> str:
+    """Return a path to the socket through a descriptor of its folder, since a socket's path may have only 107 bytes."""
     return f"/proc/self/fd/{os.open(path.parent, os.O_PATH)}/{path.name}"
 
 
 def forget_descriptors() -> None:
-    """After a fork, or when a folder was replaced."""
-    _short.cache_clear()
+    """Forget the descriptors of the sockets' folders. Call it after a fork, or when a folder was replaced."""
+    _short_path.cache_clear()
 
 
 def endpoint(path: Path) -> str:
-    return f"ipc://{_short(path)}"
+    """Return the ZeroMQ address of a socket. It is valid only in this process."""
+    return f"ipc://{_short_path(path)}"
 
 
 class Binding:
@@ -55,6 +56,7 @@ class Binding:
         self.restore()
 
     def restore(self) -> None:
+        """Bind again if the socket's file is no longer ours, and reset its mode."""
         if self._bound is None or _identity(self._path) != self._bound:
             self._path.unlink(missing_ok=True)
             forget_descriptors()  # its folder may be a new one too
@@ -73,25 +75,25 @@ def _identity(path: Path) -> tuple[int, int] | None:
 
 
 def new_socket(kind: int) -> zmq.Socket[bytes]:
-    made: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
-    made.linger = 0
-    made.reconnect_ivl = 20
-    made.reconnect_ivl_max = 250
-    return made
+    created: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
+    created.linger = 0
+    created.reconnect_ivl = 20
+    created.reconnect_ivl_max = 250
+    return created
 
 
 def listener_identity(path: Path) -> tuple[int, int] | None:
-    """Tells one listener at `path` from the next; None if there is none. ZeroMQ itself would just keep trying."""
+    """Return a value that differs for each listener at `path`, or None if there is none. ZeroMQ would not tell."""
     try:
         with socket.socket(socket.AF_UNIX) as probe:
-            probe.connect(_short(path))
+            probe.connect(_short_path(path))
     except (FileNotFoundError, ConnectionError):
         return None
     return _identity(path)
 
 
 def supervisor_pid(paths: Paths) -> int | None:
-    """Asks who holds the lock, without taking it."""
+    """Return the running supervisor's pid, or None. It asks who holds the pid file's lock, without taking it."""
     layout = "hhqqi"  # struct flock
     try:
         with pid_file(paths).open() as file:

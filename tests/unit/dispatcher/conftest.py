@@ -2,6 +2,7 @@ import pytest
 
 from task_agent.dispatcher import active_settings
 from task_agent.plugins import load_plugin, plugin_names
+from task_agent.protocol import messages as m
 from tests.unit.dispatcher.rig import Rig, ScriptedSource
 
 ON_THE_GPU = 'gpu_groups = ["0"]'
@@ -38,4 +39,10 @@ def mixed(rig, source):
     """Three queues on one GPU."""
     remote = f"{ON_THE_GPU}\nsource = scripted"
     rig.configure(gpus=["0"], default=ON_THE_GPU, first=f"{remote}\npriority = 1", second=remote)
+    return rig
+
+
+@pytest.fixture
+def drained(rig):
+    rig.start().call(m.Drain(True))
     return rig

@@ -32,6 +32,10 @@ def spec(*args, **fields):
     return TaskSpec("t", Command("program", args or ("true",)), **fields)
 
 
+def sweep(size, **fields):
+    return m.Submit(os.urandom(8).hex(), spec("echo", "{n}"), sweep={"n": tuple(map(str, range(size)))}, **fields)
+
+
 class ScriptedSource(Source):
     """Offers what is in `waiting`, by queue. A method raises for each queue or task that `broken` has for it."""
 

@@ -1,7 +1,8 @@
 """Receiving a snapshot's packs from a client, chunk by chunk."""
 
 import shutil
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from tempfile import TemporaryFile
 from typing import IO
@@ -26,6 +27,7 @@ class Upload:
         self.last_used = 0.0  # the machine's uptime
         self._files: dict[int, IO[bytes]] = {}
         self._received = [0] * len(sizes)
+        weakref.finalize(self, _close_all, self._files.values())
 
     def write(self, chunk: PackChunk) -> None:
         """Add a chunk. It may repeat an earlier one. Raises InvalidSpec if it leaves a gap or does not fit."""
@@ -62,9 +64,7 @@ class Upload:
 
     def close(self) -> None:
         """Free the packs."""
-        for file in self._files.values():
-            with suppress(OSError):  # it tries again to write what a full disk refused
-                file.close()
+        _close_all(self._files.values())
 
     def _check_space(self) -> None:
         needed = 2 * sum(self._sizes) - sum(self._received)  # git copies the packs into the store
@@ -74,3 +74,9 @@ class Upload:
                 f"the snapshot cannot be stored: it needs {format_size(needed)}, and {format_size(free)} is free",
                 "pass data with --link PATH, or free space with `task-agent rm ID` and `task-agent cache prune`",
             )
+
+
+def _close_all(files: Iterable[IO[bytes]]) -> None:
+    for file in files:
+        with suppress(OSError):  # closing tries again to write what a full disk refused
+            file.close()
