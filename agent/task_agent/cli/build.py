@@ -153,7 +153,10 @@ def _showing_log(folder: AttemptFolder) -> Iterator[None]:
 
     def show() -> None:
         cursor = Cursor()
-        while not (chunk := read_log(folder, cursor, ended.is_set())).done:
+        while True:
+            chunk = read_log(folder, cursor, ended.is_set())
+            if chunk.done:
+                return
             sys.stderr.buffer.write(chunk.data)
             sys.stderr.buffer.flush()
             cursor = chunk.next

@@ -31,10 +31,12 @@ def split_messages(data: bytes, max_bytes: int, flush: bool, collapse: bool = Tr
         data = re.sub(rb"\r(?=[^\r\n])", b"\n", data)
     start = 0
     while window := data[start : start + max_bytes]:
-        if end := window.rfind(b"\n") + 1:
+        last_redraw = window.rstrip(b"\r").rfind(b"\r")
+        if b"\n" in window:
+            end = window.rfind(b"\n") + 1
             text = _last_redraws(window[:end])
-        elif (end := window.rstrip(b"\r").rfind(b"\r")) > 0:
-            text = b""
+        elif last_redraw > 0:  # what comes before it has been overwritten
+            end, text = last_redraw, b""
         elif len(window) == max_bytes:
             end = codecs.utf_8_decode(window, "replace", False)[1]  # never within a character
             text = _last_redraws(window[:end])

@@ -98,20 +98,20 @@ class ClearmlSource(Source):
                 break  # enqueued again, and its last attempt is still to be reported; nothing behind it can be popped
         return ()
 
-    def problem(self, queue: str) -> str:
+    def problem(self, queue: str) -> str | None:
         options = self._options.get(queue)
         if options is None:
-            return ""
+            return None
         poller = self._poller(self._servers[queue])
         problem, found = poller.problem(queue), poller.queues.get(queue)
         if problem or not found:
-            return problem or ""
+            return problem
         tags, now = [tag.lower() for tag in found.tags], datetime.now()
         if "force_workers:off" in tags:
             return "its queue on the ClearML server has the tag force_workers:off"
         if "force_workers:on" not in tags and not options.takes_tasks_at(now.weekday(), now.hour):
             return f"it takes no tasks at this hour, by clearml.{'uptime' if options.uptime else 'downtime'}"
-        return found.problem or ""
+        return found.problem
 
     def depth(self, queue: str) -> int:
         found = self._poller(self._servers[queue]).queues.get(queue) if queue in self._servers else None
