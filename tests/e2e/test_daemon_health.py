@@ -1,4 +1,4 @@
-"""The daemon's own processes and files go wrong. Commands say so, and it mends what it can."""
+"""The daemon's own processes and files go wrong. Commands say so, and it repairs what it can."""
 
 import os
 import signal

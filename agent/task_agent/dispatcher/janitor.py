@@ -31,7 +31,7 @@ class Janitor:
         self._clock = dispatcher.clock
         self._snapshot_trash = self._paths.internal / "trash"  # the tasks' may be on another disk
         self._protected_at: dict[str, float] = {}
-        self._pruned_at_revision = -1
+        self._pruned_at_revision: int | None = None
         self._emptying = threading.Lock()
         self._needs_scrub = True  # the last dispatcher may have died just after an `rm`
         expiry = OutputExpiry(dispatcher)
