@@ -174,7 +174,8 @@ class Lifecycle:
         self._abort_queued(rows)
 
     def _abort_queued(self, rows: Sequence[TaskRow]) -> None:
-        if queued := [row.id for row in rows if row.state is State.QUEUED]:
+        queued = [row.id for row in rows if row.state is State.QUEUED]
+        if queued:
             with self.store.transaction():
                 self.store.count_withdrawal()
                 self._end_tasks(queued, Outcome(Reason.ABORTED, "aborted while it was queued"))

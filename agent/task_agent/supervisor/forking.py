@@ -50,7 +50,8 @@ class _ForkedProcess(Process):  # type: ignore[misc]
         # Until the child has its own handlers, a signal for it would be passed on to the supervisor's loop.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, SysHandler.SIGNALS)
         try:
-            if (pid := os.fork()) == 0:
+            pid = os.fork()
+            if pid == 0:
                 self._become_child(supervisor_pid)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -51,7 +51,8 @@ class StartGate:
         return "the daemon is drained; `task-agent resume` ends that" if self.draining else self.disk_problem()
 
     def disk_problem(self) -> str | None:
-        if problem := read_only_disk(self._paths) or self._recovery.problem:
+        problem = read_only_disk(self._paths) or self._recovery.problem
+        if problem:
             return problem
         if folder := folder_low_on_space(self._paths, self._config.agent.disk):
             advice = "`task-agent rm ID` and `task-agent cache prune` free space"

@@ -70,7 +70,8 @@ class Placement:
             return replace(demand, pool=self.pool, fewest=fewest, most=max(fewest, queue.max_gpus_per_task))
         if 0 < gpus <= len(self.pool):
             return replace(demand, pool=self.pool, fewest=gpus, most=gpus)
-        if groups := tuple(group for group in self.groups if len(group.gpus) == gpus):
+        groups = tuple(group for group in self.groups if len(group.gpus) == gpus)
+        if groups:
             return replace(demand, groups=groups)
         sizes = {len(group.gpus) for group in self.groups}
         has = f"at most {len(self.pool)}" if self.pool else " or ".join(map(str, sorted(sizes)))

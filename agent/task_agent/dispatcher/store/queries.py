@@ -216,9 +216,11 @@ class Store:
             WHERE state = 'queued' AND queue = ? AND blocked = 0 AND held = 0 AND resources > ?
             ORDER BY resources, priority DESC, position LIMIT 1"""
         found: list[Any] = []
+        last_resources = b""  # each query skips along the index to the next distinct request
         with self.db.noting_damage():
-            while rows := self.db.rows(query, queue, found[-1][-1] if found else b""):
-                read_resources(rows[0][-1])  # a damaged index could lead round in circles
+            while rows := self.db.rows(query, queue, last_resources):
+                last_resources = rows[0][-1]
+                read_resources(last_resources)  # a damaged index could lead round in circles
                 if rows[0] in found:
                     raise StoreDamaged("the index of queued tasks is out of order")
                 found += rows
