@@ -46,7 +46,8 @@ def read_inline(job: Job, script: Path) -> RequirementList | None:
 def workspace_root(job: Job, folder: Path) -> Path:
     """Return the root of the uv workspace that the project in `folder` belongs to, or else that folder."""
     for root in (parent for parent in folder.parents if parent.is_relative_to(job.root)):
-        if (pyproject := root / "pyproject.toml").is_file() and "workspace" in read_text(pyproject):
+        pyproject = root / "pyproject.toml"
+        if pyproject.is_file() and "workspace" in read_text(pyproject):
             with reading(job, pyproject):
                 if folder in _members(root):
                     return root

@@ -93,6 +93,13 @@ def test_a_damaged_source_or_built_wheel_is_not_built_upon(machine):
         run_task(machine, "toy==1.0")
 
 
+def test_a_damaged_wheel_in_pips_cache_is_built_again(machine):
+    build_sdist(machine.wheels, "toy")
+    run_task(machine, "toy", queue={"installer": "pip"})
+    damage(machine, "uv/*/pip/wheels/**/*.whl", "zeroed")
+    run_task(machine, "toy==1.0", queue={"installer": "pip"})
+
+
 def test_a_damaged_build_dependency_of_the_repositorys_own_package_is_fetched_again(machine):
     machine.wheel("toy", files=TOY)
     files = project_files("own", at_build="import toy; assert toy.VERSION") | {"requirements.txt": "-e ."}

@@ -143,16 +143,16 @@ class BaseBuilder:
 
     def _install(self, plan: Plan, installer: Installer) -> None:
         """Install the main list, then the replacements, the optional lines, and those that are built last."""
-        installed = _install_with_fallbacks(plan, installer)
+        worked = _install_with_fallbacks(plan, installer)
         # The later steps must not change the versions that are installed now.
-        pinned = installed._replace(
-            constraints=installed.constraints + [without_options(line) for line in plan.lines if _is_pin(line)]
+        pinned = worked._replace(
+            constraints=worked.constraints + [without_options(line) for line in plan.lines if _is_pin(line)]
         )
         own = dists.installed([installer.site])
         needed = {name_of(line) for dist in own.values() for line in dist.requires() if ";" not in line}
         instead = {line for name, line in plan.replaced.items() if name in needed}
-        installer.install(pinned, sorted(instead - {*installed.lines, *installed.late}))
-        left_out = [] if installed.optional else plan.optional
+        installer.install(pinned, sorted(instead - {*worked.lines, *worked.late}))
+        left_out = [] if worked.optional else plan.optional
         for line in left_out:
             try:
                 installer.install(pinned, [line])
@@ -160,7 +160,7 @@ class BaseBuilder:
                 self.substitutions.append(f"{line} is optional and cannot be installed here, so it was left out")
         present = {**installer.below, **own}
         against = " ".join(present[name].frozen() for name in ("torch", "tensorflow", "numpy") if name in present)
-        for line in installed.late:
+        for line in worked.late:
             variables = {**self.options.build_variables.get(name_of(line), {}), "TASK_AGENT_BUILT_AGAINST": against}
             installer.install(pinned, [line], {name_of(line): variables})
 
