@@ -195,7 +195,9 @@ def test_tasks_outlive_restart_crash_hang_and_upgrade(host):
     host(f"kill -KILL {host.unit('MainPID')}")
     wait_for(lambda: (host.unit("NRestarts"), host.unit("ActiveState")) == ("1", "active"), "the restart")
 
-    host("apt-get install -y /dist/later.deb")
+    host("dpkg --unpack /dist/later.deb")
+    assert host.unit("ActiveState") == "inactive"  # so it starts no task with half of its files replaced
+    host("dpkg --configure task-agent")
     assert host.json("status")["version"] == "99.0"
 
     host("mkdir /run/systemd/system/task-agent.service.d")
