@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+import task_agent.client.submitting  # noqa: F401 (early, since importing is quicker while `main` has gc off)
 from task_agent.cli.completion import complete_queue, complete_task
 from task_agent.cli.output import say
 from task_agent.client import Client, IfStopped

@@ -7,6 +7,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from task_agent.client.project import Project, home_folder
@@ -18,15 +19,8 @@ MAX_BYTES = 2 << 30
 MAX_FILES = 500_000
 # git compares times in whole seconds, so it can miss a second change to a file that was written this recently.
 _RECENT_S = 1.1
-_TOOL_CACHES = (
-    "__pycache__",
-    ".ipynb_checkpoints",
-    ".mypy_cache",
-    ".pytest_cache",
-    ".ruff_cache",
-    ".DS_Store",
-    ".idea",
-)
+_TOOL_FILES = ("__pycache__", ".ipynb_checkpoints", ".mypy_cache", ".pytest_cache", ".ruff_cache", ".DS_Store", ".idea")
+_ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
 
 
 class FileListing:
@@ -81,26 +75,27 @@ class FileListing:
 
         A relative link out of the project would dangle, and an absolute one into it would bypass the snapshot.
         """
-        link_fixes, sorted_paths = {}, sorted(self.files) if self._link_targets else []
+        fixes = {}
+        sorted_paths = sorted(self.files) if self._link_targets else []
         for path, target in self._link_targets.items():
             if path not in self.files or not os.path.exists(target):
                 continue
-            is_absolute, within = os.readlink(self._root / path).startswith("/"), os.path.relpath(target, self._root)
+            is_absolute = os.readlink(self._root / path).startswith("/")
+            within = os.path.relpath(target, self._root)
             if not Path(target).is_relative_to(self._root):
                 if not is_absolute:
-                    link_fixes[path] = target
+                    fixes[path] = target
             elif is_absolute and (within in self.files or within == "." or _has_path_below(f"{within}/", sorted_paths)):
-                link_fixes[path] = os.path.relpath(target, (self._root / path).parent)
-        return link_fixes
+                fixes[path] = os.path.relpath(target, (self._root / path).parent)
+        return fixes
 
     def _add_repository(self, prefix: str, patterns: Sequence[str], env: Mapping[str, str]) -> None:
         folder = self._root / prefix
         environments = [f"/{_escape_pattern(entry.name)}" for entry in os.scandir(folder) if _is_environment(entry)]
-        excludes = [f"--exclude={pattern}" for pattern in (*patterns, *environments, *_TOOL_CACHES)]
-        included = GitProcess(
-            folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard", *excludes, env=env
-        )
-        untracked = GitProcess(folder, "ls-files", "-z", "--others", "--directory", *excludes, env=env)
+        excludes = [f"--exclude={pattern}" for pattern in (*patterns, *environments, *_TOOL_FILES)]
+        ls_files = partial(GitProcess, folder, "ls-files", "-z", *excludes, env=env)
+        included = ls_files("--cached", "--others", "--exclude-standard")
+        untracked = ls_files("--others", "--directory")
         paths = sorted(included.paths())
         with_config = [path.removesuffix("pyvenv.cfg") for path in paths if path.endswith("/pyvenv.cfg")]
         nested_environments = tuple(path for path in with_config if (folder / path / "bin/activate").exists())
@@ -156,9 +151,7 @@ def _is_empty(folder: Path) -> bool:
 
 
 def _is_environment(entry: os.DirEntry[str]) -> bool:
-    return os.path.isdir(entry) and any(
-        os.path.exists(f"{entry.path}/{marker}") for marker in ("pyvenv.cfg", "conda-meta")
-    )
+    return os.path.isdir(entry) and any(os.path.exists(f"{entry.path}/{name}") for name in _ENVIRONMENT_MARKERS)
 
 
 def _escape_pattern(path: str) -> str:

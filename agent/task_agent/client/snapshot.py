@@ -52,10 +52,9 @@ class Snapshotter:
         identity = os.fsencode(f"{os.getuid()}\0{project.root}\0{paths.state}")
         self._key = hashlib.sha256(identity).hexdigest()[:24]
         # Users cannot write to the cache of the packaged service.
-        user_cache = Path(
-            project.variables.get("XDG_CACHE_HOME") or home_folder(project.variables) / ".cache", "task-agent"
-        )
-        self._entry = CacheEntry.of(paths.cache if is_service_user(paths) else user_cache, "submits", self._key)
+        user_cache = project.variables.get("XDG_CACHE_HOME") or home_folder(project.variables) / ".cache"
+        cache = paths.cache if is_service_user(paths) else Path(user_cache, "task-agent")
+        self._entry = CacheEntry.of(cache, "submits", self._key)
         self._git_dir, self._work = self._entry.path, self._entry.path / "work"
         self._index = self._work / "index"
         self._env = isolated_git_environment(
@@ -109,7 +108,8 @@ class Snapshotter:
     def _submit(
         self, spec: TaskSpec, required: Sequence[str], send: Send, last: SentSnapshot | None
     ) -> tuple[str, ...]:
-        history, base = ProjectHistory(self._project), last.snapshot if last else None
+        history = ProjectHistory(self._project)
+        base = last.snapshot if last else None
         agent_folders = (relative_to_root(self._project.root, folder) for folder in self._paths)
         excluded = [*spec.links, *filter(None, agent_folders)]
         shutil.rmtree(self._work, ignore_errors=True)
@@ -119,12 +119,12 @@ class Snapshotter:
             unchanged, changed = self._compare_with(last) if last else ({}, [])
             listing = FileListing(self._project, self._git_dir, required, excluded, unchanged)
             stale = [*changed, *(path for path in unchanged if path not in listing.files)]
-            tree = self._write_tree(stale, [path for path in listing.files if path not in unchanged], base)
+            new = [path for path in listing.files if path not in unchanged]
+            tree = self._write_tree(stale, new, base)
             snapshot = history.add_to(Snapshot(self._key, tree, tuple(listing.empty_folders)))
             if revisions := missing_history(snapshot, base):
-                self._pack(
-                    revisions, "--revs", "--delta-base-offset", env=user_git_environment(self._project.variables)
-                )
+                user_env = user_git_environment(self._project.variables)
+                self._pack(revisions, "--revs", "--delta-base-offset", env=user_env)
             left_behind = tuple(listing.left_behind[:_MAX_LEFT_BEHIND])
             spec = replace(spec, code=snapshot, left_behind=left_behind, links=listing.link_fixes() | spec.links)
             ids = send(spec, self._packs, base)
