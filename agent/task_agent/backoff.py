@@ -29,7 +29,7 @@ class Backoff:
         doublings = min(self.failures, 64)  # more would overflow after a long outage
         pause_s = min(self._first_s * 2.0**doublings, self._max_s)
         self.failures += 1
-        return pause_s * random.uniform(0.5, 1) if self._jitter else pause_s
+        return pause_s * random.SystemRandom().uniform(0.5, 1) if self._jitter else pause_s
 
     def wait(self) -> None:
         """Count a failure and sleep. Whatever `sleep` raises, such as Cancelled, passes through."""
