@@ -78,11 +78,16 @@ class Bench:
         log = AttemptFolder.of(self.paths, handle.attempt).log(Part.TASK)
         return log.read_bytes().decode(errors="replace") if log.exists() else ""
 
-    def until(self, condition: Callable[[], T | None]) -> T:
-        """Poll until the condition returns a true value, and return that. Fail after DEADLINE_S."""
+    def until(self, condition: Callable[[], T | None], explain: Callable[[], str] = lambda: "") -> T:
+        """Poll until the condition returns a true value, and return that. Fail after DEADLINE_S.
+
+        Args:
+            condition: What to poll.
+            explain: Returns what the failure should say besides.
+        """
         deadline = time.monotonic() + DEADLINE_S
         while not (result := condition()):
-            assert time.monotonic() < deadline, "timed out"
+            assert time.monotonic() < deadline, f"timed out after {DEADLINE_S} s. {explain()}"
             time.sleep(0.05)
         return result
 
@@ -95,7 +100,7 @@ class Bench:
             assert not isinstance(status, Exited | Lost), f"{status}\n{self.log(handle)}"
             return isinstance(status, Running) and "ready" in self.log(handle)
 
-        self.until(is_ready)
+        self.until(is_ready, lambda: self._describe(handle, "be running and log `ready`"))
 
     def end(self, handle: Handle) -> Exited | Lost:
         """Wait for the attempt to end, and return its status."""
@@ -105,7 +110,12 @@ class Bench:
             [status] = backend.inspect([handle])
             return status if isinstance(status, Exited | Lost) else None
 
-        return self.until(final_status)
+        return self.until(final_status, lambda: self._describe(handle, "end"))
+
+    def _describe(self, handle: Handle, expected: str) -> str:
+        [status] = self.backend().inspect([handle])
+        tail = self.log(handle)[-1000:]
+        return f"Attempt {handle.attempt} should {expected}, but `inspect` returns {status}. Its log ends in {tail!r}"
 
     def exit_code(self, handle: Handle) -> int | None:
         """Wait for the attempt to end, and return its exit code. Fail if it is lost."""
