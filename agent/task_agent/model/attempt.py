@@ -243,7 +243,7 @@ class Progress(Value, frozen=True):
 
 
 class Attempt(Value, frozen=True):
-    """The dispatcher's record of an attempt. While `holds_gpus` is true, it is also the lease on those GPUs.
+    """An attempt, as the dispatcher stores it. While `holds_gpus` is true, it is also the lease on those GPUs.
 
     Attributes:
         task: The task's id.

@@ -1,4 +1,4 @@
-"""An attempt's outcome, and the advice that closes its log."""
+"""Turning a final status into an outcome, and the advice that closes the log. `finishing` has the last stages."""
 
 import signal
 from collections.abc import Sequence
