@@ -68,7 +68,8 @@ class Backend(ABC, Generic[OptionsT, PreparedT]):
     only its own attempt.
 
     Attributes:
-        Options: The class of the backend's section in a queue file, which has the backend's name.
+        Options: The class of the backend's section in a queue file, which has the backend's name. A subclass with
+            options must set this: the type argument alone does not.
         runs_images: It runs a task in the container image that the task names.
         places_tasks: It hands tasks to a cluster. No GPUs are leased here, and attempts outlive this machine.
         runs_on_host: Its commands are ordinary processes of this machine. The setup's tools then get the task's own

@@ -24,13 +24,21 @@ _MAX_KILLED = 100
 
 
 class Cause(StrEnum):
-    """What ended a command."""
+    """What ended a command.
 
-    ITSELF = "itself"  # it ended before any stop reached it
-    OUT_OF_MEMORY = "oom"  # the kernel killed it, or one of its processes
-    AGENT = "agent"  # `Backend.stop`
-    OUTSIDE = "outside"  # a signal from anyone else: a shutdown, an administrator, the cluster
-    UNKNOWN = "unknown"  # a signal may or may not have reached it
+    Attributes:
+        ITSELF: It ended before any stop reached it.
+        OUT_OF_MEMORY: The kernel killed it, or one of its processes.
+        AGENT: `Backend.stop` signalled it.
+        OUTSIDE: Anyone else signalled it: a shutdown, an administrator, the cluster.
+        UNKNOWN: A signal may or may not have reached it.
+    """
+
+    ITSELF = "itself"
+    OUT_OF_MEMORY = "oom"
+    AGENT = "agent"
+    OUTSIDE = "outside"
+    UNKNOWN = "unknown"
 
 
 _EXIT_LINE = re.compile(rf"^exit (\d{{1,3}}) ({'|'.join(Cause)}) *$", re.MULTILINE)

@@ -42,12 +42,19 @@ class Launch:
 
 
 class GpuNumbering(Enum):
-    """How CUDA numbers the GPUs where the command runs."""
+    """How CUDA numbers the GPUs where the command runs.
 
-    HOST = auto()  # as this machine does: the command can reach all of them
-    CONTAINER = auto()  # from 0: the command can reach only its own
-    PRIVILEGED = auto()  # as this machine does, in a container that can reach all of them
-    CLUSTER = auto()  # the cluster picks the GPUs and sets their variables
+    Attributes:
+        HOST: As this machine does: the command can reach all of them.
+        CONTAINER: From 0: the command can reach only its own.
+        PRIVILEGED: As this machine does, in a container that can reach all of them.
+        CLUSTER: The cluster picks the GPUs and sets their variables.
+    """
+
+    HOST = auto()
+    CONTAINER = auto()
+    PRIVILEGED = auto()
+    CLUSTER = auto()
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,8 @@ class _ShimState(NamedTuple):
 class ProcessBackend(Backend[OptionsT, Launch]):
     """A backend that runs commands as processes of this machine. A subclass implements only `prepare`.
 
-    `prepare` returns a `Launch`. Variables, GPUs, the log, stopping and recovery after a crash are handled here.
+    `prepare` returns a `Launch`. Variables, GPUs, the log, stopping and recovery after a crash are handled here. A
+    subclass that calls `envs.prepare` also extends `destroy`, to call `envs.release`.
     """
 
     poll_s = 30.0  # the end of a shim wakes the worker

@@ -6,11 +6,17 @@ from msgspec import Struct
 
 
 class Part(IntEnum):
-    """One of the three files of an attempt's log, which are written in this order."""
+    """One of the three files of an attempt's log, which are written in this order.
 
-    SETUP = 0  # agent messages and the output of setup tools
-    TASK = 1  # the command's stdout and stderr
-    CLOSING = 2  # agent messages about the end, and the output of `hooks.after`
+    Attributes:
+        SETUP: The agent's messages, and the output of setup tools.
+        TASK: The command's stdout and stderr.
+        CLOSING: The agent's messages about the end, and the output of `hooks.after`.
+    """
+
+    SETUP = 0
+    TASK = 1
+    CLOSING = 2
 
 
 class Cursor(Struct, frozen=True):
