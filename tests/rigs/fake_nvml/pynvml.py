@@ -1,6 +1,9 @@
 """Stands in for NVML, which needs a GPU. The file that FAKE_NVML names lists the GPUs; without it there is no driver.
 
 Each GPU is {"compute": {pid: bytes}, "graphics": {pid: bytes}}. While one is {"hangs": {}}, reading it blocks.
+One that is {"lost": {}} has fallen off the bus. With {"mig": {slot: instance}} it is in MIG mode, and each instance is
+described like a GPU. {"mig_pending": {}} asks for that mode, which begins only at the next reset.
+A handle is the GPU's index, followed by the slot for an instance.
 """
 
 import json
@@ -29,14 +32,49 @@ def _open():
         print(os.getpid(), file=record)
 
 
-def _processes(index, kind):
-    while "hangs" in _gpus()[index]:
+def _device(handle):
+    index, *slot = handle
+    return _gpus()[index]["mig"][slot[0]] if slot else _gpus()[index]
+
+
+def _gpu_handle(index):
+    if "lost" in _gpus()[index]:
+        raise NVMLError("GPU is lost")
+    return (index,)
+
+
+def _mig_mode(handle):
+    """Return the current mode and the pending one."""
+    if not {"mig", "mig_pending"} & _device(handle).keys():
+        _unsupported()
+    return [int("mig" in _device(handle)), 1]
+
+
+def _mig_handle(handle, slot):
+    if str(slot) not in _device(handle)["mig"]:
+        raise NVMLError("Not Found")
+    return (*handle, str(slot))
+
+
+def _uuid(handle):
+    index, *slot = handle
+    return f"MIG-000000{index}{slot[0]}" if slot else f"GPU-0000000{index}"
+
+
+def _utilization(handle):
+    if len(handle) > 1 or "mig" in _device(handle):
+        _unsupported()
+    return SimpleNamespace(gpu=90 if _processes(handle, "compute") else 0)
+
+
+def _processes(handle, kind):
+    while "hangs" in _device(handle):
         time.sleep(0.05)
-    return [SimpleNamespace(pid=int(pid), usedGpuMemory=size) for pid, size in _gpus()[index].get(kind, {}).items()]
+    return [SimpleNamespace(pid=int(pid), usedGpuMemory=size) for pid, size in _device(handle).get(kind, {}).items()]
 
 
-def _memory(index):
-    sizes = {pid: size for kind in _gpus()[index].values() for pid, size in kind.items()}
+def _memory(handle):
+    sizes = {**_device(handle).get("graphics", {}), **_device(handle).get("compute", {})}
     return SimpleNamespace(used=sum(sizes.values()), total=24 << 30)
 
 
@@ -50,13 +88,16 @@ globals().update(
     nvmlSystemGetDriverVersion=lambda: "570.0",
     nvmlSystemGetCudaDriverVersion=lambda: 12080,
     nvmlDeviceGetCount=lambda: len(_gpus()),
-    nvmlDeviceGetHandleByIndex=lambda index: index,
-    nvmlDeviceGetUUID=lambda index: f"GPU-0000000{index}",
-    nvmlDeviceGetName=lambda index: "NVIDIA Fake",
+    nvmlDeviceGetHandleByIndex=_gpu_handle,
+    nvmlDeviceGetMigMode=_mig_mode,
+    nvmlDeviceGetMaxMigDeviceCount=lambda handle: 7,
+    nvmlDeviceGetMigDeviceHandleByIndex=_mig_handle,
+    nvmlDeviceGetUUID=_uuid,
+    nvmlDeviceGetName=lambda handle: "NVIDIA Fake",
     nvmlDeviceGetMemoryInfo=_memory,
-    nvmlDeviceGetUtilizationRates=lambda index: SimpleNamespace(gpu=90 if _processes(index, "compute") else 0),
-    nvmlDeviceGetComputeRunningProcesses=lambda index: _processes(index, "compute"),
-    nvmlDeviceGetGraphicsRunningProcesses=lambda index: _processes(index, "graphics"),
+    nvmlDeviceGetUtilizationRates=_utilization,
+    nvmlDeviceGetComputeRunningProcesses=lambda handle: _processes(handle, "compute"),
+    nvmlDeviceGetGraphicsRunningProcesses=lambda handle: _processes(handle, "graphics"),
 )
 
 
