@@ -44,6 +44,6 @@ def source_conventions() -> dict[str, Conventions]:
     """Return the conventions of each installed source that declares any, by the source's name."""
     found = {}
     for entry_point in entry_points(group="task_agent.sources"):
-        with suppress(Exception):  # it declares none, or it is on_failure, which its own queues report
+        with suppress(Exception):  # it declares none, or it is broken, which its own queues report
             found[entry_point.name] = import_module(entry_point.module).CONVENTIONS
     return found

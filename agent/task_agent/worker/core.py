@@ -7,6 +7,7 @@ from functools import partial
 from task_agent.model.attempt import Attempt, Progress
 from task_agent.node.clock import Clock
 from task_agent.node.paths import Paths
+from task_agent.plugins import source_conventions
 from task_agent.protocol.loop import Loop
 from task_agent.protocol.messages import Assign, Report
 from task_agent.worker.backend_pool import BackendPool
@@ -32,6 +33,8 @@ class Worker:
         self._reported: dict[str, Progress] = {}
         self._limits = Limits(clock)
         self._backends = BackendPool(paths, loop, clock, on_probed=partial(self._report, with_held=True))
+        # Read once, before attempts can use up the open files: a failed read would withhold nothing from any task.
+        source_conventions()
         loop.every(HEARTBEAT_S, self._heartbeat)
 
     def receive(self, message: Assign) -> None:

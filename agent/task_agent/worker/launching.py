@@ -52,8 +52,8 @@ class Launcher:
             stop = context.progress.stop or Stop(Reason.INTERRUPTED, "the machine restarted during its setup")
             context.save_outcome(Outcome(stop.reason, stop.message))
         except (TaskAgentError, OSError) as error:
-            reason = error.reason if isinstance(error, PrepareFailed) else None
-            context.save_outcome(Outcome(reason or Reason.SETUP_FAILED, str(error)))
+            reason = getattr(error, "reason", None)  # a URLError's, or a plugin's own, may be any text
+            context.save_outcome(Outcome(reason if isinstance(reason, Reason) else Reason.SETUP_FAILED, str(error)))
         except Exception as error:
             context.log_error("its setup", error)
             context.save_outcome(

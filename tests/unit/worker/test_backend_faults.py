@@ -5,12 +5,20 @@ import urllib.error
 
 import pytest
 
-from task_agent.backend import BackendUnavailable, Exited, Reason, Running
+from task_agent.backend import BackendUnavailable, Exited, PrepareFailed, Reason, Running
 from task_agent.model.attempt import Facts
 from task_agent.model.settings import Hooks
 from task_agent.node.attempts.processes import Unkillable
+from task_agent.node.environment import inherited_environment
+from task_agent.plugins import source_conventions
+
+
+class OverQuota(PrepareFailed):
+    reason = "a plugin's own text"
+
 
 ERRORS = [
+    OverQuota("over quota"),
     urllib.error.HTTPError("http://localhost/x", 503, "Service Unavailable", {}, None),  # its `reason` is text
     KeyError("x"),
     SystemExit(2),
@@ -28,6 +36,7 @@ def test_any_error_of_the_setup_fails_that_attempt_and_frees_its_gpus(bench, met
     bench.engine.faults[method, "1.1"] = error
     bench.assign("1.1")
     assert bench.outcome("1.1").reason is Reason.SETUP_FAILED
+    assert bench.progress("1.1").setups == 1
     assert not bench.attempts["1.1"].holds_gpus
 
 
@@ -63,6 +72,14 @@ def test_a_worker_that_is_out_of_descriptors_blames_nobody(bench):
     bench.waits("1.1", "too many open files")
     bench.engine.recover()
     bench.until(lambda: bench.progress("1.1").started_at, step_s=1)
+
+
+def test_a_worker_that_is_out_of_descriptors_still_withholds_git_logins(bench, monkeypatch):
+    monkeypatch.setenv("CLEARML_AGENT_GIT_PASS", "git-password")
+    source_conventions.cache_clear()
+    bench.start_worker()
+    monkeypatch.setattr("task_agent.plugins.entry_points", lambda group: [])  # its answer if it can open no folder
+    assert "CLEARML_AGENT_GIT_PASS" not in inherited_environment()
 
 
 def test_a_setup_that_hangs_ends_at_its_timeout_and_never_launches(bench):
