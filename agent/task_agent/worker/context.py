@@ -100,10 +100,10 @@ class AttemptContext:
         future.add_done_callback(lambda _: self.wake())
         return future
 
-    def wait_for(self, future: Future[Any], at_most_s: float) -> bool:
-        """Wait for the future, and return whether it is done."""
+    def wait_for(self, future: Future[Any], at_most_s: float, give_up: Callable[[], bool] = lambda: False) -> bool:
+        """Wait for the future, and return whether it is done. `give_up` is asked each time the attempt is woken."""
         deadline = self.clock.uptime() + at_most_s
-        while not future.done() and self.clock.uptime() < deadline:
+        while not (future.done() or give_up()) and self.clock.uptime() < deadline:
             self.sleep(deadline - self.clock.uptime())
         return future.done()
 

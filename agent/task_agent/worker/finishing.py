@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -29,7 +29,8 @@ LISTED_OUTPUTS = 20
 def clean_up(context: AttemptContext) -> None:
     """Have the backend destroy the attempt, run `hooks.after`, and release the GPUs. Safe to repeat."""
     _withdraw_success_if_rebooted(context)
-    _destroy(context)
+    with _logging_errors(context, "its backend's clean-up"):  # the backend's `sweep` removes what is left
+        _retry_while_unavailable(context, lambda: _destroy(context))
     with _logging_errors(context, "cleaning up"):
         remove_tree(context.folder.scratch)
         remove_tree(context.folder.private)
@@ -39,8 +40,8 @@ def clean_up(context: AttemptContext) -> None:
     if queue_hooks.after and context.progress.setups:
         with _logging_errors(context, "hooks.after"):
             _run_after_hook(context)
-    if queue_hooks.before or queue_hooks.after:
-        _kill_hook_processes(context)
+    if queue_hooks.before or queue_hooks.after:  # what they left running may be using the GPUs
+        _retry_while_unavailable(context, lambda: kill_attempt_processes(context.folder.path))
     # Not saved: the next worker learns it from the dispatcher. If that never heard, the GPUs are still leased.
     context.record.update(released_at=context.clock.wall())
 
@@ -107,20 +108,12 @@ def _withdraw_success(context: AttemptContext, why: str) -> None:
 
 
 def _destroy(context: AttemptContext) -> None:
-    """Call `destroy`, and retry while the backend is unavailable. If it fails or hangs, leave the rest to `sweep`."""
-    backoff = context.backoff()
-    while True:
-        destroying = context.in_background(lambda: context.backend.destroy(context.attempt.id))
-        if not context.wait_for(destroying, HUNG_AFTER_S):
-            context.show_waiting("its backend is still cleaning up")
-            context.wait_for(destroying, DESTROY_TIMEOUT_S)
-        try:
-            return destroying.result(timeout=0)
-        except BackendUnavailable as error:
-            context.show_waiting(error.message)
-            backoff.wait()
-        except Exception as error:
-            return context.log_error("its backend's clean-up", error)
+    """Call the backend's `destroy`. Raise TimeoutError if it hangs."""
+    destroying = context.in_background(lambda: context.backend.destroy(context.attempt.id))
+    if not context.wait_for(destroying, HUNG_AFTER_S):
+        context.show_waiting("its backend is still cleaning up")
+        context.wait_for(destroying, DESTROY_TIMEOUT_S)
+    destroying.result(timeout=0)
 
 
 def _log_outcome(context: AttemptContext) -> None:
@@ -150,20 +143,18 @@ def _run_after_hook(context: AttemptContext) -> None:
     hook = context.in_background(
         lambda: hooks.run_after(attempt, setup, cwd if os.path.isdir(cwd) else folder.workspace, outcome)
     )
-    deadline = context.clock.uptime() + attempt.queue.setup_timeout_s
-    while not hook.done() and context.attempt.stop == attempt.stop and context.clock.uptime() < deadline:
-        context.sleep(deadline - context.clock.uptime())
+    context.wait_for(hook, attempt.queue.setup_timeout_s, give_up=lambda: context.attempt.stop != attempt.stop)
     setup.cancel()
     context.wait_for(hook, HUNG_AFTER_S)
     hook.result(timeout=0)
 
 
-def _kill_hook_processes(context: AttemptContext) -> None:
-    """Kill what the hooks left running, and wait until it is gone, since it may be using the GPUs."""
+def _retry_while_unavailable(context: AttemptContext, step: Callable[[], None]) -> None:
+    """Repeat the step while an engine is away or a process survives SIGKILL. The GPUs stay leased meanwhile."""
     backoff = context.backoff()
     while True:
         try:
-            return kill_attempt_processes(context.folder.path)
+            return step()
         except BackendUnavailable as error:
             context.show_waiting(error.message)
             backoff.wait()

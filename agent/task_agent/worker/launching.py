@@ -56,9 +56,8 @@ class Launcher:
             context.save_outcome(Outcome(reason if isinstance(reason, Reason) else Reason.SETUP_FAILED, str(error)))
         except Exception as error:
             context.log_error("its setup", error)
-            context.save_outcome(
-                Outcome(Reason.SETUP_FAILED, f"the agent failed: {error!r}; its log has the traceback")
-            )
+            message = f"the agent failed: {error!r}; its log has the traceback"
+            context.save_outcome(Outcome(Reason.SETUP_FAILED, message))
 
     def _launch_or_adopt(self) -> None:
         context, backoff = self.context, self.context.backoff()
@@ -181,14 +180,10 @@ class Launcher:
     def _wait_for_setup(self, preparing: Future[T], setup: Setup) -> T:
         """Return the result of `_prepare`, or cancel it at a stop or `setup_timeout`. Abandon it if it ignores that."""
         context, limit_s = self.context, self.context.attempt.queue.setup_timeout_s
-        deadline = context.clock.uptime() + limit_s
-        while not (preparing.done() or context.progress.stop):
-            left_s = deadline - context.clock.uptime()
-            if left_s > 0:
-                context.sleep(left_s)
-            else:
-                late = f"its setup took over {format_duration(limit_s)} (setup_timeout)"
-                context.request_stop(Stop(Reason.SETUP_FAILED, late))
+        done = context.wait_for(preparing, limit_s, give_up=lambda: context.progress.stop is not None)
+        if not (done or context.progress.stop):
+            late = f"its setup took over {format_duration(limit_s)} (setup_timeout)"
+            context.request_stop(Stop(Reason.SETUP_FAILED, late))
         if not context.progress.stop:
             return preparing.result()
         setup.cancel()

@@ -5,8 +5,9 @@ import threading
 
 import pytest
 
-from task_agent.backend import Exited, Reason
+from task_agent.backend import BackendUnavailable, Exited, Reason
 from task_agent.model.attempt import State
+from task_agent.model.settings import Hooks
 from task_agent.model.task import InPlace
 
 
@@ -83,3 +84,27 @@ def test_an_abort_ends_the_wait_for_a_disk_that_never_answers(bench, disk):
     exit_and_sync(bench, disk)
     bench.abort("1.1")
     assert bench.outcome("1.1", step_s=1).state is State.FAILED
+
+
+@pytest.mark.parametrize("cause", ["abort", "setup_timeout"])
+def test_an_after_hook_that_never_ends_is_cancelled_and_changes_no_result(bench, tmp_path, cause):
+    hooks = Hooks(after=f"touch {tmp_path}/began; sleep 600")
+    bench.run("1.1", {"hooks": hooks, "setup_timeout_s": 100})
+    bench.engine.end("1.1", Exited(0, by_itself=True))
+    bench.until((tmp_path / "began").exists)
+    assert bench.attempts["1.1"].holds_gpus
+    if cause == "abort":
+        bench.abort("1.1")
+    else:
+        bench.until(lambda: not bench.attempts["1.1"].holds_gpus, step_s=1)
+    assert bench.outcome("1.1").reason is Reason.SUCCESS
+
+
+def test_the_gpus_stay_leased_until_an_engine_that_is_away_has_cleaned_up(bench):
+    bench.run("1.1")
+    bench.engine.faults["destroy", "1.1"] = BackendUnavailable("the engine is away")
+    bench.engine.end("1.1", Exited(0, by_itself=True))
+    bench.until(lambda: len(bench.engine.calls["destroy"]) > 2, step_s=0.1)
+    assert bench.attempts["1.1"].holds_gpus
+    bench.engine.recover()
+    assert bench.outcome("1.1", step_s=0.1).reason is Reason.SUCCESS
