@@ -12,12 +12,12 @@ from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
-from msgspec import DecodeError, Struct, json
+from msgspec import Struct, json
 
 from task_agent.backend.setup import Setup
 from task_agent.code.git import git
 from task_agent.code.seal import Seal
-from task_agent.node.disk.files import remove_tree
+from task_agent.node.disk.files import read_json, remove_tree
 
 FOLDER = "histories"  # within the source repository
 MAX_COPIED_BYTES = 4 << 20  # larger files are hard links, to spare time and disk
@@ -146,9 +146,7 @@ class HistoryPacks:
 
 
 def _read(record: Path) -> _PackedHistory | None:
-    with suppress(FileNotFoundError, DecodeError, UnicodeDecodeError):
-        return json.decode(record.read_bytes(), type=_PackedHistory)
-    return None
+    return read_json(record, _PackedHistory)
 
 
 def _revisions_input(included: Iterable[str], excluded: Iterable[str]) -> bytes:

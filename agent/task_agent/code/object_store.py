@@ -2,9 +2,9 @@
 
 import os
 import shutil
-import subprocess
 from contextlib import suppress
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 from tempfile import TemporaryFile
 from typing import IO
 
@@ -65,8 +65,8 @@ class ObjectStore:
         if self._has_all(revisions):
             return True
         for pack in self.path.glob(f"{history_packs.FOLDER}/*/*.pack"):
-            with suppress(GitFailed, OSError):
-                self._index_file(pack)
+            with suppress(GitFailed, OSError), open(os.open(pack, os.O_RDONLY | os.O_NOFOLLOW), "rb") as file:
+                self._index(file)
         with suppress(GitFailed), TemporaryFile(dir=self.path) as salvaged:
             self._pack(revisions, salvaged.fileno(), GIT_ALTERNATE_OBJECT_DIRECTORIES=_DAMAGED)
             salvaged.seek(0)
@@ -92,23 +92,17 @@ class ObjectStore:
     def _has_all(self, revisions: str) -> bool:
         """Return whether every object that `revisions` reach is here and readable."""
         with suppress(GitFailed):
-            self._pack(revisions, subprocess.DEVNULL)
+            self._pack(revisions, DEVNULL)
             return True
         return False
 
     def _pack(self, revisions: str, stdout: int, **variables: str) -> None:
         arguments = ("pack-objects", "-q", "--revs", "--stdout", "--window=0")
-        self._git(*arguments, stdin=subprocess.PIPE, stdout=stdout, **variables).output(revisions)
-
-    def _index_file(self, pack: Path) -> None:
-        with open(os.open(pack, os.O_RDONLY | os.O_NOFOLLOW), "rb") as file:
-            self._index(file)
+        self._git(*arguments, stdin=PIPE, stdout=stdout, **variables).output(revisions)
 
     def _index(self, pack: IO[bytes]) -> None:
         self._git("index-pack", "--stdin", stdin=pack.fileno()).output()
 
-    def _git(
-        self, *args: str, stdin: int = subprocess.PIPE, stdout: int = subprocess.PIPE, **variables: str
-    ) -> GitProcess:
+    def _git(self, *args: str, stdin: int = PIPE, stdout: int = PIPE, **variables: str) -> GitProcess:
         env = isolated_git_environment(os.environ, GIT_DIR=".", **variables)
         return GitProcess(self.path, *args, env=env, stdin=stdin, stdout=stdout)

@@ -6,12 +6,13 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from msgspec import DecodeError, json
+from msgspec import json
 
-from task_agent.node.disk.files import fsync_path, walk
+from task_agent.node.disk.files import fsync_path, read_json, walk
 
 _NAME = "seal.json"
 _UNFINISHED = ("tmp_", ".tmp")  # how git names the files that it is still writing
+_Stamps = dict[str, list[int]]  # by each file's path below the folder
 
 
 class Seal:
@@ -27,23 +28,18 @@ class Seal:
     def is_intact(self) -> bool:
         """Return whether the folder holds exactly the files that were sealed, unchanged."""
         with suppress(OSError):
-            return self._recorded() == self._stamps()
+            return read_json(self.path, _Stamps) == self._stamps()
         return False
 
     def renew(self) -> None:
         """Record the folder as it is now. New files are synced first, so that the record is true after a power cut."""
-        stamps, recorded = self._stamps(), self._recorded() or {}
+        stamps, recorded = self._stamps(), read_json(self.path, _Stamps) or {}
         new = [self._folder / name for name, stamp in stamps.items() if stamp != recorded.get(name)]
         for path in (*new, *{path.parent for path in new}):
             fsync_path(path)
         self.path.write_bytes(json.encode(stamps))  # not synced: losing it costs only a thorough check
 
-    def _recorded(self) -> dict[str, list[int]] | None:
-        with suppress(FileNotFoundError, DecodeError, UnicodeDecodeError):
-            return json.decode(self.path.read_bytes(), type=dict[str, list[int]])
-        return None
-
-    def _stamps(self) -> dict[str, list[int]]:
+    def _stamps(self) -> _Stamps:
         stamps = {}
         for entry in walk(self._folder, self._skip):
             if entry.is_dir(follow_symlinks=False) or entry.name.startswith(_UNFINISHED):

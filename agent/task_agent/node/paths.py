@@ -39,11 +39,9 @@ class Paths(NamedTuple):
             from platformdirs.unix import Unix
 
             xdg = Unix("task-agent")
-            config, state, cache = (
-                config or xdg.user_config_dir,
-                state or xdg.user_state_dir,
-                cache or xdg.user_cache_dir,
-            )
+            config = config or xdg.user_config_dir
+            state = state or xdg.user_state_dir
+            cache = cache or xdg.user_cache_dir
         found = cls(*(Path(os.path.abspath(os.path.expanduser(path))) for path in (config, state, cache)))
         return found._replace(cache=_resolved(found.cache))
 

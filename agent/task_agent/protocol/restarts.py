@@ -4,9 +4,10 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from msgspec import MsgspecError, Struct, json
+from msgspec import Struct, json
 
 from task_agent.backoff import Backoff
+from task_agent.node.disk.files import read_json
 from task_agent.node.paths import Paths
 
 SHORT_LIFE_S = 10.0
@@ -60,10 +61,7 @@ def _file(paths: Paths, name: str) -> Path:
 
 
 def _read(paths: Paths, name: str) -> _LastStart | None:
-    try:
-        return json.decode(_file(paths, name).read_bytes(), type=_LastStart)
-    except (OSError, MsgspecError, UnicodeDecodeError):
-        return None
+    return read_json(_file(paths, name), _LastStart)
 
 
 def _write(paths: Paths, name: str, start: _LastStart) -> None:

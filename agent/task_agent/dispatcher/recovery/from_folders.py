@@ -3,11 +3,9 @@
 import logging
 import os
 from collections.abc import Collection, Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from msgspec import MsgspecError, json
 from msgspec.structs import astuple, replace
 
 from task_agent.dispatcher.lifecycle import Lifecycle
@@ -18,6 +16,7 @@ from task_agent.model.settings import QueueSettings
 from task_agent.node.attempts import live_attempts
 from task_agent.node.attempts.folder import AttemptFolder
 from task_agent.node.clock import Clock
+from task_agent.node.disk.files import read_json
 from task_agent.node.paths import Paths
 
 LOST = Outcome(Reason.INTERRUPTED, "its record was lost with the database")
@@ -146,9 +145,7 @@ class RowRestorer:
         """Record an attempt as ended, with the outcome that its folder has."""
         queue = QueueSettings(name=row.queue, source=row.source)
         attempt = known or Attempt(row.id, number, queue, "", (), row.submitted_at)
-        progress = attempt.progress
-        with suppress(OSError, MsgspecError, UnicodeDecodeError):
-            progress = json.decode(self._folder(row.id, number).progress.read_bytes(), type=Progress)
+        progress = read_json(self._folder(row.id, number).progress, Progress) or attempt.progress
         if not (progress.outcome and progress.ended_at):
             progress = replace(progress, outcome=LOST, ended_at=self._clock.wall())
         self._store.put_attempt(replace(attempt, progress=progress), open=False)

@@ -3,17 +3,16 @@
 import logging
 import os
 import time
-from contextlib import suppress
 from pathlib import Path
 
-from msgspec import MsgspecError, json
+from msgspec import json
 
 from task_agent.dispatcher.recovery.from_folders import RestoredTasks
 from task_agent.dispatcher.store.connection import Rebuild
 from task_agent.dispatcher.store.files import MISSING, DatabaseFiles
 from task_agent.model.base import Value
 from task_agent.model.units import format_list
-from task_agent.node.disk.files import write_atomically
+from task_agent.node.disk.files import read_json, write_atomically
 from task_agent.node.paths import Paths
 
 log = logging.getLogger(__name__)
@@ -35,11 +34,8 @@ class RecoveryReport(Value, frozen=True):
 
 def recovery_reports(paths: Paths) -> list[RecoveryReport]:
     """Return the report of each recovery whose folder has not been deleted."""
-    reports = []
-    for file in sorted(paths.internal.glob("recovery-*/report.json")):
-        with suppress(OSError, MsgspecError, UnicodeDecodeError):
-            reports.append(json.decode(file.read_bytes(), type=RecoveryReport))
-    return reports
+    reports = [read_json(file, RecoveryReport) for file in sorted(paths.internal.glob("recovery-*/report.json"))]
+    return [report for report in reports if report]
 
 
 def write_report(files: DatabaseFiles, rebuild: Rebuild, is_older_copy: bool, restored: RestoredTasks) -> None:

@@ -6,8 +6,21 @@ import stat
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
+
+from msgspec import MsgspecError, json
 
 from task_agent.model.errors import InvalidSpec
+
+T = TypeVar("T")
+
+
+def read_json(path: Path, kind: type[T]) -> T | None:
+    """Return the file's JSON as a value of this type, or None if the file is missing, unreadable or damaged."""
+    try:
+        return json.decode(path.read_bytes(), type=kind)
+    except (OSError, MsgspecError, UnicodeDecodeError):
+        return None
 
 
 def write_atomically(path: Path, data: bytes, mode: int = 0o600, durable: bool = True) -> None:
