@@ -90,7 +90,7 @@ class _OnImport:
     """An import hook that adapts the SDK as soon as it has been imported."""
 
     def find_spec(self, name: str, path: "Any", target: object = None) -> "Any":
-        if name != "clearml":
+        if name != "clearml" or name in sys.modules:  # a reload finds it adapted already
             return None
         # This hook stays installed: libraries call `find_spec` just to see whether the SDK is there.
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]

@@ -52,6 +52,12 @@ def test_completion_is_deferred_through_public_methods_alone(run):
     assert run(OLD_NAMES, script)[0] == "in_progress completed\n"
 
 
+def test_reloading_the_sdk_does_not_adapt_it_again(run):
+    sdk = f"if 'Task' not in globals(): exec({OLD_NAMES!r})"  # the real one imports it from a submodule
+    script = "import clearml, importlib; was = clearml.Task.publish; importlib.reload(clearml)"
+    assert run(sdk, f"{script}; print(clearml.Task.publish is was)")[0] == "True\n"
+
+
 def test_a_publish_that_cannot_be_deferred_is_not_lost(run):
     output, log = run(OLD_NAMES, "from clearml import Task; t = Task(); t.completed(); t.publish(); print(t.status)")
     assert output == "completed and published\n"
