@@ -82,6 +82,7 @@ def _own_folder(shared: Paths, name: str) -> Paths:
 def _run(client: Client, queue: QueueSettings, task: str, log_file: BinaryIO | None) -> int:
     """Have the daemon run the task, follow it, and return its exit code."""
     client.status()  # which starts the daemon
+    client.timeout_s = None  # the daemon may be stopped for a long time while the task waits for its GPUs
     before = _known(client, task)
     if before and not before.state.ended:
         raise InvalidSpec(f"task {task} is running here already", f"follow it with: task-agent logs -f {task}")
@@ -92,6 +93,7 @@ def _run(client: Client, queue: QueueSettings, task: str, log_file: BinaryIO | N
     code = follow_to_the_end(client, [task], attempt=attempt, copy=log_file)
     # In a pod or a batch job the daemon ends with this command, so the server must have heard by then.
     deadline = time.monotonic() + REPORT_WAIT_S
+    client.timeout_s = REPORT_WAIT_S
     while client.status().unreported:
         if time.monotonic() > deadline:
             say("the server has not taken every report yet; the daemon keeps trying for as long as it runs")
