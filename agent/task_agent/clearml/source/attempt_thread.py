@@ -5,8 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from task_agent.clearml.source import claiming
-from task_agent.clearml.source import sdk_config as sdk_config
+from task_agent.clearml.source import claiming, sdk_config
 from task_agent.clearml.source.api import (
     MAX_INTERNAL_ERRORS,
     InternalError,
@@ -118,7 +117,7 @@ class AttemptThread:
                     return True
                 self.poller.poll_queues()  # or the same task would be offered again at once
                 return False
-            except claiming.ClaimUncertain as error:
+            except claiming.ClaimResultUnknown as error:
                 log.warning("%s", error)
                 task = error.task
         uncertain = UncertainClaim(task, claim, timeout_s, attempt.queue.name, self.poller.api.server)

@@ -18,7 +18,7 @@ from task_agent.model.errors import InvalidSpec
 log = logging.getLogger(__name__)
 
 
-class ClaimUncertain(Exception):
+class ClaimResultUnknown(Exception):
     """A request failed in a way that leaves it unknown whether this agent popped or started the task."""
 
     def __init__(self, task: str, cause: object) -> None:
@@ -27,7 +27,7 @@ class ClaimUncertain(Exception):
 
 
 def take(api: ClearmlApi, turn: PopTurn, task: str, claim: str, worker: str, timeout_s: float) -> bool:
-    """Pop the task and mark it started. Return whether it is ours to run, or raise ClaimUncertain."""
+    """Pop the task and mark it started. Return whether it is ours to run, or raise ClaimResultUnknown."""
     try:
         with turn.taken():
             deadline = time.monotonic() + timeout_s / 2
@@ -35,13 +35,13 @@ def take(api: ClearmlApi, turn: PopTurn, task: str, claim: str, worker: str, tim
     except (NotSent, Rejected):
         return False
     except Exception as error:
-        raise ClaimUncertain(task, error) from error
+        raise ClaimResultUnknown(task, error) from error
     if entry and entry["task"] != task:
-        raise ClaimUncertain(entry["task"], "this server knows no conditional pop")
+        raise ClaimResultUnknown(entry["task"], "this server knows no conditional pop")
     try:
         return entry is not None and _start(api, entry, claim, worker, deadline)
     except Exception as error:
-        raise ClaimUncertain(task, error) from error
+        raise ClaimResultUnknown(task, error) from error
 
 
 def _start(api: ClearmlApi, entry: Json, claim: str, worker: str, deadline: float) -> bool:

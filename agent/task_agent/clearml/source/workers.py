@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from task_agent.clearml.config.options import ClearmlOptions
-from task_agent.clearml.source.api import InternalError, Rejected, server_backoff
+from task_agent.clearml.source.api import InternalError, Json, Rejected, server_backoff
 from task_agent.clearml.source.poller import ServerPoller
 from task_agent.clearml.source.statistics import LoadSampler
 from task_agent.dispatcher.sources.contract import WorkerInfo
@@ -36,8 +36,7 @@ def worker_id_for(attempt: Attempt, options: ClearmlOptions, in_use: Collection[
 
 class _WorkerState(NamedTuple):
     gpus: tuple[Gpu, ...]
-    tags: tuple[str, ...]
-    disk_path: str
+    options: ClearmlOptions
     queues: tuple[str, ...]
     queue: str | None = None
     task: str | None = None
@@ -88,15 +87,11 @@ class WorkerReporter:
             sent = self._sent.setdefault(worker, None)  # so that it is unregistered even if the reply is lost
             if sent == entry:
                 continue
-            report = {
-                "worker": worker,
-                "timestamp": int(time.time() * 1000),
-                "queues": entry.queues,
-                "tags": entry.tags,
-            }
+            report: Json = {"worker": worker, "queues": entry.queues, "tags": entry.options.worker_tags}
+            report["timestamp"] = int(time.time() * 1000)
             report |= {key: value for key, value in (("queue", entry.queue), ("task", entry.task)) if value}
             if sent is None:
-                report["machine_stats"] = sampler.statistics(entry.gpus, entry.disk_path)
+                report["machine_stats"] = sampler.statistics(entry.gpus, entry.options.disk_path)
             try:
                 api.call("workers.status_report", **report)
             except (Rejected, InternalError) as refusal:  # its task was just deleted, or its document is damaged
@@ -114,13 +109,11 @@ class WorkerReporter:
                     options = served[name]
                     id = worker_id(options, worker.name)
                     ids = dict.fromkeys([*(entries[id].queues if id in entries else ()), queues[name].id])
-                    entries[id] = _WorkerState(worker.gpus, options.worker_tags, options.disk_path, tuple(ids))
+                    entries[id] = _WorkerState(worker.gpus, options, tuple(ids))
         for watch in self._poller.watches:
             attempt, options, id = watch.attempt, watch.options, watch.worker
             if attempt.spec and attempt.holds_gpus and not watch.read_only:
                 queue = queues[attempt.queue.name].id if attempt.queue.name in queues else None
                 known = entries[id].queues if id in entries else (queue,) if queue else ()
-                entries[id] = _WorkerState(
-                    attempt.gpus, options.worker_tags, options.disk_path, known, queue, attempt.task
-                )
+                entries[id] = _WorkerState(attempt.gpus, options, known, queue, attempt.task)
         return entries
