@@ -3,8 +3,7 @@
 import click
 import msgspec
 
-from task_agent.clearml.commands.config import check_conf, describe_conf
-from task_agent.clearml.commands.config_import import import_config
+from task_agent.clearml.commands.config import check_conf, describe_conf, import_config
 from task_agent.clearml.commands.flags import config_flags
 from task_agent.cli.output import json_option, print_json
 from task_agent.config.loading import load_settings

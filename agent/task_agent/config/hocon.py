@@ -89,15 +89,6 @@ def _to_plain_data(value: Any) -> Any:
     return None  # pyhocon's own NoneValue
 
 
-def merge(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
-    """Return `lower` overridden by `upper`. Sections are merged key by key, and any other value is replaced."""
-    merged = dict(lower)
-    for key, value in upper.items():
-        both = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
-        merged[key] = merge(merged[key], value) if both else value
-    return merged
-
-
 def format_hocon(data: Mapping[str, Any], indent: str = "") -> str:
     """Return HOCON text that reads back as this data."""
     lines = []

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.inspect import StructType, type_info
 
-from task_agent.config.hocon import merge
+from task_agent.config.tree import merge
 from task_agent.config.validation import Validator, convert, key_paths
 from task_agent.model.errors import InvalidConfig
 from task_agent.model.settings import AgentSettings, QueueSettings

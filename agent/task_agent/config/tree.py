@@ -27,6 +27,15 @@ def put(tree: Tree, key: str, value: Any) -> None:
     tree[last] = value
 
 
+def merge(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> Tree:
+    """Return `lower` overridden by `upper`. Sections are merged key by key, and any other value is replaced."""
+    merged = dict(lower)
+    for key, value in upper.items():
+        both = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+        merged[key] = merge(merged[key], value) if both else value
+    return merged
+
+
 def leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Yield each value that is not a section, with its dotted key."""
     for name, value in tree.items():

@@ -79,8 +79,12 @@ class Validator:
                 return value
             case inspect.NoneType() if value is None:
                 return value
+            case inspect.AnyType() if isinstance(value, Mapping):
+                return {name: self.validate(item, kind, _join(key, name)) for name, item in value.items()}
+            case inspect.AnyType() if isinstance(value, list):
+                return [self.validate(item, kind, key) for item in value]
             case inspect.AnyType() if not isinstance(value, timedelta):
-                return self._validate_untyped(value, kind, key)
+                return value
         raise self._type_error(value, kind, key)
 
     def unknown_key_error(self, key: str) -> InvalidConfig:
@@ -90,11 +94,6 @@ class Validator:
         advice = " or ".join(self.suggestions[path] for path in likely[:3])
         hint = f"did you mean {advice}?" if advice else "remove it; docs/configuration.md lists the keys"
         return InvalidConfig(f"{self.origin}: {key}: unknown key", hint)
-
-    def _validate_untyped(self, value: Any, kind: inspect.Type, key: str) -> Any:
-        if isinstance(value, Mapping):
-            return {name: self.validate(item, kind, _join(key, name)) for name, item in value.items()}
-        return [self.validate(item, kind, key) for item in value] if isinstance(value, list) else value
 
     def _validate_union(self, value: Any, kind: inspect.UnionType, key: str) -> Any:
         errors = []

@@ -35,9 +35,6 @@ def read_server_task(
     if not entry_point:
         return spec, queue
     hosts = {"CLEARML_API_HOST": server.api, "CLEARML_WEB_HOST": server.web, "CLEARML_FILES_HOST": server.files}
-    command = Command(
-        "python", (copy_in_task_file("report.py", tools), entry_point, task, *spec.command.argv("python3"))
-    )
-    return replace(
-        spec, command=command, environment={"CLEARML_LOG_LEVEL": LOG_LEVEL, **spec.environment, **hosts}
-    ), queue
+    environment = {"CLEARML_LOG_LEVEL": LOG_LEVEL, **spec.environment, **hosts}
+    arguments = (copy_in_task_file("report.py", tools), entry_point, task, *spec.command.argv("python3"))
+    return replace(spec, command=Command("python", arguments), environment=environment), queue

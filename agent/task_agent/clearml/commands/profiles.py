@@ -27,31 +27,7 @@ from task_agent.node.paths import Paths
 def start_profile(flags: Mapping[str, Any], paths: Paths, detached: bool, show_logs: bool) -> None:
     """Add the command line's queues to the daemon. This returns only with `detached`, outside a systemd unit."""
     held = not detached or in_systemd_unit()
-    mark, queues, descriptor = _add(read_command_line(flags, paths), paths, held)
-    if held:
-        hold(descriptor, mark.profile, queues, detached, show_logs)
-
-
-def stop_profiles(flags: Mapping[str, Any], paths: Paths, ids: Sequence[str]) -> None:
-    """Stop the profiles of these worker ids or, without ids, the one that the same flags added."""
-    for mark in _named(ids, paths) if ids else [_matching(read_command_line(flags, paths), paths)]:
-        end_profile(paths, mark.profile)
-        say(f"the worker {mark.profile} has stopped; running tasks go on")
-
-
-def print_schedule(flags: Mapping[str, Any], paths: Paths) -> None:
     line = read_command_line(flags, paths)
-    queue = make_queues(line, {"status": {"source": "clearml"}}, paths)[0]
-    options, now = options_of(queue), datetime.now()
-    running = [mark.profile for mark in live_marks(paths) if _same_worker(line, mark)]
-    click.echo(f"running: {'; '.join(running) or 'no'}")
-    spans = "; ".join(options.uptime or options.downtime) or "always"
-    click.echo(f"{'downtime' if options.downtime else 'uptime'}: {spans}")
-    click.echo(f"now: {'up' if options.takes_tasks_at(now.weekday(), now.hour) else 'down'}, by the schedule")
-
-
-def _add(line: CommandLine, paths: Paths, held: bool) -> tuple[Mark, list[str], int]:
-    """Add the profile. Return its mark, the names of its queues, and the descriptor that locks the mark."""
     # Checked before anything is started, so that a wrong command line leaves nothing behind.
     drafts = make_queues(line, line.queue_keys("cpu"), paths)
     _find_on_server(drafts)
@@ -75,11 +51,29 @@ def _add(line: CommandLine, paths: Paths, held: bool) -> tuple[Mark, list[str], 
             if not any(other.profile == mark.profile for other in marks):
                 remove_mark(paths, mark.profile)
             raise
-    names = [queue.name for queue in queues]
     say(f"the worker {worker} serves {', '.join(served)}")
     if paths.packaged:
         say("its tasks run in the task-agent service, with that user's files and environment")
-    return mark, names, descriptor
+    if held:
+        hold(descriptor, mark.profile, [queue.name for queue in queues], detached, show_logs)
+
+
+def stop_profiles(flags: Mapping[str, Any], paths: Paths, ids: Sequence[str]) -> None:
+    """Stop the profiles of these worker ids or, without ids, the one that the same flags added."""
+    for mark in _named(ids, paths) if ids else [_matching(read_command_line(flags, paths), paths)]:
+        end_profile(paths, mark.profile)
+        say(f"the worker {mark.profile} has stopped; running tasks go on")
+
+
+def print_schedule(flags: Mapping[str, Any], paths: Paths) -> None:
+    line = read_command_line(flags, paths)
+    queue = make_queues(line, {"status": {"source": "clearml"}}, paths)[0]
+    options, now = options_of(queue), datetime.now()
+    running = [mark.profile for mark in live_marks(paths) if _same_worker(line, mark)]
+    click.echo(f"running: {'; '.join(running) or 'no'}")
+    spans = "; ".join(options.uptime or options.downtime) or "always"
+    click.echo(f"{'downtime' if options.downtime else 'uptime'}: {spans}")
+    click.echo(f"now: {'up' if options.takes_tasks_at(now.weekday(), now.hour) else 'down'}, by the schedule")
 
 
 def _matching(line: CommandLine, paths: Paths) -> Mark:

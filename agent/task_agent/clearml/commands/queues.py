@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from task_agent.clearml.commands.flags import chosen_engine
 from task_agent.clearml.config.command_line import CommandLine, Flags
-from task_agent.config.hocon import merge
 from task_agent.config.loading import load_agent_file
 from task_agent.config.queues import make_queue
+from task_agent.config.tree import merge
 from task_agent.model.errors import InvalidConfig
 from task_agent.model.settings import QueueSettings
 from task_agent.node.paths import Paths
@@ -19,7 +19,7 @@ from task_agent.node.paths import Paths
 
 def read_command_line(flags: Mapping[str, Any], paths: Paths) -> CommandLine:
     engine = chosen_engine(flags.get("docker"), flags.get("podman"))
-    return CommandLine(Flags(**flags), engine, os.environ, partial(_machine_gpus, paths))
+    return CommandLine(Flags(**flags), engine, partial(_machine_gpus, paths))
 
 
 def make_queues(line: CommandLine, own: Mapping[str, Mapping[str, Any]], paths: Paths) -> tuple[QueueSettings, ...]:

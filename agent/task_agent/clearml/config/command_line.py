@@ -1,15 +1,15 @@
 """Translating a clearml-agent command line into the keys of queue files."""
 
+import os
 import re
 import shlex
 import socket
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from task_agent.clearml.config.conf import Conf, is_flag_with_value, read_conf
 from task_agent.clearml.config.translate import translate
-from task_agent.config.hocon import merge
-from task_agent.config.tree import Tree, put
+from task_agent.config.tree import Tree, merge, put
 from task_agent.model.errors import InvalidSpec
 from task_agent.node.environment import without_daemon_variables
 
@@ -41,35 +41,27 @@ class Flags:
 
 
 class CommandLine:
-    """A command line, combined with its clearml.conf and its environment variables.
+    """This process's command line, combined with its clearml.conf and its environment variables.
 
     `backend` is the container engine that the flags select, if any.
     `machine_gpus` lists this machine's GPUs. It is called only if neither flags nor variables name any.
     """
 
-    def __init__(
-        self,
-        flags: Flags,
-        backend: str | None,
-        environment: Mapping[str, str],
-        machine_gpus: Callable[[], Sequence[str]],
-    ) -> None:
+    def __init__(self, flags: Flags, backend: str | None, machine_gpus: Callable[[], Sequence[str]]) -> None:
         if flags.dynamic_gpus and flags.services_mode is not None:
             raise InvalidSpec("--dynamic-gpus and --services-mode are both given", "run a daemon command for each")
         self.flags = flags
         self.backend = backend
-        self.conf = _with_flags(read_conf(flags.config_file, environment), flags)
+        self.conf = _with_flags(read_conf(flags.config_file, os.environ), flags)
         self.gpus = self._choose_gpus(machine_gpus)
         if flags.dynamic_gpus and not self.gpus:
             raise InvalidSpec("--dynamic-gpus has no GPUs to hand out", "name them, as in --gpus 0-3")
-        # By the queue's name on the server; None is the server's default queue.
-        self._wanted: dict[str | None, tuple[int, int]] = dict(map(self._gpus_wanted, flags.queue or ())) or {
-            None: (1, 1)
-        }
+        # Without --queue, as with `--queue ""`, the server's default queue is served.
+        self._gpus_by_queue = dict(self._parse_queue(text) for text in flags.queue or [""])
 
     @property
     def queue_names(self) -> tuple[str, ...]:
-        return tuple(name or "default" for name in self._wanted)
+        return tuple(name or "default" for name in self._gpus_by_queue)
 
     def worker_id(self, cpu_slot: int = 0) -> str:
         """Return the worker id that clearml-agent would use, so that `--stop ID` and the web UI keep their names."""
@@ -85,7 +77,7 @@ class CommandLine:
     def queue_keys(self, cpu_worker: str) -> dict[str, Tree]:
         """Return the keys that differ from queue to queue, by the queue's name on the server."""
         queues = {}
-        for position, (name, (least, most)) in enumerate(self._wanted.items()):
+        for position, (name, (least, most)) in enumerate(self._gpus_by_queue.items()):
             keys: Tree = {"source": "clearml", "clearml": {"queue": name} if name else {"default_queue": True}}
             if self.flags.dynamic_gpus:
                 keys.update(gpu_pool=list(self.gpus), gpus_per_task=least)
@@ -135,7 +127,7 @@ class CommandLine:
             text = environment.get("NVIDIA_VISIBLE_DEVICES")
         return tuple(machine_gpus()) if text is None or text.lower() == "all" else _gpu_list(text)
 
-    def _gpus_wanted(self, text: str) -> tuple[str, tuple[int, int]]:
+    def _parse_queue(self, text: str) -> tuple[str, tuple[int, int]]:
         """Parse one value of --queue into the queue's name, and the least and most GPUs of each task."""
         if not self.flags.dynamic_gpus or "=" not in text:
             return text, (1, 1)

@@ -8,8 +8,8 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from task_agent.config.hocon import merge, parse_hocon, read_hocon
-from task_agent.config.tree import Tree, get, put
+from task_agent.config.hocon import parse_hocon, read_hocon
+from task_agent.config.tree import Tree, get, merge, put
 from task_agent.model.errors import InvalidConfig
 
 HOME_FILES = ("~/trains.conf", "~/clearml.conf")
@@ -98,9 +98,10 @@ class Conf:
             value = self.value(key)
             if isinstance(value, str):
                 return shlex.split(value)
-            return [
-                word for item in self.items(key) for word in (shlex.split(item) if is_flag_with_value(item) else [item])
-            ]
+            words = []
+            for item in self.items(key):
+                words += shlex.split(item) if is_flag_with_value(item) else [item]
+            return words
         except ValueError as error:
             raise self.invalid(key, str(error).lower(), "close each quote") from error
 

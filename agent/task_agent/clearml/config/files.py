@@ -20,7 +20,7 @@ def write_files(config: Mapping[str, Any]) -> list[str]:
                 continue
             # These are mostly keys and logins, so a new file is private unless the entry says otherwise.
             mode = int(str(entry["mode"]), 8) if entry.get("mode") else path.stat().st_mode if path.exists() else 0o600
-            contents = file_contents(entry)
+            contents = _contents(entry)
             path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(path, contents, durable=False)
             path.chmod(mode & 0o7777)
@@ -29,7 +29,7 @@ def write_files(config: Mapping[str, Any]) -> list[str]:
     return warnings
 
 
-def file_contents(entry: Mapping[str, Any]) -> bytes:
+def _contents(entry: Mapping[str, Any]) -> bytes:
     contents = get(entry, "contents", "")
     if entry.get("format") == "base64":
         return base64.b64decode(contents)

@@ -12,8 +12,7 @@ from task_agent.clearml.config.known_keys import unknown_key_warnings
 from task_agent.clearml.config.options import ClearmlOptions
 from task_agent.clearml.config.packages import manager, package_keys
 from task_agent.clearml.config.server import Server
-from task_agent.config.hocon import merge
-from task_agent.config.tree import Tree, leaves, put
+from task_agent.config.tree import Tree, leaves, merge, put
 
 # Each of these changes what a task does, so it cannot be ignored.
 _REFUSED = {
