@@ -86,7 +86,7 @@ class Excuses:
         self.script = under_way and damage.touched(rf"{own}/\d+/code/(witness|job)\.py")
         # The attempt may fail or be interrupted: the file was one of its records, of its environment or of its code.
         self.attempt = (under_way and damage.touched(rf"{own}[/.].*|cache/.*")) or (
-            unfinished and damage.touched(r"internal/snapshots/.*|run/spool/.*")
+            unfinished and damage.touched(r"internal/snapshots/.*")
         )
 
 

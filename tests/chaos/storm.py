@@ -152,7 +152,7 @@ class Storm:
         harm = self.evidence.damage
         if harm and harm.touched(r"internal/tasks\.db.*"):
             return plan.name in harm.known or plan.after in harm.known
-        return harm and plan.name in harm.known and harm.touched(r"run/spool/.*|internal/snapshots/.*")
+        return harm and plan.name in harm.known and harm.touched(r"internal/snapshots/.*")
 
     def runs(self, name="*"):
         return [Run(path) for path in self.notebook.glob(f"runs/{name} *")]

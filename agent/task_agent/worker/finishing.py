@@ -21,6 +21,7 @@ from task_agent.worker import closing, hooks, outputs
 from task_agent.worker.context import AttemptContext
 from task_agent.worker.job import make_setup
 from task_agent.worker.poller import HUNG_AFTER_S
+from task_agent.worker.sync_batching import SyncBatcher
 
 DESTROY_TIMEOUT_S = 60.0
 LISTED_OUTPUTS = 20
@@ -46,18 +47,20 @@ def clean_up(context: AttemptContext) -> None:
     context.record.update(released_at=context.clock.wall())
 
 
-def sync(context: AttemptContext) -> None:
+def sync(context: AttemptContext, batcher: SyncBatcher) -> None:
     """List what the task wrote, delete what it left untouched, and flush the rest to disk. Safe to repeat."""
     folder, spec = context.folder, context.spec
     found = outputs.Outputs(kept=True)
     with _logging_errors(context, "listing its files"):
         found = outputs.collect(spec, folder, context.paths, context.progress)
+    batcher.note_finished(context.attempt.id)
     _withdraw_success_if_rebooted(context)
     assert context.progress.outcome
     with _logging_errors(context, "writing its closing log"):
         for line in closing.advice(context.progress.outcome, spec, folder):
             _closing_log(context).say(line)
     if context.progress.launched_at:
+        batcher.wait_for_batch()
         _sync_files(context)
     files = [os.fsencode(file).decode(errors="replace") for file in found.files]
     # First: an entry that a power cut brought back would revive a task that has been removed since.

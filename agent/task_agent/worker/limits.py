@@ -1,10 +1,11 @@
-"""Limits on how many attempts and setups one worker runs at once."""
+"""Limits on how many attempts and setups one worker runs at once, and on how often it syncs."""
 
 import resource
 
 from task_agent.node.clock import Clock
 from task_agent.worker.poller import HUNG_AFTER_S
 from task_agent.worker.semaphore import FairSemaphore
+from task_agent.worker.sync_batching import SyncBatcher
 
 MAX_CONCURRENT_SETUPS = 16  # not counting those that have taken longer than HUNG_AFTER_S
 WANTED_OPEN_FILES = 16384
@@ -25,3 +26,4 @@ class Limits:
         files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         self.attempts = FairSemaphore(max((files - FILES_PER_WORKER) // FILES_PER_ATTEMPT, 1), clock)
         self.setups = FairSemaphore(MAX_CONCURRENT_SETUPS, clock, HUNG_AFTER_S)
+        self.syncs = SyncBatcher()

@@ -79,13 +79,14 @@ class AttemptMachine:
         match AttemptStage.of(self._context.progress):
             case AttemptStage.SETUP:
                 self._wait_for_admission()
+                self._limits.syncs.note_setup(self._context.attempt.id)
                 Launcher(self._context, self._limits.setups, self._restart_worker).run()
             case AttemptStage.RUNNING:
                 Monitor(self._context).run()
             case AttemptStage.CLEANUP:
                 finishing.clean_up(self._context)
             case AttemptStage.SYNC:
-                finishing.sync(self._context)
+                finishing.sync(self._context, self._limits.syncs)
 
     def _wait_for_admission(self) -> None:
         """Wait until the worker has open files to spare. An attempt that may be running already does not wait."""
