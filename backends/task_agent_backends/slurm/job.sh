@@ -75,6 +75,7 @@ if [ $cause = itself ]; then
     for ((waits = 0; waits < 100 || ${#killed} == 0; waits++)); do
         kill -0 $logger 2>/dev/null && kill -s WINCH 0 && sleep 0.01 || break
     done
+    ! kill -0 $logger 2>/dev/null || ended_by=agent # the kill has cut the log short
     # Only this node can write out what it holds in memory, and only while the job lasts.
     if [ $code = 0 ]; then
         for path in . "${@:6}"; do [ ! -r "$path" ] || sync -f -- "$path" 2>>"$4" || code=74; done

@@ -4,12 +4,13 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
-from task_agent.backend import install_log_copier
+from task_agent.backend import Cause, ExitRecord, install_log_copier
 from task_agent_backends.slurm.backend import JOB_SCRIPT
 from tests.support.waiting import wait_for
 
@@ -54,3 +55,17 @@ def test_when_slurm_ends_the_job_a_child_keeps_its_grace(start, tmp_path):
     job.wait(30)
     assert (tmp_path / "log").read_text() == "saved\n"
     assert (tmp_path / "exit").read_text() == "exit 143 outside\n"
+
+
+def test_a_kill_that_cuts_the_log_short_voids_the_commands_own_result(start, tmp_path):
+    (tmp_path / "log").symlink_to("/dev/full")
+    job = start("echo last; touch ready")
+    try:
+        wait_for(lambda: not (tmp_path / "spare").stat().st_size)  # the command has ended, and its output still waits
+        wait_for(lambda: not Path("/proc", (tmp_path / "group").read_text().strip()).exists())
+        time.sleep(0.2)
+        job.send_signal(signal.SIGPROF)
+        job.wait(30)
+    finally:
+        os.killpg(job.pid, signal.SIGKILL)  # the copier
+    assert ExitRecord.read(tmp_path / "exit").cause is Cause.AGENT
