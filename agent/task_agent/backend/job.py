@@ -74,6 +74,11 @@ class Job:
         """How many GPUs the task asks for, itself or through its queue."""
         return self.queue.gpus_per_task if self.spec.gpus is None else self.spec.gpus
 
+    def server_urls(self, variables: Mapping[str, str]) -> list[str]:
+        """Return the URLs of the servers that these variables name. A task may call any source's server."""
+        names = (name for conventions in source_conventions().values() for name in conventions.server_variables)
+        return [variables[name] for name in names if variables.get(name)]
+
     def compose(
         self,
         launch: Launch,

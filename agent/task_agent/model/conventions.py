@@ -1,15 +1,13 @@
 """The variables that have a special meaning to a source's tasks, so that backends need not know any source."""
 
-from collections.abc import Mapping
-
 from task_agent.model.base import Value
 
 
 class Conventions(Value, frozen=True):
     """A source declares these as `CONVENTIONS`, in the module that its entry point names.
 
-    Workers import that module, so it should be quick to import. Except for `withheld_prefixes`, they apply only to
-    the source's own tasks.
+    Workers import that module, so it should be quick to import. `withheld_prefixes` and `server_variables` apply to
+    all tasks, and the others only to the source's own.
     """
 
     withheld_prefixes: tuple[str, ...] = ()  # of the daemon's variables that no task, hook or tool inherits
@@ -19,7 +17,3 @@ class Conventions(Value, frozen=True):
     container_labels: dict[str, str] = {}  # label -> the variable that holds its value
     skip_install_variable: str | None = None  # if true, nothing is installed in the image
     image_python_variable: str | None = None  # if true or a path, the task runs on that Python of the image
-
-    def servers(self, variables: Mapping[str, str]) -> list[str]:
-        """Return the URLs that a task with these variables must be able to reach."""
-        return [variables[name] for name in self.server_variables if variables.get(name)]

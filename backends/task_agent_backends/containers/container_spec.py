@@ -65,7 +65,7 @@ def make_server_reachable(spec: ContainerSpec, engine: Engine, job: Job) -> None
 
     A container has its own loopback interface, on which a client would retry for ever.
     """
-    address = first_loopback_url(job.conventions.servers(spec["environment"]))
+    address = first_loopback_url(job.server_urls(spec["environment"]))
     if not address:
         return
     network = spec.get("network_mode")

@@ -95,7 +95,7 @@ class KubernetesBackend(Backend[KubernetesOptions, PreparedPod]):
         mask_variables(setup, options, choice, launch.variables)
         setup.secret(*secrets_in(container))
         manifest = manifests.job_manifest(job, agent, options, template, choice.image, choice.arguments)
-        address = first_loopback_url(job.conventions.servers(launch.variables))
+        address = first_loopback_url(job.server_urls(launch.variables))
         if address:
             setup.say(f"the task itself cannot reach the server at {address}: a pod's localhost is its own")
 
