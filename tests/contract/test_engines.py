@@ -58,7 +58,7 @@ class TestEngine(ImageBackendContract):
     def test_a_stop_that_comes_after_the_command_has_ended_leaves_its_result(self, bench):
         lingers = "import os, signal\nsignal.signal(signal.SIGTERM, signal.SIG_IGN)\nos.fork() or signal.pause()"
         handle = bench.start(job := bench.job(lingers))
-        bench.until(lambda: ControlFolder.of(job.folder, "task").exit_record())
+        bench.until(lambda: ControlFolder(job.folder.scratch / "task").exit_record())
         bench.backend().stop(handle, 0)
         status = bench.end(handle)
         assert (status.code, status.by_itself) == (0, True)
@@ -97,7 +97,7 @@ class TestEngine(ImageBackendContract):
         [copier] = (each for each in copiers if str(job.folder.output) in each.environ().values())
         copier.rlimit(psutil.RLIMIT_FSIZE, (100, psutil.RLIM_INFINITY))
         (job.cwd / "go").touch()
-        bench.until(lambda: "draining" in ControlFolder.of(job.folder, "task").notes())
+        bench.until(lambda: "draining" in ControlFolder(job.folder.scratch / "task").notes())
         copier.rlimit(psutil.RLIMIT_FSIZE, (psutil.RLIM_INFINITY,) * 2)
         assert bench.exit_code(handle) == 0
         assert bench.log(handle).split() == ["ready", *map(str, range(9000))]

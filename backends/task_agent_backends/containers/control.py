@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from task_agent.backend import AttemptFolder, ExitRecord, install_log_copier, remove_tree
+from task_agent.backend import ExitRecord, install_log_copier, remove_tree
 from task_agent_backends.images.setup_scripts import script_files
 from task_agent_backends.images.values import ContainerMount
 
@@ -27,10 +27,6 @@ class ControlFolder(NamedTuple):
     """
 
     path: Path
-
-    @classmethod
-    def of(cls, folder: AttemptFolder, role: str) -> "ControlFolder":
-        return cls(folder.scratch / role)
 
     def create(self, body: str, cwd: Path | str = "/", scripts: Sequence[str] = ()) -> None:
         """Create the folder anew. Its container will run the setup scripts in `cwd` and then the shell code `body`."""

@@ -177,10 +177,9 @@ class Engine(ABC):
                 raise BackendUnavailable(error.message) from error
 
     def names(self, prefix: str) -> list[str]:
+        params = {"all": True, "filters": json.dumps({"name": [prefix]})}
         with self._translating_errors(failure=BackendUnavailable):
-            found = self._call(
-                "get", "/containers/json", params={"all": True, "filters": json.dumps({"name": [prefix]})}
-            )
+            found = self._call("get", "/containers/json", params=params)
             names = (name.lstrip("/") for container in found.json() for name in container["Names"])
             return [name for name in names if name.startswith(prefix)]
 
@@ -201,11 +200,9 @@ class Engine(ABC):
         from docker.utils import parse_repository_tag
 
         repository, tag = parse_repository_tag(image)
-        params = {
-            "container": name,
-            "changes": changes,
-            **({"repo": repository, "tag": tag or "latest"} if image else {}),
-        }
+        params = {"container": name, "changes": changes}
+        if image:
+            params |= {"repo": repository, "tag": tag or "latest"}
         with self._translating_errors():
             return str(self._call("post", "/commit", params=params, timeout=NO_READ_TIMEOUT).json()["Id"])
 

@@ -50,7 +50,7 @@ class ContainerManager:
         return f"{self._prefix}{attempt}-{role}"
 
     def control(self, attempt: str, role: str = "task") -> ControlFolder:
-        return ControlFolder.of(self.context.folder(attempt), role)
+        return ControlFolder(self.context.folder(attempt).scratch / role)
 
     def for_engine(self, mount: ContainerMount) -> ContainerMount:
         """Return the mount with its source as the engine sees it, for an agent that is itself in a container."""

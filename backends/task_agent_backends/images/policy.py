@@ -122,9 +122,8 @@ class Policy(NamedTuple):
         elif isinstance(value, ContainerMount) and value.kind == "bind":
             if not trusted and {"z", "Z", "shared", "rshared"} & {*value.options} and not self.options.allow_privileged:
                 raise self._refusal(f"change the host's labels or mounts with {argument}", "allow_privileged = true")
-            yield argument._replace(
-                value=value._replace(source=self._host_path(value.source, value.read_only, trusted))
-            )
+            source = self._host_path(value.source, value.read_only, trusted)
+            yield argument._replace(value=value._replace(source=source))
         else:
             if isinstance(value, ContainerMount) and value.source and not trusted:
                 names = (value.source, f"{value.source}:ro") if value.read_only else (value.source,)

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -35,16 +36,15 @@ from task_agent_backends.kubernetes.tracker import PodTracker
 from task_agent_backends.kubernetes.watcher import PodWatcher
 
 # As packaging/kubernetes/access.yaml grants them. Events are left out: the agent can do without.
-_PERMISSIONS = {
-    "jobs": ("create", "list", "delete"),
-    "pods": ("list", "watch"),
-    "pods/exec": ("get", "create"),
-    "secrets": ("create",),
-}
+_PERMISSIONS = (
+    *("create jobs", "list jobs", "delete jobs"),
+    *("list pods", "watch pods"),
+    *("get pods/exec", "create pods/exec"),
+    "create secrets",
+)
 
 
-@dataclasses.dataclass(frozen=True)
-class PreparedPod:
+class PreparedPod(NamedTuple):
     record: PodRecord
     job: Manifest
     secret: Manifest
@@ -67,10 +67,7 @@ class KubernetesBackend(Backend[KubernetesOptions, PreparedPod]):
     def probe(self, thorough: bool = False) -> list[Check]:
         try:
             namespace = self._namespace(read_template(self.options.template))
-            wanted = [(verb, resource) for resource, verbs in _PERMISSIONS.items() for verb in verbs]
-            lacking = [
-                f"{verb} {resource}" for verb, resource in wanted if not self._is_allowed(namespace, verb, resource)
-            ]
+            lacking = [permission for permission in _PERMISSIONS if not self._is_allowed(namespace, permission)]
         except TaskAgentError as error:
             return [Check("Kubernetes", False, error.message, error.hint)]
         if lacking:
@@ -171,7 +168,8 @@ class KubernetesBackend(Backend[KubernetesOptions, PreparedPod]):
     def _namespace(self, template: Manifest) -> str:
         return self.options.namespace or template["metadata"].get("namespace") or self._api.login.namespace
 
-    def _is_allowed(self, namespace: str, verb: str, target: str) -> bool:
+    def _is_allowed(self, namespace: str, permission: str) -> bool:
+        verb, target = permission.split()
         resource, _, subresource = target.partition("/")
         action = {"namespace": namespace, "verb": verb, "resource": resource, "subresource": subresource}
         action["group"] = "batch" if resource == "jobs" else ""

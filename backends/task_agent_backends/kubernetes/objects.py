@@ -88,9 +88,8 @@ class Object(_Fields, frozen=True):
     def pull_error(self) -> str | None:
         details = (found.state.waiting for found in self.containers)
         errors = (str(detail) for detail in details if detail and detail.reason in _PULL_ERRORS)
-        return next(
-            (error for error in errors if "QPS exceeded" not in error), None
-        )  # that is only the kubelet's pacing
+        # "QPS exceeded" is only the kubelet's pacing.
+        return next((error for error in errors if "QPS exceeded" not in error), None)
 
     def runs(self, *containers: str) -> bool:
         return not (self.finished or self.deleted) and all(self.container(name).state.running for name in containers)

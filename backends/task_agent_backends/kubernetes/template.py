@@ -69,6 +69,5 @@ def _as_job(found: Manifest) -> Manifest:
     pod = found.get("template") or (found if found.keys() & {"kind", "metadata", "spec"} else {"spec": found})
     labelled = {key: value for key, value in (pod.get("metadata") or {}).items() if key in ("labels", "annotations")}
     template = {"metadata": labelled, "spec": pod.get("spec")}
-    return dict(
-        merge(job, {"metadata": {"namespace": metadata.get("namespace"), **labelled}, "spec": {"template": template}})
-    )
+    job_metadata = {"namespace": metadata.get("namespace"), **labelled}
+    return dict(merge(job, {"metadata": job_metadata, "spec": {"template": template}}))

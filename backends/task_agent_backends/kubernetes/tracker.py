@@ -100,9 +100,7 @@ class PodTracker:
     def _run_to_result(self) -> Steps[None]:
         while not self.record.result:
             try:
-                ending: Exited | Lost | None = yield from self._await_start()
-                if not ending:
-                    ending = yield from self._run()
+                ending = yield from self._run()
                 self._save_result(ending)
             except Exception as error:  # as on a full disk: start again from the record
                 self._blocked_reason = f"its pod cannot be followed just now: {error}"
@@ -112,19 +110,14 @@ class PodTracker:
     def _await_start(self) -> Steps[Exited | None]:
         """Wait until both containers run. Return an ending if they never will."""
         record, watcher = self.record, self._watcher
-        if record.stage > PodStage.WAITING:
-            return None
         explained_at = no_pull_error_at = time.monotonic()
         while not (self._seen and self._seen.runs(record.container, SIDECAR)):
             pod, now = self._seen, time.monotonic()
             unexplained = now - explained_at > _USUAL_WAIT_S
             if pod:
                 ending = endings.failure_to_start(pod, pull_is_late=now - no_pull_error_at > record.pull_timeout_s)
-            else:
-                ending = self._ending_from_job() if unexplained else None
-            if ending:
-                return ending
-            if pod:
+                if ending:
+                    return ending
                 no_pull_error_at = no_pull_error_at if pod.pull_error else now
                 why = pod.why_waiting
                 if why:
@@ -134,6 +127,9 @@ class PodTracker:
                     why = watcher.warnings.get(pod.metadata.name)
                 self._blocked_reason = f"its pod is pending: {why}" if why else "its pod is starting"
             else:
+                ending = self._ending_from_job() if unexplained else None
+                if ending:
+                    return ending
                 self._blocked_reason = watcher.warnings.get(record.job, "waiting for Kubernetes to make its pod")
             yield
         self._blocked_reason = None
@@ -144,6 +140,11 @@ class PodTracker:
         return None
 
     def _run(self) -> Steps[Exited | Lost]:
+        """Go on from the record's stage, and return how the attempt ended."""
+        if self.record.stage <= PodStage.WAITING:
+            failure = yield from self._await_start()
+            if failure:
+                return failure
         try:
             with suppress(_ContainerEnded):
                 yield from self._run_stages()

@@ -1,11 +1,11 @@
 """The checks of the `slurm` backend. For `doctor`, they include a real job that looks for the agent's folders."""
 
 import os
+import shlex
 from contextlib import ExitStack, suppress
 from tempfile import NamedTemporaryFile
 
 from task_agent.backend import BackendUnavailable, Check, Paths
-from task_agent_backends.shell import command_line
 from task_agent_backends.slurm import controller
 from task_agent_backends.slurm.options import SlurmOptions
 
@@ -38,10 +38,7 @@ def check_nodes(options: SlurmOptions, paths: Paths) -> list[Check]:
     with ExitStack() as stack:
         files = [stack.enter_context(NamedTemporaryFile(dir=folder, prefix=".doctor-")).name for folder in fixes]
         # The answer comes back as the exit code, since no folder is known to be shared yet: 64, and a bit a folder.
-        tests = (
-            f"{command_line('test', '-w', file).strip()} || code=$((code + {1 << bit}))"
-            for bit, file in enumerate(files)
-        )
+        tests = (f"test -w {shlex.quote(file)} || code=$((code + {1 << bit}))" for bit, file in enumerate(files))
         script = "\n".join(("#!/bin/sh", "code=64", *tests, "exit $code\n"))
         own = ["--wait", f"--job-name={name}", "--time=1", "--chdir=/", "--output=/dev/null"]
         try:
