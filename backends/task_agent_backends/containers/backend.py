@@ -4,6 +4,7 @@ import dataclasses
 import shlex
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -61,6 +62,7 @@ class ContainerBackend(Backend[EngineOptions, PreparedContainer]):
         self._containers = ContainerManager(self.engine, context, options.host_paths)
         self._watched: set[str] = set()  # attempts for whose container a thread waits
         self._announced: dict[str, BinaryIO] = {}  # by attempt: the pipe that shows init.sh that a worker lives
+        weakref.finalize(self, _close_pipes, self._announced)
         self._all_asked_at = 0.0
 
     def probe(self, thorough: bool = False) -> list[Check]:
@@ -201,3 +203,8 @@ class ContainerBackend(Backend[EngineOptions, PreparedContainer]):
     def _rebooted(self, attempt: str) -> bool:
         boot = self.context.folder(attempt).scratch / "boot"
         return boot.exists() and boot.read_text() != Clock().boot_id()
+
+
+def _close_pipes(pipes: dict[str, BinaryIO]) -> None:
+    for pipe in pipes.values():
+        pipe.close()
