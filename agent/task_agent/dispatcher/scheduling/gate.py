@@ -1,5 +1,6 @@
 """What keeps every task from starting: a drain, a shutdown, a failing disk, or a bulk request that is under way."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -7,13 +8,16 @@ from task_agent.dispatcher.active_settings import ActiveSettings
 from task_agent.dispatcher.lifecycle import Lifecycle
 from task_agent.dispatcher.recovery.database import DatabaseRecovery
 from task_agent.dispatcher.store import StoreFailed
-from task_agent.model.attempt import Reason, Stop
+from task_agent.model.attempt import Attempt, Reason, Stop
+from task_agent.model.errors import InvalidConfig
 from task_agent.node.clock import Clock
 from task_agent.node.disk.files import write_atomically
 from task_agent.node.disk.space import folder_low_on_space, read_only_disk
 from task_agent.node.paths import Paths
 from task_agent.plugins import load_plugin
 from task_agent.protocol.loop import Loop
+
+log = logging.getLogger(__name__)
 
 
 class StartGate:
@@ -68,9 +72,9 @@ class StartGate:
     def shut_down(self) -> list[str]:
         """Drain until the next boot, and stop the attempts that would die with this machine. Return their ids."""
         self.draining = True
-        write_atomically(self._paths.interrupted, self._clock.boot_id().encode())
-        live = self._store.live_attempts()
-        here = [attempt.id for attempt in live if not load_plugin("backend", attempt.queue.backend).places_tasks]
+        with suppress(OSError):  # only a restarted dispatcher reads it, and tasks get their grace on a full disk too
+            write_atomically(self._paths.interrupted, self._clock.boot_id().encode())
+        here = [attempt.id for attempt in self._store.live_attempts() if _stops_at_shutdown(attempt)]
         for attempt_id in here:
             self._lifecycle.stop(attempt_id, Stop(Reason.INTERRUPTED, "the machine or the service was being shut down"))
         return here
@@ -86,3 +90,12 @@ class StartGate:
         if self._store.db.write_failure:
             with suppress(StoreFailed):
                 self._store.remember("written again", self._clock.now())
+
+
+def _stops_at_shutdown(attempt: Attempt) -> bool:
+    try:
+        return not load_plugin("backend", attempt.queue.backend).places_tasks
+    except InvalidConfig as error:
+        # Its worker could not stop it either, so the shutdown would wait in vain. And it may be a cluster's job.
+        log.warning("task %s cannot be stopped for the shutdown: %s", attempt.task, error.message)
+        return False
