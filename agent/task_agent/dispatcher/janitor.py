@@ -6,6 +6,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 
+from task_agent.backoff import Backoff
 from task_agent.dispatcher import task_files
 from task_agent.dispatcher.coroutines import Coroutine
 from task_agent.dispatcher.dispatcher import Dispatcher
@@ -33,7 +34,8 @@ class Janitor:
         self._protected_at: dict[str, float] = {}
         self._pruned_at_revision: int | None = None
         self._emptying = threading.Lock()
-        self._needs_scrub = True  # the last dispatcher may have died just after an `rm`
+        self._scrub_due = 0.0  # an uptime. At once, since the last dispatcher may have died just after an `rm`
+        self._scrub_backoff = Backoff(5, 600)
         expiry = OutputExpiry(dispatcher)
         self._loop.every(5, self._free_space_if_needed)
         self._loop.every(5, lambda: dispatcher.coroutines.start(expiry.run(), "expiry"))
@@ -73,22 +75,29 @@ class Janitor:
         """Free what removed tasks used, and erase their rows from the database's files. Waits 10 s for readers."""
         self._drop_snapshots()
         self._free_space_if_needed()
-        self._needs_scrub = True
+        self._scrub_due = 0.0
         deadline = self._clock.uptime() + 10
         while self._scrub_database() and self._clock.uptime() < deadline:
             yield 0.05
 
     def _scrub_database(self) -> bool:
         """Erase removed rows from the database's files. Return whether a reader was in the way."""
-        if self._needs_scrub:
-            try:
-                if self._store.recall(REMOVED_SECRETS, bool):
-                    self._store.db.vacuum()
-                    self._store.remember(REMOVED_SECRETS, None)
-                self._needs_scrub = not self._store.db.checkpoint()
-            except StoreFailed:
-                return False
-        return self._needs_scrub
+        if self._clock.uptime() < self._scrub_due:
+            return False
+        try:
+            if self._store.recall(REMOVED_SECRETS, bool):
+                self._store.db.vacuum()
+                self._store.remember(REMOVED_SECRETS, None)
+            if not self._store.db.checkpoint():
+                return True
+            self._scrub_due = math.inf
+            self._scrub_backoff.reset()
+        except StoreFailed:
+            # A rewrite that runs out of space holds up the loop as long as any, and leaves a log that fills the disk.
+            self._scrub_due = self._clock.uptime() + self._scrub_backoff.next_s()
+            with suppress(StoreFailed):
+                self._store.db.checkpoint()
+        return False
 
     def _free_space_if_needed(self) -> None:
         settings = self._dispatcher.config.agent.disk
