@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
 import msgspec
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, SummaryMetricFamily
 from prometheus_client.registry import Collector
 
@@ -92,9 +92,7 @@ class _MetricsHandler(BaseHTTPRequestHandler):
             return self._reply(HTTPStatus.SERVICE_UNAVAILABLE, "application/json", b'{"status":"down"}')
         if path == "/health":
             return self._reply(HTTPStatus.OK, "application/json", msgspec.json.encode(_health(status)))
-        registry = CollectorRegistry()
-        registry.register(_StatusCollector(status, totals))
-        self._reply(HTTPStatus.OK, CONTENT_TYPE_LATEST, generate_latest(registry))
+        self._reply(HTTPStatus.OK, CONTENT_TYPE_LATEST, generate_latest(_StatusCollector(status, totals)))
 
     def _reply(self, code: HTTPStatus, content_type: str, body: bytes) -> None:
         self.send_response(code)

@@ -31,6 +31,7 @@ class DatabaseRecovery:
         self._new_restorer = partial(RowRestorer, paths, lifecycle, clock)
         self._rebuilt_at: deque[float] = deque(maxlen=MAX_REBUILDS_A_MINUTE)
         self._is_checking = False
+        self._rebuilds_restored = 0  # how many of the database's rebuilds have had their rows restored
         self._store.retry_after_rebuild(self._restore_rows)
         loop.every(1, self._db.check_files)
         loop.every(3600, self._request_integrity_check)
@@ -107,4 +108,4 @@ class DatabaseRecovery:
                 if last_seen is None:
                     restorer.skip_used_ids(None)
                 restorer.restore_live_attempts()
-        self._rebuilds_restored: int = self._db.rebuilds
+        self._rebuilds_restored = self._db.rebuilds

@@ -97,7 +97,7 @@ class RowRestorer:
         for attempt in live_attempts.registered(self._paths):
             row = self._store.find(attempt.task)
             is_known = self._store.attempt(attempt.task, attempt.number) or (row and row.attempts > attempt.number)
-            if is_known or not AttemptFolder.of(self._paths, attempt.id).path.is_dir():  # that one was removed
+            if is_known or not self._folder(attempt.task, attempt.number).path.is_dir():  # that one was removed
                 continue
             self._store.put_attempt(attempt)
             self._restore_task(attempt.task, missed_withdrawals=False)

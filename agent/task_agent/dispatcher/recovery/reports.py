@@ -40,10 +40,10 @@ def recovery_reports(paths: Paths) -> list[RecoveryReport]:
 
 def write_report(files: DatabaseFiles, rebuild: Rebuild, is_older_copy: bool, restored: RestoredTasks) -> None:
     """Save and log what a recovery has restored and what it has lost."""
-    has_copy = rebuild.kept_in and os.path.isdir(rebuild.kept_in)
-    folder = Path(str(rebuild.kept_in)) if has_copy else files.new_recovery_folder()
+    kept_in = rebuild.kept_in
+    folder = Path(kept_in) if kept_in and os.path.isdir(kept_in) else files.new_recovery_folder()
     losses = [what for table, what in _LOST_WITH_TABLE.items() if table in rebuild.damaged_tables]
-    if is_older_copy or (rebuild.damage == MISSING and not rebuild.kept_in):
+    if is_older_copy or (rebuild.damage == MISSING and not kept_in):
         losses.append("what only it held, such as queued tasks, a drain and queues from `daemon --queue`")
     if restored.missing:
         losses.append(f"task {format_list(restored.missing)}, unless removed before")
@@ -56,7 +56,7 @@ def write_report(files: DatabaseFiles, rebuild: Rebuild, is_older_copy: bool, re
         if tasks:
             sentences.append(f"{heading}: task {format_list(tasks)}")
     sentences.append(f"Lost: {'; '.join(losses)}" if losses else "No task was lost")
-    sentences.append(f"Deleting {folder}{', which has the old file,' if rebuild.kept_in else ''} ends this notice")
+    sentences.append(f"Deleting {folder}{', which has the old file,' if kept_in else ''} ends this notice")
     report = RecoveryReport(". ".join(sentences), lost_something=bool(losses or restored.failed))
     write_atomically(folder / "report.json", json.encode(report))
     log.warning("%s", report.text)

@@ -14,7 +14,7 @@ from task_agent.plugins import load_plugin
 
 @dataclass(frozen=True)
 class GpuInventory:
-    """The GPUs of this inventory."""
+    """This machine's GPUs, as the settings narrow them."""
 
     gpus: tuple[Gpu, ...] = ()
     offered: tuple[Gpu, ...] = ()  # those that `auto` and `gpus_per_task` take

@@ -1,6 +1,5 @@
 """Starting the next task: collect the sources' offers, ask the scheduler, lease the GPUs, and claim the task."""
 
-import itertools
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -26,7 +25,6 @@ class TaskStarter:
         self._dispatcher, self._paths, self._store = dispatcher, dispatcher.paths, dispatcher.store
         self._queues, self._sources, self._gpus = dispatcher.queues, dispatcher.sources, dispatcher.gpus
         self._last_turn: dict[Lane, int] = {}
-        self._turn_numbers = itertools.count(1)
 
     def start_next(self) -> None:
         """Lease GPUs for at most one task, and ask its source to claim it."""
@@ -52,7 +50,7 @@ class TaskStarter:
             return dispatcher.loop.soon(dispatcher.recovery.step)
         except (TaskAgentError, OSError) as error:
             return self._sources.postpone(demand.task, demand.queue, error)
-        self._last_turn[lanes[demand]] = next(self._turn_numbers)
+        self._last_turn[lanes[demand]] = max(self._last_turn.values(), default=0) + 1
         if not self._sources.takes_submissions(attempt.queue):  # its source may put files there before it answers
             with suppress(OSError):  # tried again with the answer, where a failure is handled
                 AttemptFolder.of(self._paths, attempt.id).create()

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, TypeVar, cast
 
 from msgspec.structs import replace
 
@@ -21,23 +21,20 @@ from task_agent.node.logs.secret_list import add_secrets, read_secrets
 from task_agent.node.paths import Paths
 from task_agent.protocol.loop import Loop
 
-P = ParamSpec("P")
-T = TypeVar("T")
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-def _on_loop(
-    method: Callable[Concatenate["DispatcherContext", P], T],
-) -> Callable[Concatenate["DispatcherContext", P], T]:
+def _on_loop(method: Method) -> Method:
     """Make a method run on the dispatcher's thread, whichever thread calls it."""
 
     @wraps(method)
-    def call(self: "DispatcherContext", /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def call(self: "DispatcherContext", *args: Any, **kwargs: Any) -> Any:
         try:
             return self.loop.call(lambda: method(self, *args, **kwargs))
         except OSError as error:
             raise StoreFailed(f"{error.filename}: {error.strerror}") from error
 
-    return call
+    return cast(Method, call)
 
 
 class DispatcherContext:

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from task_agent.dispatcher.sources.context import DispatcherContext
@@ -140,19 +140,15 @@ class SourceManager:
         kind = self._store.open_attempts[attempt_id].queue.source
         return kind not in self.by_kind or _Call(kind, "update") in self._errors
 
-    def update(self, kind: str, attempts: list[Attempt], workers: Collection[WorkerInfo]) -> bool:
+    def update(self, kind: str, attempts: list[Attempt], workers: list[WorkerInfo]) -> bool:
         """Call the source's `update`, and return whether that succeeded."""
         if attempts and _Call(kind, "update") in self._errors:
             # Each gets its turn to come first, or none behind the one that it fails on would ever be reported.
             self._failed_updates += 1
             first = self._failed_updates % len(attempts)
             attempts = attempts[first:] + attempts[:first]
-
-        def update() -> bool:
-            self.by_kind[kind].update(attempts, list(workers))
-            return True
-
-        return bool(self._call(kind, "update", update))
+        self._call(kind, "update", lambda: self.by_kind[kind].update(attempts, workers))
+        return _Call(kind, "update") not in self._errors
 
 
 def _is_unexpected(error: Exception) -> bool:

@@ -17,7 +17,6 @@ from task_agent.model.base import Value
 from task_agent.node.paths import Paths
 
 T = TypeVar("T")
-_ERRORS = (sqlite3.DatabaseError, UnicodeDecodeError)
 
 
 class Rebuild(Value, frozen=True):
@@ -44,8 +43,7 @@ class Database:
             if not read_only:
                 self.files.install_replacement()  # after a crash in the middle of a rebuild
             try:
-                self._db, version = self.files.open()
-                self._configure_or_migrate(version)
+                self._open()
             except StoreDamaged as error:
                 self._rebuild(error.damage)
             except sqlite3.OperationalError:
@@ -53,15 +51,16 @@ class Database:
                     raise
                 self._rebuild()  # on a disk that is read-only or full, only a copy can be opened
 
-    def _configure_or_migrate(self, version: int) -> None:
+    def _open(self) -> None:
+        self._db, version = self.files.open()
+        if version != FORMAT_VERSION:
+            self._db.close()
+            return self._rebuild()  # which migrates it
         try:
-            if version == FORMAT_VERSION:
-                return self._configure()
+            self._configure()
         except StoreDamaged:
             self._db.close()
             raise
-        self._db.close()
-        self._rebuild()
 
     def _configure(self) -> None:
         if self._read_only:
@@ -205,36 +204,30 @@ class Database:
 
     @contextmanager
     def noting_damage(self) -> Iterator[None]:
-        """Set `damage` if the block, which decodes rows, raises StoreDamaged."""
+        """Set `damage` if the block finds any, and turn SQLite's errors into StoreFailed or StoreDamaged."""
         try:
             yield
         except StoreDamaged as error:
             self.damage = self.damage or error.damage
             raise
-
-    def _raise_translated(self, error: Exception) -> NoReturn:
-        """Raise StoreFailed or StoreDamaged for an error of SQLite's, unless the statement itself was wrong."""
-        if is_environmental(error):
-            hint = "check that the disk is writable; `task-agent cache prune` frees space"
-            raise StoreFailed(f"the database cannot be written: {error}", hint) from error
-        if is_corruption(error):
-            self.raise_damage(str(error))
-        raise error
+        except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
+            if is_environmental(error):
+                hint = "check that the disk is writable; `task-agent cache prune` frees space"
+                raise StoreFailed(f"the database cannot be written: {error}", hint) from error
+            if is_corruption(error):
+                self.raise_damage(str(error))
+            raise  # the statement itself was wrong
 
     def run(self, statement: str, *parameters: Any) -> None:
         self.rows(statement, *parameters)
 
     def run_many(self, statement: str, parameters: Iterable[Sequence[Any]]) -> None:
-        try:
+        with self.noting_damage():
             self._db.executemany(statement, parameters)
-        except _ERRORS as error:
-            self._raise_translated(error)
 
     def rows(self, query: str, *parameters: Any) -> list[Any]:
-        try:
+        with self.noting_damage():
             return self._db.execute(query, parameters).fetchall()
-        except _ERRORS as error:
-            self._raise_translated(error)
 
     def column(self, query: str, *parameters: Any) -> list[Any]:
         return [row[0] for row in self.rows(query, *parameters)]
