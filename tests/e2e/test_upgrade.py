@@ -1,5 +1,7 @@
 """Upgrades from the released agent's real code. The clusters' are with their other tests."""
 
+import sys
+
 import pytest
 
 from tests.rigs.engines import Docker
@@ -11,6 +13,35 @@ from tests.support.wheels import build_wheel
 
 def test_a_running_task_is_adopted(agent):
     check_upgrade_while_running(agent, agent.root / "gate")
+
+
+def test_the_new_command_says_to_restart_a_released_daemon_and_can_stop_it(agent, gates):
+    current, agent.command = agent.command, released_command()
+    task = gates.submit("running")
+    agent.wait_for_output(task, "begun")
+    agent.command = current
+    for command in (["ls"], ["submit", "true"], ["wait", task]):
+        assert "different versions; restart the daemon" in agent(*command, code=1).stderr
+    assert "task-agent daemon --stop; task-agent daemon --detached" in agent("doctor", code=1).stdout
+
+    agent("daemon", "--stop")
+    assert "the daemon is not running" in agent("status", code=1).stderr
+    gates.release("running")
+    agent("wait", task)
+    assert [(each["id"], each["attempts"]) for each in agent.json("ls")] == [(task, 1)]
+
+
+def test_the_released_command_is_told_to_upgrade_and_changes_nothing(agent):
+    agent("daemon", "--detached")
+    current, agent.command = agent.command, released_command()
+    for command in (["ls"], ["submit", "true"], ["drain"]):
+        assert agent(*command, code=1).stderr.splitlines() == [
+            "error: this command is older than the daemon",
+            f"hint: upgrade it, or use the task-agent that is installed in {sys.prefix}",
+        ]
+    agent.command = current
+    assert agent.json("ls") == []
+    agent("run", "true")
 
 
 @pytest.mark.xdist_group("engine-contract")

@@ -1,6 +1,7 @@
 """The control socket: it decodes each request, finds out who sent it, runs its handler, and sends the reply."""
 
 import logging
+import sys
 from collections.abc import Callable, Generator
 from typing import Any, Union
 
@@ -95,6 +96,10 @@ def _caller_of(frame: zmq.Frame) -> Caller:
 
 
 def _decode(protocol: bytes, body: bytes) -> m.Request[Any]:
+    if protocol.isdigit() and int(protocol) < int(m.PROTOCOL):
+        # A restart would not help: the older version cannot open this one's database.
+        hint = f"upgrade it, or use the task-agent that is installed in {sys.prefix}"
+        raise TaskAgentError("this command is older than the daemon", hint)
     hint = "the command and the daemon are of different versions; restart the daemon, which leaves tasks running"
     if protocol != m.PROTOCOL:
         raise TaskAgentError(f"the daemon speaks protocol {m.PROTOCOL.decode()}", hint)
