@@ -1,11 +1,18 @@
 """A real file system that runs out of space, and the limits on what a task may cost."""
 
 import os
+import shutil
 import subprocess
 
 import psutil
 import pytest
+from msgspec import msgpack
 
+from task_agent.client import Client
+from task_agent.client.options import TaskOptions
+from task_agent.model.errors import TaskAgentError
+from task_agent.node.paths import Paths
+from task_agent.protocol.transport import IpcTransport
 from tests.support.agent import Agent
 from tests.support.rigs import needs
 from tests.support.waiting import wait_for
@@ -78,6 +85,44 @@ def test_a_task_that_has_filled_the_disk_still_ends_with_its_whole_log(cramped):
     (cramped.disk / f"tasks/{task}/1/code/big").unlink()
     assert cramped.wait(task)["exit_code"] == 3
     assert cramped.log(task).split() == [str(number) for number in range(1, 9001)]
+
+
+class FillingTransport(IpcTransport):
+    """Leaves only 2 MiB of the disk free before it sends the request `fill_at`: its type, and which of that type."""
+
+    def __init__(self, paths, fill_at):
+        super().__init__(paths)
+        self.disk, self.fill_at, self.sent = paths.state, fill_at, []
+
+    def send(self, frames):
+        kind = msgpack.decode(frames[2])["type"]
+        self.sent.append(kind)
+        if (kind, self.sent.count(kind)) == self.fill_at:
+            fill(self.disk / "filler")
+            os.truncate(self.disk / "filler", (self.disk / "filler").stat().st_size - (2 << 20))
+        super().send(frames)
+
+
+@pytest.mark.parametrize("fill_at", [("UploadChunk", 2), ("Submit", 3)], ids=["between chunks", "before storing"])
+def test_a_disk_that_fills_during_an_upload_fails_that_submit_alone_and_keeps_none_of_it(cramped, fill_at):
+    cramped("daemon", "--detached")
+    cramped("drain")
+    paths = Paths(cramped.config, cramped.disk, cramped.root / "the submitter's cache")
+    transport, options = FillingTransport(paths, fill_at), TaskOptions(["wc", "-c", "data"])
+    with Client(paths, variables=cramped.env, transport=transport) as client:
+        cramped.write("data", "small")
+        [earlier] = client.submit(options, cramped.project)
+        used = shutil.disk_usage(cramped.disk).used
+        cramped.write("data", os.urandom(12_000_000))
+        with pytest.raises(TaskAgentError, match=r"the snapshot cannot be stored: .*\nhint: .*free space"):
+            client.submit(options, cramped.project)
+        (cramped.disk / "filler").unlink()
+        assert shutil.disk_usage(cramped.disk).used - used < 1 << 20
+        assert [task.id for task in client.tasks()] == [earlier]
+        [later] = client.submit(options, cramped.project)
+    cramped("resume")
+    cramped("wait", earlier, later)
+    assert (cramped.log(earlier), cramped.log(later)) == ("5 data\n", "12000000 data\n")
 
 
 def test_when_inodes_run_low_caches_go_first_and_then_tasks_wait(cramped):

@@ -29,11 +29,16 @@ class ObjectStore:
 
     def add(self, packs: list[IO[bytes]]) -> None:
         """Add these packs and sync them to disk. The seal must be intact."""
-        for pack in packs:
-            self._index(pack)
-        if len(list(self._packs.glob("*.pack"))) > MAX_PACKS:
-            # This keeps every object, though no ref names one.
-            self._git("repack", "--geometric=2", "-d", "-n", "-q").output()
+        try:
+            for pack in packs:
+                self._index(pack)
+            if len(list(self._packs.glob("*.pack"))) > MAX_PACKS:
+                # This keeps every object, though no ref names one.
+                self._git("repack", "--geometric=2", "-d", "-n", "-q").output()
+        finally:
+            # A git that fails, as on a full disk, leaves what it had written so far.
+            for unfinished in list(self._packs.glob("tmp_*")):
+                unfinished.unlink(missing_ok=True)
         self.seal.renew()
 
     def repair(self) -> None:

@@ -1,5 +1,6 @@
 """Receiving a snapshot's packs from a client, chunk by chunk."""
 
+import errno
 import shutil
 import weakref
 from collections.abc import Iterable, Sequence
@@ -35,12 +36,17 @@ class Upload:
         fits = 0 <= pack < len(self._sizes) and 0 <= chunk.offset <= self._received[pack] and end <= self._sizes[pack]
         if not fits or len(chunk.data) > MAX_CHUNK_BYTES:
             raise InvalidSpec("a chunk of the snapshot is out of order or too large", "submit it again")
-        if pack not in self._files:
-            self._files[pack] = TemporaryFile(dir=self._paths.internal)  # noqa: SIM115
-        file = self._files[pack]
-        file.seek(chunk.offset)
-        file.write(chunk.data)
-        file.flush()
+        try:
+            if pack not in self._files:
+                self._files[pack] = TemporaryFile(dir=self._paths.internal)  # noqa: SIM115
+            file = self._files[pack]
+            file.seek(chunk.offset)
+            file.write(chunk.data)
+            file.flush()
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise _no_space_error("the daemon's disk is full") from error
+            raise
         self._received[pack] = max(self._received[pack], end)
 
     def finish(self, snapshot: Snapshot, base: Snapshot | None, last_chunks: Sequence[PackChunk]) -> None:
@@ -70,10 +76,12 @@ class Upload:
         needed = 2 * sum(self._sizes) - sum(self._received)  # git copies the packs into the store
         free = shutil.disk_usage(self._paths.internal).free
         if needed > free:
-            raise TaskAgentError(
-                f"the snapshot cannot be stored: it needs {format_size(needed)}, and {format_size(free)} is free",
-                "pass data with --link PATH, or free space with `task-agent rm ID` and `task-agent cache prune`",
-            )
+            raise _no_space_error(f"it needs {format_size(needed)}, and {format_size(free)} is free")
+
+
+def _no_space_error(problem: str) -> TaskAgentError:
+    hint = "pass data with --link PATH, or free space with `task-agent rm ID` and `task-agent cache prune`"
+    return TaskAgentError(f"the snapshot cannot be stored: {problem}", hint)
 
 
 def _close_all(files: Iterable[IO[bytes]]) -> None:
