@@ -1,4 +1,6 @@
-"""The commands that inspect or control a running daemon: `status`, `reload`, `drain` and `resume`."""
+"""The commands that inspect or control the daemon: `status`, `doctor`, `reload`, `drain` and `resume`."""
+
+import sys
 
 import click
 
@@ -33,6 +35,25 @@ def status(as_json: bool) -> None:
     if daemon.gpus:
         click.echo()
         print_table(("GPU", "NAME", "TASKS", ""), [(g.id, g.name, " ".join(g.tasks), g.problem) for g in daemon.gpus])
+
+
+@click.command()
+@json_option
+def doctor(as_json: bool) -> None:
+    """Check that this machine can run tasks. If a check fails, say how to fix it and exit 1."""
+    from task_agent.diagnostics import run_checks
+
+    checks = []
+    for check in run_checks(Paths.find()):
+        checks.append(check)
+        if not as_json:
+            verdict = click.style("ok  ", fg="green") if check.ok else click.style("FAIL", fg="red", bold=True)
+            click.echo(f"{verdict}  {printable(': '.join(filter(None, (check.subject, check.detail))))}")
+            if not check.ok:
+                click.echo(f"      fix: {printable(check.fix)}")
+    if as_json:
+        print_json(checks)
+    sys.exit(0 if all(check.ok for check in checks) else 1)
 
 
 @click.command()

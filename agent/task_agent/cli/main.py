@@ -28,7 +28,7 @@ COMMANDS = {
     "config": "cli.config:config",
     "cache": "cli.cache:cache",
     "top": "cli.top:top",
-    "doctor": "cli.doctor:doctor",
+    "doctor": "cli.control:doctor",
     "init": "clearml.commands.init:init",
     "list": "clearml.commands.workers:list_workers",
     "execute": "clearml.commands.execute:execute",
