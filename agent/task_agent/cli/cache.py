@@ -20,15 +20,10 @@ def cache(context: click.Context, as_json: bool) -> None:
     entries = client.cache_entries()
     if as_json:
         return print_json(entries)
-    rows = [
-        (
-            e["kind"],
-            e["key"],
-            format_size(e["bytes"]),
-            "in use" if e["in_use"] else f"{format_duration(time.time() - e['last_used'])} ago",
-        )
-        for e in entries
-    ]
+    rows = []
+    for entry in entries:
+        last_used = "in use" if entry["in_use"] else f"{format_duration(time.time() - entry['last_used'])} ago"
+        rows.append((entry["kind"], entry["key"], format_size(entry["bytes"]), last_used))
     print_table(("KIND", "KEY", "SIZE", "LAST USED"), rows)
     click.echo(f"{format_size(sum(entry['bytes'] for entry in entries))} in {client.paths.cache}")
 

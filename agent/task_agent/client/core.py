@@ -131,7 +131,7 @@ class Client:
         """
         request = m.ListTasks(tuple(states), queue, limit, oldest)
         if limit:
-            return list(self._call(request))
+            return self._call(request)
         # In pages, so that no single reply keeps the dispatcher busy for long.
         request = replace(request, limit=PAGE_SIZE, oldest=True)
         tasks: list[TaskView] = []
@@ -173,7 +173,7 @@ class Client:
         request = m.ReadLog(task, start or Cursor(attempt or 1), follow, later_attempts=attempt is None)
         changed_at = time.monotonic()
         while True:
-            chunk = self._call_and_wait(request) if follow else self._call(request)
+            chunk = self._call(request, waits=follow)
             yield chunk
             has_advanced = bool(chunk.data) or chunk.next.attempt != request.cursor.attempt
             if (chunk.done and not chunk.data) or not (follow or has_advanced):
@@ -192,7 +192,7 @@ class Client:
         Raises:
             NoSuchTask: One of them does not exist, or is removed meanwhile.
         """
-        return list(self._call_and_wait(m.WaitTasks(tuple(tasks))))
+        return self._call(m.WaitTasks(tuple(tasks)), waits=True)
 
     def abort(self, tasks: Sequence[str], grace_s: float | None = None) -> None:
         """Tell tasks to stop, without waiting until they have. Those that have ended stay as they are.
@@ -278,7 +278,7 @@ class Client:
         Args:
             wait: Also wait until no task is running.
         """
-        self._call_and_wait(m.Drain(draining=True, wait=wait))
+        self._call(m.Drain(draining=True, wait=wait), waits=True)
 
     def resume(self) -> None:
         """Start tasks again after `drain` or `interrupt`."""
@@ -286,11 +286,11 @@ class Client:
 
     def interrupt(self) -> None:
         """Prepare for a shutdown: start no more tasks, stop those on this machine, and wait until they have ended."""
-        self._call_and_wait(m.Interrupt())
+        self._call(m.Interrupt(), waits=True)
 
     def cache_entries(self) -> list[dict[str, Any]]:
         """Wait until the cache is measured, and return each entry's kind, key, bytes, last_used and in_use."""
-        return self._call_and_wait(m.ListCache())
+        return self._call(m.ListCache(), waits=True)
 
     def prune_cache(self, max_bytes: int = 0) -> int:
         """Delete cache entries that no task is using, least recently used first, and wait until that is done.
@@ -301,19 +301,14 @@ class Client:
         Returns:
             The bytes freed.
         """
-        return self._call_and_wait(m.PruneCache(max_bytes))
+        return self._call(m.PruneCache(max_bytes), waits=True)
 
-    def _call(self, request: m.Request[ReplyT]) -> ReplyT:
-        return self._call_within(request, self.timeout_s)
-
-    def _call_and_wait(self, request: m.Request[ReplyT]) -> ReplyT:
-        return self._call_within(request, None)
-
-    def _call_within(self, request: m.Request[ReplyT], timeout_s: float | None) -> ReplyT:
+    def _call(self, request: m.Request[ReplyT], waits: bool = False) -> ReplyT:
+        """Return the daemon's reply, or the one from its files. A request that `waits` has no time limit."""
         works_offline = self._if_stopped is IfStopped.USE_DISK and type(request) in _WORK_OFFLINE
         if not (works_offline and self._offline):
             try:
-                return self._connection.call(request, timeout_s)
+                return self._connection.call(request, None if waits else self.timeout_s)
             except Unreachable as error:
                 if not works_offline:
                     raise

@@ -168,23 +168,19 @@ def start_detached(paths: Paths, environment: Mapping[str, str]) -> tuple[str, .
     return ()
 
 
-def stop_daemon(paths: Paths) -> bool:
-    """Stop the daemon, and wait until it has exited. Its tasks go on.
-
-    Returns:
-        Whether one was running.
+def stop_daemon(paths: Paths) -> None:
+    """Stop the daemon if one is running, and wait until it has exited. Its tasks go on.
 
     Raises:
         Unreachable: This process may not stop it.
     """
     pid = supervisor_pid(paths)
     if pid is None:
-        return False
+        return
     require_daemon_control(paths, "stop")
     os.kill(pid, signal.SIGTERM)
     while supervisor_pid(paths) == pid:
         time.sleep(0.02)
-    return True
 
 
 def stop_daemon_and_held_profiles(paths: Paths) -> list[str]:

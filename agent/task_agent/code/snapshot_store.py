@@ -50,12 +50,9 @@ def receive_snapshot(paths: Paths, snapshot: Snapshot, packs: list[IO[bytes]], b
         try:
             if not store.seal.is_intact():
                 store.repair()
-            if _marker(store, snapshot).exists():
-                return
-            if base and not _marker(store, base).exists():
-                raise SnapshotBaseMissing("the daemon lacks the snapshot that this one builds on")
-            store.add(packs)
-            _mark_complete(store, snapshot)
+            if not is_stored(paths, snapshot, base):
+                store.add(packs)
+                _mark_complete(store, snapshot)
         except (GitFailed, FileNotFoundError) as error:
             if base:  # the fault may lie in what the store had before
                 raise SnapshotBaseMissing(f"the snapshot cannot be added to the last one: {error}") from error

@@ -22,9 +22,9 @@ class Coroutines:
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
-        self._running: dict[object, Coroutine[None]] = {}
+        self._running: dict[object, Coroutine[object]] = {}
 
-    def start(self, coroutine: Coroutine[None], name: str | None = None) -> None:
+    def start(self, coroutine: Coroutine[object], name: str | None = None) -> None:
         """Run the coroutine from the next step on, unless another of this name is still running."""
         self._running.setdefault(name or coroutine, coroutine)
 

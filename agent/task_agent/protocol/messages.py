@@ -67,7 +67,7 @@ class UploadChunk(Request[None], frozen=True):
     chunk: PackChunk
 
 
-class ListTasks(Request[tuple[TaskView, ...]], frozen=True):
+class ListTasks(Request[list[TaskView]], frozen=True):
     states: tuple[State, ...] = ()
     queue: str | None = None
     limit: int | None = None
@@ -88,7 +88,7 @@ class ReadLog(Request[Chunk], frozen=True):
     quiet_s: float = 0.0  # since the client last got output; a quiet log is read less often
 
 
-class WaitTasks(Request[tuple[TaskView, ...]], frozen=True):
+class WaitTasks(Request[list[TaskView]], frozen=True):
     tasks: tuple[str, ...]
 
 

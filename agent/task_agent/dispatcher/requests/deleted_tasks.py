@@ -45,12 +45,9 @@ class DeletedTaskFinder:
         return [row.id for row in deleted]
 
     def _find_if_due(self) -> None:
-        def find() -> Coroutine[None]:
-            yield from self.find()
-
         if self._dispatcher.clock.uptime() >= self._due:
             self._due = self._dispatcher.clock.uptime() + MIN_INTERVAL_S  # also if a source raises
-            self._dispatcher.coroutines.start(find(), "deleted tasks")
+            self._dispatcher.coroutines.start(self.find(), "deleted tasks")
 
     def _ended(self, source: str) -> Coroutine[dict[str, TaskRow]]:
         """Return the source's tasks that have ended and been reported, by id."""

@@ -3,7 +3,7 @@
 import time
 from functools import partial
 
-from task_agent.dispatcher.coroutines import CHUNK, IDLE, Coroutine, chunks
+from task_agent.dispatcher.coroutines import CHUNK, IDLE, Coroutine
 from task_agent.dispatcher.dispatcher import Dispatcher
 from task_agent.dispatcher.requests.common import Caller, look_up
 from task_agent.dispatcher.requests.status import why_queued, why_stalled
@@ -54,12 +54,11 @@ class TaskQueryHandlers:
     def wait(self, request: m.WaitTasks, caller: Caller) -> Coroutine[list[TaskView]]:
         rows = yield from look_up(self._store, request.tasks)
         views: list[TaskView] = []
-        for index, chunk in enumerate(chunks(rows)):
-            if index:
+        for row in rows:
+            ended = yield from self._wait_for_end(row.id)
+            views.append(self._views.summary(ended))
+            if len(views) % CHUNK == 0:
                 yield 0
-            for row in chunk:
-                ended = yield from self._wait_for_end(row.id)
-                views.append(self._views.summary(ended))
         return views
 
     def _wait_for_end(self, task: str) -> Coroutine[TaskRow]:
