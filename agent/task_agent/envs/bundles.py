@@ -8,7 +8,7 @@ from task_agent.envs.cache.memo import cache_key
 from task_agent.envs.install.interpreter import needs_python, own_packages_count, python_request
 from task_agent.envs.install.program import write_program, write_request
 from task_agent.envs.plan import git, python_version
-from task_agent.envs.plan.packages import install_options, local_digests, make_plans, own_index_lines
+from task_agent.envs.plan.packages import install_options, local_digests, make_plans
 from task_agent.envs.portable.protocol import StandaloneRequest
 
 
@@ -42,22 +42,16 @@ def write_bundle(job: Job, into: Path, image: bool, gpus: bool) -> bool:
     setup.say(plan_set.description)
     write_program(into)
 
-    first, *fallbacks = plan_set.plans
-    plans = [git.pin_commits(job, first, installed=[]), *fallbacks]
-    options = install_options(job, gpus, machine.index_settings(setup.environment, folders=False), elsewhere=True)
-    own_packages = own_packages_count(job, image)
-    key = cache_key(plans, [local_digests(job, plan) for plan in plans], options, own_packages)
-    plans, git_origins = git.check_out(job, plans, into)
+    plans = git.pin_commits(job, plan_set.plans, installed=[])
+    pip_defaults = machine.index_settings(setup.environment, folders=False)
+    options = install_options(job, own_packages_count(job, image), gpus, pip_defaults, elsewhere=True)
     request = StandaloneRequest(
         python=python_request(job, choices, needs_python(job, plan_set), into),
         required_python=(required, python_version.prefixes(required)),
         options=options,
-        plans=plans,
-        git_origins=git_origins,
-        index_lines=[own_index_lines(job, plan) for plan in plans],
-        on_own_packages=own_packages,
-        use_as_is=plan_set.empty and own_packages,
-        key=key,
+        plans=git.check_out(job, plans, into),
+        use_as_is=plan_set.empty and options.on_own_packages,
+        key=cache_key(plans, local_digests(job, plans), options),
         max_age_s=plan_set.max_age_s(job),
     )
     write_request(into, request)

@@ -12,10 +12,10 @@ from task_agent.envs.install.interpreter import FoundInterpreter, activated_pyth
 from task_agent.envs.install.packages import EnvironmentBuilder
 from task_agent.envs.install.runner import ContainerRunner, Mount
 from task_agent.envs.plan.conda import pip_part
-from task_agent.envs.plan.packages import PlanSet, make_plans, own_index_lines
+from task_agent.envs.plan.packages import PlanSet, make_plans
 from task_agent.envs.portable.cache import seals
-from task_agent.envs.portable.cache.bases import read_manifest
 from task_agent.envs.portable.install import venvs
+from task_agent.envs.portable.protocol import BaseManifest
 from task_agent.envs.requirements.conda_selection import CondaList
 from task_agent.model.task import InheritedPackages
 from task_agent.node.attempts.handover import Handover, write_handover
@@ -110,12 +110,11 @@ def prepare(
 
     builder = EnvironmentBuilder(job, runner, found, plan_set, bool(job.gpus) if gpus is None else gpus)
     base = builder.obtain_base(heading)
-    manifest = read_manifest(base.path)
+    manifest = BaseManifest.load(base.path)
     plan = builder.plans[manifest.plan]
     for substitution in manifest.substitutions:
         setup.substituted(substitution)
-    packages = (*own_index_lines(job, plan), *manifest.packages, *plan.local)
-    setup.record(python=python.version, packages=packages, environment_reused=base.reused)
+    setup.record(python=python.version, packages=tuple(plan.frozen(manifest.packages)), environment_reused=base.reused)
     if on_images_python and manifest.empty and not plan.for_layer:
         return Environment(python.started_as)
 
@@ -124,7 +123,7 @@ def prepare(
     venvs.create_layer(layer, python, base.path, manifest.exports)
     write_handover(layer, _handover(job, plan_set, python.version, existing_python))
     if plan.for_layer:
-        builder.fill_layer(layer, base.path, plan)
+        builder.fill_layer(base.path, plan)
     return Environment(
         python=str(layer / "bin/python"),
         programs=(f"{layer}/bin", f"{python.prefix}/bin") if existing_python else (f"{layer}/bin",),

@@ -1,12 +1,17 @@
-"""The bases in the agent's own cache. An attempt pins its base, which keeps that from eviction until it ends."""
+"""The bases in the agent's own cache, and the download caches that they are built from.
 
-from contextlib import AbstractContextManager
+An attempt pins its base, which keeps that from eviction until the attempt ends.
+"""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from task_agent.backend.setup import Setup
 from task_agent.envs.cache import integrity
 from task_agent.envs.errors import IndexUnreachable
 from task_agent.envs.portable.cache.bases import BaseCache
+from task_agent.envs.portable.cache.downloads import DownloadCache
 from task_agent.node.cache.entries import CacheEntry
 
 
@@ -37,3 +42,11 @@ class LocalBases(BaseCache):
 
     def _in_use(self, path: Path) -> bool:
         return CacheEntry(path).in_use()
+
+
+@contextmanager
+def hold_downloads(setup: Setup, entry: CacheEntry, waiting_for: str, shared: bool) -> Iterator[DownloadCache]:
+    """Lock the entry, which keeps it from eviction, and yield it as a cache to install from."""
+    with setup.lock(entry.lock, waiting_for, shared):
+        entry.touch()
+        yield DownloadCache(entry.path, setup.say, setup.check)

@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from task_agent.backend.setup import Setup
-from task_agent.envs.cache.bases import LocalBases
-from task_agent.envs.cache.downloads import hold_downloads
+from task_agent.envs.cache.bases import LocalBases, hold_downloads
 from task_agent.envs.errors import DamagedDownloads
 from task_agent.envs.portable.cache import seals
 from task_agent.envs.portable.cache.bases import Base

@@ -7,8 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
-import msgspec
-
 from task_agent.backend import Job
 from task_agent.envs import machine
 from task_agent.envs.errors import IndexUnreachable, NoPython
@@ -23,17 +21,6 @@ _MAIN = "import sys\nfrom portable.main import main\nmain(*sys.argv[1:])\n"
 # usage: NAME=VALUE... -- SCRIPT ARGUMENTS...   A runner takes no variables, so they travel as arguments.
 _WITH_VARIABLES = 'while [ "$1" != -- ]; do export "$1"; shift; done; shift; cd / && exec /bin/sh "$@"'
 _NO_PYTHON = 69  # the exit code of start.sh
-
-
-class _ProgramError(msgspec.Struct):
-    message: str
-    hint: str
-    is_network: bool
-
-
-class _ProgramReply(msgspec.Struct):
-    result: Any = None
-    error: _ProgramError | None = None
 
 
 def write_program(folder: Path) -> None:
@@ -83,11 +70,11 @@ class PortableProgram:
             )
         if result.code:
             raise PrepareFailed(f"building the environment failed with exit code {result.code}; the output is above")
-        reply = msgspec.convert(json.loads(reply_file.read_bytes()), _ProgramReply)
-        if reply.error:
-            error_type = IndexUnreachable if reply.error.is_network else PrepareFailed
-            raise error_type(reply.error.message, reply.error.hint)
-        return reply.result
+        reply = json.loads(reply_file.read_bytes())
+        if "error" in reply:
+            error_type = IndexUnreachable if reply["is_network"] else PrepareFailed
+            raise error_type(*reply["error"])
+        return reply["result"]
 
 
 @contextmanager

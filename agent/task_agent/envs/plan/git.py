@@ -28,24 +28,28 @@ def repository_name(line: str) -> str:
 
 def urls(plans: list[Plan]) -> list[str]:
     """Return the repositories that the plans name."""
-    return [match[1] for plan in plans for match in map(_GIT.search, plan.lines + plan.late + plan.optional) if match]
+    return [match[1] for plan in plans for match in map(_GIT.search, plan.requirements) if match]
 
 
-def pin_commits(job: Job, plan: Plan, installed: list[str]) -> Plan:
-    """Replace each branch or tag with its current commit. Leave out the lines that are `installed` as they are."""
+def pin_commits(job: Job, plans: list[Plan], installed: list[str]) -> list[Plan]:
+    """Replace each branch or tag in the first plan with its current commit. The fallback is left as it is.
+
+    A git requirement that is already `installed` at that commit is left out.
+    """
 
     def pin(match: re.Match[str]) -> str:
         revision = Remote(match[1], _settings(job), job.setup).resolve(match[2] or "")
         return f"git+{match[1]}@{revision.tagged or revision.id}" + (f"#{match[3]}" if match[3] else "")
 
-    pinned = _replace_urls(plan, pin)
-    return pinned._replace(lines=[line for line in pinned.lines if not (_GIT.search(line) and line in installed)])
+    pinned = _replace_urls(plans[0], pin)
+    lines = [line for line in pinned.lines if not (_GIT.search(line) and line in installed)]
+    return [pinned._replace(lines=lines), *plans[1:]]
 
 
-def check_out(job: Job, plans: list[Plan], bundle: Path) -> tuple[list[Plan], dict[str, str]]:
+def check_out(job: Job, plans: list[Plan], bundle: Path) -> list[Plan]:
     """Check the repositories out into `bundle`, so that no key or token has to go along with it.
 
-    Return the plans with those folders in place of the git URLs, and the git URL of each folder.
+    Return the plans with those folders in place of the git URLs, which are kept in `git_origins`.
     """
     origins: dict[str, str] = {}
 
@@ -68,7 +72,7 @@ def check_out(job: Job, plans: list[Plan], bundle: Path) -> tuple[list[Plan], di
     except PrepareFailed:
         if not local_plans:  # a list that is only a fallback must not fail the task
             raise
-    return local_plans, origins
+    return [plan._replace(git_origins=origins) for plan in local_plans]
 
 
 def _replace_urls(plan: Plan, change: Callable[[re.Match[str]], str]) -> Plan:

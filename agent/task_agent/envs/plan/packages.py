@@ -46,12 +46,12 @@ class PlanSet(NamedTuple):
     def empty(self) -> bool:
         """Whether there is nothing to install."""
         plan = self.plans[0]
-        return not (plan.lines or plan.local or plan.late or plan.optional)
+        return not (plan.requirements or plan.local)
 
     @property
     def can_change(self) -> bool:
         """Whether resolving the plans again could give other versions of what they name."""
-        lines = (line for plan in self.plans for line in plan.lines + plan.late + plan.optional)
+        lines = (line for plan in self.plans for line in plan.requirements)
         own_dependencies = any(plan.local and not plan.complete for plan in self.plans)
         return own_dependencies or not all(map(_FIXED.search, lines))
 
@@ -67,7 +67,7 @@ def make_plans(job: Job, wanted: RequirementList | None = None) -> PlanSet:
     if not lists and job.queue.packages.source != "none":
         first.remarks = remarks_on_misnamed_files(job)
     plans = [_apply_queue_settings(job, wanted) for wanted in lists or [first]]
-    urls = [line for one in plans for line in one.options + one.lines + one.late + one.optional if "://" in line]
+    urls = [line for plan in plans for line in plan.options + plan.requirements if "://" in line]
     secrets = set(secrets_in(urls))
     if secrets:
         job.setup.secret(*secrets)
@@ -89,7 +89,9 @@ def _changed_by_queue(job: Job, wanted: RequirementList) -> list[str]:
     return changes
 
 
-def install_options(job: Job, gpus: bool, pip_defaults: dict[str, str], elsewhere: bool = False) -> InstallOptions:
+def install_options(
+    job: Job, on_own_packages: bool, gpus: bool, pip_defaults: dict[str, str], elsewhere: bool = False
+) -> InstallOptions:
     """Return how to install for this queue. If that happens `elsewhere`, this machine's driver does not count."""
     settings = job.queue.packages
     return InstallOptions(
@@ -99,6 +101,7 @@ def install_options(job: Job, gpus: bool, pip_defaults: dict[str, str], elsewher
         pip_arguments=list(settings.pip_arguments),
         build_variables={canonical(name): variables for name, variables in settings.build_variables.items()},
         torch_index=settings.torch_index,
+        on_own_packages=on_own_packages,
         gpu=gpus,
         cuda_version=cuda_version(job) if gpus and not elsewhere else settings.cuda_version or None,
         allow_cpu_torch=settings.allow_cpu_torch,
@@ -131,9 +134,12 @@ def _apply_queue_settings(job: Job, wanted: RequirementList) -> Plan:
     late = {*map(canonical, settings.build_last)}
     optional = {*map(canonical, settings.optional), *wanted.optional} - late
     lines = sorted({line for line in lines if name_of(line) not in dropped})
+    queues_options = queue_index_lines(job)
+    options = list(dict.fromkeys(queues_options + added.options + wanted.options))
     return Plan(
         lines=[line for line in lines if _package_name(line) not in late | optional],
-        options=list(dict.fromkeys(queue_index_lines(job) + added.options + wanted.options)),
+        options=options,
+        own_options=[without_login(option) for option in options if option not in queues_options],
         constraints=sorted(set(constraints)),
         overrides=[line for line in wanted.overrides if name_of(line) not in replaced]
         + [without_options(line) for name, line in replaced.items() if name == name_of(line)],
@@ -160,19 +166,14 @@ def queue_index_lines(job: Job) -> list[str]:
     return options + [f"--find-links {os.path.expanduser(link)}" for link in settings.find_links]
 
 
-def own_index_lines(job: Job, plan: Plan) -> list[str]:
-    """Return the list's own index options. A frozen list without them would ask the public index for private names."""
-    return [without_login(option) for option in plan.options if option not in queue_index_lines(job)]
-
-
 def _package_name(line: str) -> str:
     return name_of(line) or repository_name(line)
 
 
-def local_digests(job: Job, plan: Plan) -> list[tuple[str, str]]:
+def local_digests(job: Job, plans: list[Plan]) -> list[tuple[str, str]]:
     """Return the path and digest of each file in the task's code that decides what the base holds."""
 
-    def files() -> Iterator[Path]:
+    def files(plan: Plan) -> Iterator[Path]:
         for line in plan.local:
             path = job.root / path_of(line)
             yield from [path, *(path / name for name in PROJECT_FILES), *sorted(path.glob("requirements*.txt"))]
@@ -181,7 +182,8 @@ def local_digests(job: Job, plan: Plan) -> list[tuple[str, str]]:
                 folder = job.root / option.removeprefix("--find-links ")
                 yield from sorted(path for pattern in ("*.whl", "*.tar.gz", "*.zip") for path in folder.glob(pattern))
 
-    return [(os.path.relpath(path, job.root), _digest(path, job.root)) for path in files() if path.is_file()]
+    paths = (path for plan in plans for path in files(plan) if path.is_file())
+    return [(os.path.relpath(path, job.root), _digest(path, job.root)) for path in paths]
 
 
 def _digest(path: Path, root: Path) -> str:

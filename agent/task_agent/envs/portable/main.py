@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Callable
 
 from . import interpreters, protocol
-from .protocol import BaseManifest, InstallError, Interpreter, NetworkError, say
+from .protocol import BaseManifest, InstallError, InstallRequest, Interpreter, NetworkError, say
 from .tools import InstallTools, find_uv
 
 _DEFAULT_HINT = (
@@ -28,8 +28,7 @@ def main(command: str, folder: str, *arguments: str) -> None:
     try:
         reply: dict[str, object] = {"result": run(bundle)}
     except InstallError as error:
-        is_network = isinstance(error, NetworkError)
-        reply = {"error": {"message": error.message, "hint": error.hint or _DEFAULT_HINT, "is_network": is_network}}
+        reply = {"error": [error.message, error.hint or _DEFAULT_HINT], "is_network": isinstance(error, NetworkError)}
     (bundle / protocol.REPLY_FILE).write_text(json.dumps(reply))
 
 
@@ -39,25 +38,25 @@ def _probe(bundle: Path) -> Interpreter:
     return interpreters.describe()
 
 
-def _base(bundle: Path) -> BaseManifest:
+def _base(bundle: Path) -> None:
     from .install.builder import BaseBuilder
 
-    request: protocol.BaseRequest = _read_request(bundle, protocol.BaseRequest)
+    request: InstallRequest = _read_request(bundle, InstallRequest)
     os.chdir(request.code)
     tools = InstallTools(find_uv(), bundle, request.link_mode, request.spare_pip)
-    builder = BaseBuilder(Path(request.root), request.python, request.on_own_packages, request.options, tools)
-    return builder.build(request.plans, request.git_origins)
+    BaseBuilder(Path(request.base), request.python, request.options, tools).build(request.plans)
 
 
 def _layer(bundle: Path) -> None:
     from .install.builder import install_local
     from .install.uv_or_pip import Installer
 
-    request: protocol.LayerRequest = _read_request(bundle, protocol.LayerRequest)
+    request: InstallRequest = _read_request(bundle, InstallRequest)
     os.chdir(request.code)
     tools = InstallTools(find_uv(), bundle)  # it copies: a layer is writable, so it must share no file with the cache
-    installer = Installer(Path(request.root), request.python, request.below, request.options, tools)
-    install_local(installer, request.plan, request.plan.for_layer)
+    base = Path(request.base)
+    plan = request.plans[BaseManifest.load(base).plan]
+    install_local(Installer(Path(request.layer), request.python, request.options, tools, base), plan, plan.for_layer)
 
 
 def _standalone(bundle: Path, code: str, folder: str, *flags: str) -> None:

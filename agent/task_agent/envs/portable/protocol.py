@@ -1,5 +1,6 @@
 """The requests that the agent sends to the portable program, and its replies. They travel as JSON files."""
 
+import json
 import sys
 from pathlib import Path
 from typing import Any, List, NamedTuple
@@ -9,6 +10,7 @@ from .lines import path_of
 REQUEST_FILE, REPLY_FILE = "request.json", "reply.json"
 # In a request, this stands for the folder that holds the program, which may have been moved to another machine.
 BUNDLE_URL = "file://{bundle}"
+_MANIFEST_FILE = "manifest.json"
 
 
 class Plan(NamedTuple):
@@ -16,6 +18,7 @@ class Plan(NamedTuple):
 
     lines: "list[str]" = []
     options: "list[str]" = []  # such as --index-url
+    own_options: "list[str]" = []  # those that are not the queue's, without their logins
     constraints: "list[str]" = []
     overrides: "list[str]" = []  # replace what any package requires; only uv can do that
     hints: "list[str]" = []  # constraints that are dropped if they conflict
@@ -26,11 +29,24 @@ class Plan(NamedTuple):
     replaced: "dict[str, str]" = {}  # name -> the line to install instead, if another package requires it
     complete: bool = False  # the lines pin every dependency, and override what the packages themselves require
     fall_back_always: bool = False  # to the next plan; otherwise only if this one is specific to another machine
+    git_origins: "dict[str, str]" = {}  # the git URL of each checkout that the lines name, by its file URL
+
+    @property
+    def requirements(self) -> "list[str]":
+        """All the lines that ask for a package, apart from those of `local`."""
+        return self.lines + self.late + self.optional
 
     @property
     def for_layer(self) -> "list[str]":
         """The lines of `local` that are built for each attempt. A wheel file goes into the base instead."""
         return [line for line in self.local if not path_of(line).endswith(".whl")]
+
+    def frozen(self, packages: "list[str]") -> "list[str]":
+        """Return the list to record with the task, given the `packages` of the base that holds this plan.
+
+        Without its own options, that list would ask the public index for private names.
+        """
+        return self.own_options + packages + self.local
 
 
 class InstallOptions(NamedTuple):
@@ -42,6 +58,7 @@ class InstallOptions(NamedTuple):
     pip_arguments: "list[str]"
     build_variables: "dict[str, dict[str, str]]"
     torch_index: str
+    on_own_packages: bool  # the interpreter's own packages count as installed
     gpu: bool  # the task will have one
     cuda_version: "str | None"  # None: ask the driver where the program runs
     allow_cpu_torch: bool
@@ -72,17 +89,16 @@ class Interpreter(NamedTuple):
         return Path(self.executable).parent.parent
 
 
-class BaseRequest(NamedTuple):
-    """Build a base at `root`. The reply is a `BaseManifest`."""
+class InstallRequest(NamedTuple):
+    """Build the base, or install the repository's own packages into the layer above it. The reply is None."""
 
-    root: str
+    base: str
+    layer: str
     code: str  # the root of the task's code
     python: Interpreter
     options: InstallOptions
     plans: List[Plan]  # the second, if any, is the fallback
-    git_origins: "dict[str, str]"  # the git URL of each checkout that the plans name, by its file URL
-    on_own_packages: bool  # the interpreter's own packages count as installed
-    link_mode: str  # uv's
+    link_mode: str  # uv's, for the base
     spare_pip: "str | None"  # the folder of a pip, for an interpreter that has none
 
 
@@ -102,16 +118,13 @@ class BaseManifest(NamedTuple):
     exports: Exports
     empty: bool  # the interpreter's own packages met the whole plan
 
+    def save(self, base: Path) -> None:
+        (base / _MANIFEST_FILE).write_text(json.dumps(self))
 
-class LayerRequest(NamedTuple):
-    """Install the repository's own packages into the layer at `root`. The reply is None."""
-
-    root: str
-    code: str
-    python: Interpreter
-    options: InstallOptions
-    plan: Plan
-    below: "list[str]"  # the package folders beneath the layer
+    @staticmethod
+    def load(base: Path) -> "BaseManifest":
+        manifest: BaseManifest = from_json(BaseManifest, json.loads((base / _MANIFEST_FILE).read_text()))
+        return manifest
 
 
 class StandaloneRequest(NamedTuple):
@@ -121,9 +134,6 @@ class StandaloneRequest(NamedTuple):
     required_python: "tuple[str, list[str]]"  # like one of the choices; any other version is a substitution
     options: InstallOptions
     plans: List[Plan]
-    git_origins: "dict[str, str]"
-    index_lines: "list[list[str]]"  # for each plan: the options to record with its packages
-    on_own_packages: bool
     use_as_is: bool  # there is nothing to install
     key: str  # covers all that the agent knows of what decides the base's contents
     max_age_s: "float | None"  # an older base is built again

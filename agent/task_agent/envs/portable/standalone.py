@@ -46,7 +46,7 @@ def build(request: StandaloneRequest, root: Path, globally: bool) -> None:
                 executable, manifest = sys.executable, _install_globally(request, python, tools)
             else:
                 executable, manifest = str(root / "layer/bin/python"), _install_layered(request, python, tools, root)
-        packages = request.index_lines[manifest.plan] + manifest.packages + request.plans[manifest.plan].local
+        packages = request.plans[manifest.plan].frozen(manifest.packages)
         substitutions += manifest.substitutions
     for substitution in substitutions:
         say(substitution)
@@ -57,29 +57,30 @@ def build(request: StandaloneRequest, root: Path, globally: bool) -> None:
 
 def _install_globally(request: StandaloneRequest, python: Interpreter, tools: InstallTools) -> BaseManifest:
     os.environ.update(UV_BREAK_SYSTEM_PACKAGES="1", PIP_BREAK_SYSTEM_PACKAGES="1")
-    manifest = BaseBuilder(None, python, False, request.options, tools).build(request.plans, request.git_origins)
+    options = request.options._replace(on_own_packages=False)  # they are in the target, and not below it
+    manifest = BaseBuilder(None, python, options, tools).build(request.plans)
     plan = request.plans[manifest.plan]
-    install_local(Installer(None, python, [], request.options, tools), plan, plan.for_layer)
+    install_local(Installer(None, python, options, tools), plan, plan.for_layer)
     return manifest
 
 
 def _install_layered(request: StandaloneRequest, python: Interpreter, tools: InstallTools, root: Path) -> BaseManifest:
-    def build_base(base: Path) -> BaseManifest:
-        builder = BaseBuilder(base, python, request.on_own_packages, request.options, tools)
-        return builder.build(request.plans, request.git_origins)
+    def build_base(base: Path) -> None:
+        BaseBuilder(base, python, request.options, tools).build(request.plans)
 
     volume = CacheVolume.from_environment()
     if volume:
-        base, manifest = volume.obtain_base(request, python, build_base)
+        base = volume.obtain_base(request, python, build_base)
     else:
-        base, manifest = root / "base", build_base(root / "base")
+        base = root / "base"
+        build_base(base)
 
+    manifest = BaseManifest.load(base)
     layer, plan = root / "layer", request.plans[manifest.plan]
     shutil.rmtree(layer, ignore_errors=True)
     venvs.create_layer(layer, python, base, manifest.exports)
     if plan.for_layer:
-        below = [str(base / python.site), *(python.sites if request.on_own_packages else [])]
-        install = partial(install_local, Installer(layer, python, below, request.options, tools), plan, plan.for_layer)
+        install = partial(install_local, Installer(layer, python, request.options, tools, base), plan, plan.for_layer)
         if volume:
             volume.downloads.install_quickly(install, builds=len(plan.for_layer))
         else:

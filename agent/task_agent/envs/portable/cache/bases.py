@@ -5,17 +5,13 @@ and in how they know that a task is using a base.
 """
 
 import itertools
-import json
 import time
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Callable, ContextManager, Iterable, NamedTuple
 
-from ..protocol import BaseManifest, from_json
 from . import seals
 from .fingerprints import FileStamp
-
-_MANIFEST = "manifest.json"
 
 
 class Base(NamedTuple):
@@ -123,12 +119,3 @@ class BaseCache(ABC):
     @abstractmethod
     def _in_use(self, path: Path) -> bool:
         """Return whether a task may be running on the base."""
-
-
-def write_manifest(base: Path, manifest: BaseManifest) -> None:
-    (base / _MANIFEST).write_text(json.dumps(manifest))
-
-
-def read_manifest(base: Path) -> BaseManifest:
-    manifest: BaseManifest = from_json(BaseManifest, json.loads((base / _MANIFEST).read_text()))
-    return manifest

@@ -17,9 +17,9 @@ from typing import Callable, ContextManager, Iterable
 from .. import interpreters
 from ..install import pytorch
 from ..install.indexes import pip_settings
-from ..protocol import BaseManifest, Interpreter, NetworkError, PythonRequest, StandaloneRequest, say
+from ..protocol import Interpreter, NetworkError, PythonRequest, StandaloneRequest, say
 from . import compile_bytecode, fingerprints, keys, python_store, seals
-from .bases import BaseCache, read_manifest, write_manifest
+from .bases import BaseCache
 from .downloads import DownloadCache
 from .fingerprints import META, FileStamp
 from .locks import locked
@@ -70,9 +70,7 @@ class CacheVolume:
                     _compile_and_flush(home, python)
         return python
 
-    def obtain_base(
-        self, request: StandaloneRequest, python: Interpreter, build: "Callable[[Path], BaseManifest]"
-    ) -> "tuple[Path, BaseManifest]":
+    def obtain_base(self, request: StandaloneRequest, python: Interpreter, build: "Callable[[Path], None]") -> Path:
         """Return the base for the request on this node, which `build` makes if the volume has none.
 
         From here on, uv keeps its downloads on the volume.
@@ -81,7 +79,7 @@ class CacheVolume:
 
         def build_with_downloads(base: Path) -> "Iterable[FileStamp]":
             self._delete_unused()
-            write_manifest(base, self.downloads.install(lambda: build(base)))
+            self.downloads.install(lambda: build(base))
             fingerprints.flush(self.downloads.root)
             return ()  # its files are copies, so the downloads' stamps say nothing of them
 
@@ -93,7 +91,7 @@ class CacheVolume:
             say("reusing the environment that an earlier task built")
         with locked(base.path / META / "finishing"):
             _compile_and_flush(base.path, sys.executable)
-        return base.path, read_manifest(base.path)
+        return base.path
 
     def _delete_unused(self) -> None:
         for meta in [*self._root.glob(f"envs/*/{META}"), *self._root.glob(f"downloads/*/{META}")]:

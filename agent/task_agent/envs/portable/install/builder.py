@@ -22,23 +22,18 @@ _BUILD_NEEDS = {"flash-attn": ["ninja", "packaging", "psutil"], "apex": ["ninja"
 class BaseBuilder:
     """Builds one base, and collects the ways in which it differs from what was asked for."""
 
-    def __init__(
-        self,
-        root: "Path | None",
-        python: Interpreter,
-        on_own_packages: bool,
-        options: InstallOptions,
-        tools: InstallTools,
-    ) -> None:
+    def __init__(self, root: "Path | None", python: Interpreter, options: InstallOptions, tools: InstallTools) -> None:
         """Prepare to build at `root`. With None, the packages go into the running interpreter's own folders."""
-        self.root, self.python, self.on_own_packages = root, python, on_own_packages
-        self.below = python.sites if on_own_packages else []
-        self.options, self.tools = options, tools
+        self.root, self.python, self.options, self.tools = root, python, options, tools
+        self.below = python.sites if options.on_own_packages else []
         self.substitutions: list[str] = []
 
-    def build(self, plans: "list[Plan]", git_origins: "dict[str, str]") -> BaseManifest:
-        """Install the first plan. If that is a frozen list which cannot be installed here, install the second."""
-        number, self.substitutions = 0, []
+    def build(self, plans: "list[Plan]") -> BaseManifest:
+        """Install the first plan. If that is a frozen list which cannot be installed here, install the second.
+
+        The manifest is saved in the base too, for the layers that go on top of it.
+        """
+        number = 0
         try:
             site = self._build(plans[0])
         except ListRefused as refusal:
@@ -48,16 +43,19 @@ class BaseBuilder:
             number, self.substitutions = 1, []
             site = self._build(plans[1])
             self.substitutions.append("the frozen list cannot be installed here, so the task's original list was used")
-        packages = self._clean_up_and_freeze(plans[number], site, git_origins)
-        exports = venvs.exports_of(self.root, self.python, self.on_own_packages) if self.root else Exports({}, {})
-        return BaseManifest(number, packages, self.substitutions, exports, empty=not dists.installed([site]))
+        packages = self._clean_up_and_freeze(plans[number], site)
+        exports = venvs.exports_of(self.root, self.python, self.below) if self.root else Exports({}, {})
+        manifest = BaseManifest(number, packages, self.substitutions, exports, empty=not dists.installed([site]))
+        if self.root:
+            manifest.save(self.root)
+        return manifest
 
-    def _clean_up_and_freeze(self, plan: Plan, site: Path, git_origins: "dict[str, str]") -> "list[str]":
+    def _clean_up_and_freeze(self, plan: Plan, site: Path) -> "list[str]":
         """Remove the packages that were dropped or belong in the layer, and return the lines of all the others."""
         frozen = {name: dist.frozen() for name, dist in dists.installed(self.below).items()}
         wheels = {_real_path(line) for line in plan.local if line not in plan.for_layer}
         folders = tuple(_real_path(line) + "/" for line in plan.for_layer)
-        origins = {_real_path(url): origin for url, origin in git_origins.items()}
+        origins = {_real_path(url): origin for url, origin in plan.git_origins.items()}
         for name, dist in dists.installed([site]).items():
             path = _real_path(dist.origin().get("url", ""))
             frozen.pop(name, None)
@@ -113,7 +111,7 @@ class BaseBuilder:
                     shutil.rmtree(child)
             venvs.create(self.root, self.python, [*self.below, str(self.root / "lent")])
             venvs.provide_pip(self.root / "lent", self.tools.spare_pip)
-        return Installer(self.root, self.python, self.below, self.options, self.tools)
+        return Installer(self.root, self.python, self.options, self.tools)
 
     def _keep_own_builds(self, plan: Plan, installer: Installer) -> Plan:
         """Change each pin that the image's own build meets, as its 2.1.0a0+b5021ba does for 2.1.0+cu118."""

@@ -44,16 +44,22 @@ class Installer:
     """Installs requirement lines with uv where possible, and otherwise with pip."""
 
     def __init__(
-        self, root: "Path | None", python: Interpreter, below: "list[str]", options: InstallOptions, tools: InstallTools
+        self,
+        root: "Path | None",
+        python: Interpreter,
+        options: InstallOptions,
+        tools: InstallTools,
+        base: "Path | None" = None,
     ) -> None:
         """Prepare to install at `root`. With None, the packages go into the running interpreter's own folders.
 
-        The packages in the folders `below` count as installed.
+        If `root` is a layer, `base` is its base, whose packages count as installed.
         """
         self.python = f"{root}/bin/python" if root else sys.executable
         self.site = root / python.site if root else Path(sysconfig.get_path("purelib"))
         self.options, self.tools = options, tools
-        self.below = dists.installed(below)
+        own_sites = python.sites if options.on_own_packages else []
+        self.below = dists.installed([base / python.site, *own_sites] if base else own_sites)
         own = pip_settings(os.environ, python.prefix)
         defaults = {} if {"index-url", "no-index"} & set(own) else options.pip_defaults
         self._settings = {**defaults, **own}

@@ -82,11 +82,11 @@ def provide_pip(folder: Path, spare: "str | None") -> None:
         shutil.copytree(spare, folder / "pip", ignore=shutil.ignore_patterns("__pycache__"))
 
 
-def exports_of(base: Path, python: Interpreter, on_own_packages: bool) -> Exports:
-    """Collect the scripts and data files of the base and, if they count, of the interpreter's own packages."""
+def exports_of(base: Path, python: Interpreter, below: "list[str]") -> Exports:
+    """Collect the scripts and data files of the base, and of the interpreter's own packages `below` it."""
     files = {}
-    if on_own_packages:
-        listed = [path for dist in dists.installed(python.sites).values() for path in dist.files()]
+    if below:
+        listed = [path for dist in dists.installed(below).values() for path in dist.files()]
         # conda's records leave out scripts and data.
         listed += map(str, Path(python.prefix).glob("*/jupyter/**/*"))
         if os.path.isdir(f"{python.prefix}/conda-meta"):
