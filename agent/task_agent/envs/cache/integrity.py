@@ -8,7 +8,6 @@ import logging
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from task_agent.envs.portable.cache import fingerprints, seals
 from task_agent.envs.portable.cache.downloads import DownloadCache
 from task_agent.model.logs import Part
 from task_agent.node.attempts.folder import AttemptFolder
-from task_agent.node.cache.entries import CacheEntry, entries_of
+from task_agent.node.cache.entries import BASE_KINDS, DOWNLOAD_KINDS, CacheEntry, entries_of
 from task_agent.node.cache.watches import TreeWatcher
 from task_agent.node.disk.files import append, remove_tree
 from task_agent.node.paths import Paths
@@ -24,7 +23,6 @@ from task_agent.node.paths import Paths
 log = logging.getLogger(__name__)
 
 DAMAGE_MARKER = f"{fingerprints.META}/changed"  # a file in a damaged base, which lists the first few changed paths
-BASE_KINDS, DOWNLOAD_KINDS = ("envs", "conda"), ("uv", "packages")
 
 _watcher = TreeWatcher()
 # A thread that finds no change must not overtake the one that took the news of a change and is still checking.
@@ -76,7 +74,7 @@ def verify(cache: Path, base: Path, written_elsewhere: bool = False) -> bool:
 
 def verify_bases_in_use(cache: Path) -> None:
     """Verify each base that a task is running on. The others were verified when their last task ended."""
-    for entry in entries_of(cache / "envs"):
+    for entry in entries_of(cache, ["envs"]):
         if entry.in_use():
             verify(cache, entry.path)
 
@@ -91,7 +89,7 @@ def release(paths: Paths, folder: AttemptFolder, ran_elsewhere: bool = False) ->
         folder: The attempt's folder. Its task must have ended.
         ran_elsewhere: Whether the task used the bases from another machine, through a shared file system.
     """
-    for entry in _entries(paths.cache, BASE_KINDS):
+    for entry in entries_of(paths.cache, BASE_KINDS):
         if not entry.is_pinned_by(folder) or verify(paths.cache, entry.path, ran_elsewhere):
             continue
         names = fingerprints.read_or_empty(entry.path / DAMAGE_MARKER)
@@ -111,7 +109,7 @@ def retire(entry: CacheEntry) -> None:
 
 def flush(cache: Path) -> None:
     """Write new bases and downloads to disk, so that they need not be read again after a reboot."""
-    entries = [entry.path for entry in _entries(cache, BASE_KINDS + DOWNLOAD_KINDS)]
+    entries = [entry.path for entry in entries_of(cache, BASE_KINDS + DOWNLOAD_KINDS)]
     for root in (*entries, *cache.glob("python/*/*/")):
         fingerprints.flush(root)
 
@@ -127,14 +125,9 @@ def _repair_downloads(cache: Path) -> None:
 
     A cache that is in use is left to the next installation, which will check all of it.
     """
-    for entry in _entries(cache, DOWNLOAD_KINDS):
+    for entry in entries_of(cache, DOWNLOAD_KINDS):
         downloads = DownloadCache(entry.path, log.warning)
         downloads.distrust()
         with entry.if_idle() as idle:
             if idle and entry.path.is_dir():
                 downloads.repair()
-
-
-def _entries(cache: Path, kinds: Iterable[str]) -> Iterator[CacheEntry]:
-    for kind in kinds:
-        yield from entries_of(cache / kind)

@@ -3,7 +3,7 @@
 import hashlib
 import zlib
 from collections.abc import Callable
-from pathlib import Path
+from contextlib import suppress
 from typing import TypeVar
 
 import msgspec
@@ -39,22 +39,23 @@ def memoize(setup: Setup, key: str, kind: type[T], find: Callable[[], T], is_val
         is_valid: Says whether a cached answer can still be used.
     """
     path = setup.paths.cache / "notes" / key
-    answer = _load(path, kind)
-    if answer is not None and is_valid(answer):
+
+    def load() -> T | None:
+        """Return the cached answer, or None if it is missing, damaged or no longer valid."""
+        with suppress(OSError, msgspec.DecodeError):
+            checksum, _, text = path.read_bytes().partition(b"\n")
+            if checksum == b"%d" % zlib.crc32(text):
+                answer = msgspec.json.decode(text, type=kind)
+                return answer if is_valid(answer) else None
+        return None
+
+    answer = load()
+    if answer is not None:
         return answer
     with setup.lock(path.with_suffix(".lock"), "another task, which is finding out the same"):
-        answer = _load(path, kind)
-        if answer is None or not is_valid(answer):
+        answer = load()
+        if answer is None:
             answer = find()
             text = msgspec.json.encode(answer)
             write_atomically(path, b"%d\n%s" % (zlib.crc32(text), text), durable=False)
     return answer
-
-
-def _load(path: Path, kind: type[T]) -> T | None:
-    """Return the answer in the file, or None if that is missing or damaged."""
-    try:
-        checksum, _, text = path.read_bytes().partition(b"\n")
-        return msgspec.json.decode(text, type=kind) if checksum == b"%d" % zlib.crc32(text) else None
-    except (OSError, msgspec.DecodeError):
-        return None

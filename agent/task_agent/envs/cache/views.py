@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from task_agent.backend import Job, View
-from task_agent.envs.cache.integrity import BASE_KINDS, DOWNLOAD_KINDS
+from task_agent.node.cache.entries import BASE_KINDS, DOWNLOAD_KINDS
 
 
 def private_view(job: Job, shared: Iterable[Path]) -> View | None:

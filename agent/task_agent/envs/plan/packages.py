@@ -66,14 +66,13 @@ def make_plans(job: Job, wanted: RequirementList | None = None) -> PlanSet:
     first = lists[0] if lists else RequirementList(source=None)
     if not lists and job.queue.packages.source != "none":
         first.remarks = remarks_on_misnamed_files(job)
-    plans = [_apply_queue_settings(job, wanted) for wanted in lists or [first]]
+    plans = [_apply_queue_settings(job, one) for one in lists or [first]]
     urls = [line for plan in plans for line in plan.options + plan.requirements if "://" in line]
     secrets = set(secrets_in(urls))
     if secrets:
         job.setup.secret(*secrets)
-    return PlanSet(
-        first.source, first.python, plans, first.remarks, first.substitutions + _changed_by_queue(job, first)
-    )
+    substitutions = first.substitutions + _changed_by_queue(job, first)
+    return PlanSet(first.source, first.python, plans, first.remarks, substitutions)
 
 
 def _changed_by_queue(job: Job, wanted: RequirementList) -> list[str]:

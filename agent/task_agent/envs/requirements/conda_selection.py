@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 from packaging.requirements import InvalidRequirement, Requirement
-from packaging.utils import canonicalize_name
 
 from task_agent.backend import InvalidSpec, Job
+from task_agent.envs.portable.lines import canonical
 from task_agent.envs.requirements.conda_specs import InstalledPackages, is_installed, is_pinned, spec_name, spec_version
 from task_agent.envs.requirements.pip_format import read_text
 from task_agent.envs.requirements.recorded import split_at_conda_block
@@ -226,9 +226,7 @@ def _left_for_pip(asked: Requirements, specs: tuple[str, ...]) -> Requirements:
 
 def _versions(specs: Iterable[str]) -> dict[str, str]:
     """Return the version of each spec, by the name that pip knows its package by."""
-    versions: dict[str, str] = {
-        canonicalize_name(spec_name(spec)): spec_version(spec).lstrip("=").partition("=")[0] for spec in specs
-    }
+    versions = {canonical(spec_name(spec)): spec_version(spec).lstrip("=").partition("=")[0] for spec in specs}
     if "pytorch" in versions:
         versions["torch"] = versions["pytorch"]
     return versions
@@ -237,7 +235,7 @@ def _versions(specs: Iterable[str]) -> dict[str, str]:
 def _repeats(line: str, versions: dict[str, str]) -> bool:
     """Return whether a pip line names one of the packages in `versions`, with that version or none."""
     pin = re.fullmatch(r"\s*(\w[\w.-]*)\s*(?:==\s*([^\s+;#]+)[^\s;#]*)?\s*(?:#.*)?", line)
-    version = versions.get(canonicalize_name(pin[1])) if pin else None
+    version = versions.get(canonical(pin[1])) if pin else None
     return pin is not None and version is not None and pin[2] in (None, version)
 
 

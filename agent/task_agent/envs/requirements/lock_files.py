@@ -126,9 +126,10 @@ def _unmet_dependencies(project: Pyproject, lock: Table) -> list[str]:
         if not name or name in overridden:
             continue
         asked = Requirement(line)
+        if asked.marker:  # a lock may rightly lack it
+            continue
         versions = [package.get("version") for locked, package in packages if locked == name]
-        met = any(not version or asked.specifier.contains(version, prereleases=True) for version in versions)
-        if not (met or asked.marker):
+        if not any(not version or asked.specifier.contains(version, prereleases=True) for version in versions):
             unmet.append(name)
     return unmet
 

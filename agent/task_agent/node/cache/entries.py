@@ -1,7 +1,7 @@
 """The entries of the cache. Each is a folder `<cache>/<kind>/<key>/`, with its lock file and its pins beside it."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +9,9 @@ from typing import NamedTuple
 from task_agent.node.attempts.folder import AttemptFolder
 from task_agent.node.disk.files import remove_tree
 from task_agent.node.disk.locks import try_lock
+
+BASE_KINDS = ("envs", "conda")
+DOWNLOAD_KINDS = ("uv", "packages")  # the installers' own caches; bases hold hard links into their unpacked packages
 
 
 class CacheEntry(NamedTuple):
@@ -76,14 +79,14 @@ class CacheEntry(NamedTuple):
         return False
 
 
-def entries_of(kind: Path) -> list[CacheEntry]:
-    """Return the entries in a kind's folder, also those of which only the lock file or only the pins are left."""
-    try:
-        names = os.listdir(kind)
-    except OSError:
-        return []
-    stems = {name.rpartition(".")[0] for name in names if name.endswith((".lock", ".users"))}
-    return [CacheEntry(kind / stem) for stem in sorted(stems)]
+def entries_of(cache: Path, kinds: Iterable[str]) -> list[CacheEntry]:
+    """Return the entries of these kinds, also those of which only the lock file or only the pins are left."""
+    entries = []
+    for kind in kinds:
+        with suppress(OSError):
+            keys = {name.rpartition(".")[0] for name in os.listdir(cache / kind) if name.endswith((".lock", ".users"))}
+            entries += [CacheEntry.of(cache, kind, key) for key in sorted(keys)]
+    return entries
 
 
 def _is_live(pin: Path) -> bool:

@@ -11,13 +11,11 @@ from pathlib import Path
 import msgspec
 
 from task_agent.node.cache import uv
-from task_agent.node.cache.entries import CacheEntry, entries_of
+from task_agent.node.cache.entries import DOWNLOAD_KINDS, CacheEntry, entries_of
 from task_agent.node.disk.files import move_to_trash, remove_tree, walk, write_atomically
 
 log = logging.getLogger(__name__)
 
-# The installers' own caches. Environments hold hard links into the packages that are unpacked there.
-_PACKAGE_CACHES = ("uv", "packages")
 _TRASH = ".trash"
 _ESTIMATE = ".sizes.json"
 _REMEASURE_AFTER_S = 600
@@ -97,7 +95,7 @@ def _drop_old_answers(cache: Path) -> None:
 
 
 def _entries(cache: Path) -> list[CacheEntry]:
-    return [entry for kind in cache.glob("[!.]*/") for entry in entries_of(kind)]
+    return entries_of(cache, [kind.name for kind in cache.glob("[!.]*/")])
 
 
 def _items(cache: Path) -> Iterator[_Evictable]:
@@ -135,7 +133,7 @@ def _measure_all(cache: Path) -> list[_Evictable]:
         return not item.busy, -item.last_used
 
     items = sorted(_items(cache), key=rank)
-    installers = [item for item in items if item.path.parent.name in _PACKAGE_CACHES]
+    installers = [item for item in items if item.path.parent.name in DOWNLOAD_KINDS]
     owners: dict[int, _Evictable] = {}
     for item in items:
         if item not in installers:
@@ -162,9 +160,8 @@ def _packages(installer: _Evictable, folder: Path, owners: dict[int, _Evictable]
                     or path.name.endswith((".conda", ".tar.bz2"))
                     or (is_folder and (path / "info/repodata_record.json").exists())
                 ):
-                    yield _Evictable(
-                        installer.entry, path, min(status.st_mtime, installer.last_used - 1), installer.busy
-                    )
+                    last_used = min(status.st_mtime, installer.last_used - 1)  # so that it goes before the whole cache
+                    yield _Evictable(installer.entry, path, last_used, installer.busy)
                     continue
                 installer.bytes += 0 if status.st_ino in owners else status.st_blocks * 512
                 if is_folder:

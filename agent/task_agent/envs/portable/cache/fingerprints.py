@@ -89,9 +89,8 @@ def scan(
             large.setdefault(status.st_ino, []).append((path, status))
         else:
             stamps[path] = by_inode[status.st_ino] = FileStamp.of(status, checksum(entry.path))
-    for links, value in zip(
-        large.values(), _checksums_in_parallel([f"{root}/{links[0][0]}" for links in large.values()])
-    ):
+    checksums = _checksums_in_parallel([f"{root}/{links[0][0]}" for links in large.values()])
+    for links, value in zip(large.values(), checksums):
         stamps.update((path, FileStamp.of(status, value)) for path, status in links)
     return stamps
 

@@ -19,6 +19,7 @@ _NETWORK = re.compile(
     r"|40[13] (Unauthorized|Forbidden)|Retrying \(Retry|Could not fetch URL|Max retries exceeded|ReadTimeoutError"
     r"|too many 5\d\d error|No space left on device"
 )
+_PIP_FAILS_TOO = re.compile("not found in the (package registry|provided)|Hash mismatch")
 _IGNORED_VARIABLES = (
     "PYTHONPATH",
     "PYTHONHOME",
@@ -102,13 +103,11 @@ class Installer:
         self, plan: Plan, lines: "list[str]", indexes: Indexes, arguments: "list[str]", variables: BuildVariables
     ) -> "tuple[int, str]":
         pins = [without_options(line) for line in plan.lines if plan.complete and re.match(r"[^;]+(==| @ )", line)]
-        arguments += self._as_file_option(
-            "requirement", indexes.lines() + [line for line in lines if line not in plan.local]
-        )
+        listed = [line for line in lines if line not in plan.local]
+        arguments += self._as_file_option("requirement", indexes.lines() + listed)
         arguments += self._as_file_option("constraint", plan.constraints + plan.hints)
-        arguments += self._as_file_option("overrides", pins + plan.overrides) + self._as_file_option(
-            "excludes", plan.dropped
-        )
+        arguments += self._as_file_option("overrides", pins + plan.overrides)
+        arguments += self._as_file_option("excludes", plan.dropped)
         arguments += self.options.uv_arguments
         # Variables go by name, so a wheel from a bare URL could not be told from one built against other versions.
         if not all(variables):
@@ -155,12 +154,8 @@ class Installer:
 
     def satisfied(self, lines: "list[str]") -> bool:
         """Return whether what is installed already meets `lines`."""
-        arguments = [
-            "--dry-run",
-            "--no-deps",
-            "--no-index",
-            *self._as_file_option("requirement", list(map(without_options, lines))),
-        ]
+        arguments = ["--dry-run", "--no-deps", "--no-index"]
+        arguments += self._as_file_option("requirement", list(map(without_options, lines)))
         return self._run_uv(Indexes({}, []), arguments, {}, dry_run=True)[0] == 0
 
     def _run_uv(
@@ -193,9 +188,7 @@ class Installer:
 
     def fall_back_to_pip(self, plan: Plan, refusal: ListRefused) -> bool:
         """Switch to pip if it may succeed where uv has refused. Return whether it did switch."""
-        hopeless = refusal.hint or re.search(
-            "not found in the (package registry|provided)|Hash mismatch", refusal.output
-        )
+        hopeless = refusal.hint or _PIP_FAILS_TOO.search(refusal.output)
         if hopeless or not self.with_uv or self.options.installer != "auto":
             return False
         indexes = self.indexes(plan)
