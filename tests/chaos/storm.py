@@ -255,12 +255,13 @@ class Storm:
 
     # The storm itself
 
-    def rage(self, kills, cuts=0, damages=False, at_least=0):
+    def rage(self, kills, cuts=0, damages=False, at_least=0, has_shims=True):
         """Keep tasks coming through this many kills and power cuts, and return the promises that were broken.
 
         Every kind of process is killed in turn. The seed fixes the order of the faults, but not their timing.
         """
         turns = ["worker", "dispatcher", "shim", "worker", "supervisor", "worker", "dispatcher", "worker", "shim"]
+        turns = [kind for kind in turns if has_shims or kind != "shim"]
         faults = [turns[number % len(turns)] for number in range(kills)] + ["power cut"] * cuts
         self.random.shuffle(faults)
         if damages:  # late enough to find files of every kind, and early enough for restarts to follow

@@ -24,7 +24,7 @@ def rage(agent, network, backend, **server_options):
     with closing(server):
         agent.prefix = network.prefix
         storm = Storm(agent, Clearml(server), seed=2, backend=backend, gpus=False)
-        assert storm.rage(KILLS, at_least=6) == []
+        assert storm.rage(KILLS, at_least=6, has_shims=False) == []
     agent.kill_all()
 
 
