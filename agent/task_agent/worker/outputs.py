@@ -9,7 +9,7 @@ from typing import NamedTuple
 from task_agent.model.attempt import Progress
 from task_agent.model.task import TaskSpec
 from task_agent.node.attempts.folder import AttemptFolder
-from task_agent.node.attempts.inventory import Inventory
+from task_agent.node.attempts.inventory import Inventory, list_files
 from task_agent.node.attempts.layout_migration import format_1_records
 from task_agent.node.disk.files import remove_tree
 from task_agent.node.paths import Paths
@@ -32,7 +32,7 @@ def collect(spec: TaskSpec, folder: AttemptFolder, paths: Paths, progress: Progr
         return Outputs()
     inventory = Inventory.load(folder)
     # All attempts share the output folder, so what earlier ones left there is listed too.
-    in_output = list(Inventory({}).written(folder.output))
+    in_output = list_files(folder.output)
     written = list(inventory.written(folder.tree, skip=[folder.output, *format_1_records(folder)]))
     written += [path for root in _paths_in_other_tasks(spec, folder, paths) for path in inventory.written(root)]
     in_layer = list(inventory.written(folder.layer))

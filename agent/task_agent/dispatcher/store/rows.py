@@ -42,6 +42,8 @@ TASK_COLUMNS = ", ".join(TaskRow._fields)
 
 
 class TaskChanges(TypedDict, total=False):
+    """The columns of `TaskRow` that may be updated, as typed keyword arguments."""
+
     name: str
     queue: str
     state: State

@@ -60,6 +60,11 @@ class Inventory(Struct, frozen=True):
                     yield os.fsdecode(folder + b"/" + name)
 
 
+def list_files(root: Path) -> list[str]:
+    """Return the files below `root` that an inventory would hold, and any folder that cannot be read."""
+    return list(Inventory(stamps={}).written(root))
+
+
 def _scan(root: Path, skip: Collection[Path] = ()) -> Iterator[tuple[bytes, dict[bytes, FileStamp]]]:
     """Yield each folder below `root` with the stamps of its files, except bytecode, git's index and `skip`."""
     skipped = set(map(os.fsencode, skip))
@@ -79,7 +84,7 @@ def _scan(root: Path, skip: Collection[Path] = ()) -> Iterator[tuple[bytes, dict
             continue
         pending += [(path, in_git or path.endswith(b"/.git")) for path in folders]
         if name == b"__pycache__":
-            files = {name: stamp for name, stamp in files.items() if not name.endswith(b".pyc")}
+            files = {file: stamp for file, stamp in files.items() if not file.endswith(b".pyc")}
         if in_git:
             files.pop(b"index", None)  # merely asking git for the status rewrites that
         yield folder, files
